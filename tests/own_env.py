@@ -1,0 +1,45 @@
+"""An environment as a user would write it, for the tests to name as own_env.py:Line."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import vlatune
+
+
+class Line(vlatune.Environment):
+    """Walk along a line to x = 3. $FAULT makes episode 5 go wrong, once or $FAULT_ALWAYS."""
+
+    spec = vlatune.EnvSpec(
+        state_dim=2, action_dim=1, max_steps=12, tasks=("near", "far"), episodes=6, timeout_s=2
+    )
+
+    def reset(self, episode, cameras):
+        assert "torch" not in sys.modules
+        print("a simulator's chatter")
+        self.episode, self.steps = episode, 0
+        self.x = np.random.default_rng(episode.start).uniform() - 2 * (episode.task == "far")
+        return vlatune.Step(np.array([self.x, 0.0]))
+
+    def step(self, action, cameras):
+        self.steps += 1
+        if (self.episode.index, self.steps) == (5, 2) and "FAULT" in os.environ:
+            self.go_wrong(os.environ["FAULT"], Path(os.environ["FAULT_MARK"]))
+        self.x += float(action[0])
+        return vlatune.Step(np.array([self.x, self.steps]), self.x / 3, success=self.x > 3)
+
+    def go_wrong(self, fault, mark):
+        if mark.exists() and "FAULT_ALWAYS" not in os.environ:
+            return
+        mark.write_text(str(os.getpid()))
+        if fault == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif fault == "hang":
+            time.sleep(3600)
+        elif fault == "spin":
+            sum(range(10**15))  # one native call, which never lets go of the GIL
+        raise RuntimeError("the renderer broke")

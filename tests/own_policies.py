@@ -1,0 +1,88 @@
+"""Policies as a user would write them, for the tests to name as own_policies.py:Name."""
+
+import dataclasses
+import os
+
+import torch
+
+import vlatune
+
+
+class Gaussian(vlatune.FlowBackend):
+    """The exact flow to actions drawn from N(mean, sigma²)."""
+
+    spec = vlatune.PolicySpec(horizon=4, action_dim=1, s=2, N=10)
+    mean, sigma = 0.3, 0.5
+
+    def encode(self, obs):
+        return torch.full((len(obs.state), 1, 1), self.mean)
+
+    def velocity(self, mean, x, t):
+        t = t[:, None, None]
+        variance = t**2 + (1 - t) ** 2 * self.sigma**2
+        return (t - (1 - t) * self.sigma**2) / variance * (x - (1 - t) * mean) - mean
+
+
+class Chatty(Gaussian):
+    def __init__(self):
+        print("loading")
+        os.write(1, b"native chatter\n")
+
+
+class Tunable(Gaussian):
+    """Changes with $MEAN, as one whose weights lie in another file would."""
+
+    def __init__(self):
+        self.mean = float(os.environ["MEAN"])
+
+
+class NanLater(Gaussian):
+    """Sound near the start, and NaN in the far task."""
+
+    def encode(self, obs):
+        return torch.from_numpy(obs.state[:, :1, None] + 1).sqrt() / 2 + 0.5
+
+
+class Large(Gaussian):
+    spec = dataclasses.replace(Gaussian.spec, large=True)
+
+
+class WrongState(Gaussian):
+    def encode(self, obs):
+        return (torch.from_numpy(obs.state) @ torch.ones(8, 1))[:, None]
+
+
+class WrongCamera(Gaussian):
+    spec = vlatune.PolicySpec(horizon=4, action_dim=2, s=2, N=10, cameras=("wrist",))
+
+
+class Velocities(Gaussian):
+    spec = vlatune.PolicySpec(horizon=4, action_dim=2, s=2, N=10, action_meaning="velocity")
+
+
+class Seeing(Gaussian):
+    """Heads for the centre of the grey block, found in the picture."""
+
+    spec = vlatune.PolicySpec(horizon=8, action_dim=2, s=8, N=2, cameras=("image",))
+
+    def encode(self, obs):
+        pixels = torch.from_numpy(obs.images["image"])
+        block = (pixels == torch.tensor([143, 163, 184])).all(dim=3).float()
+        assert block.sum(dim=(1, 2)).min() > 50
+        places = torch.arange(96) * 512 / 96
+        centre = torch.stack([block.sum(1) @ places, block.sum(2) @ places], dim=1)
+        return (centre / block.sum(dim=(1, 2))[:, None])[:, None]
+
+
+class Stashing(Gaussian):
+    """Keeps its context on `self` between calls, which threads must not mix up."""
+
+    spec = vlatune.PolicySpec(horizon=4, action_dim=2, s=4, N=10)
+
+    def encode(self, obs):
+        self.block = torch.from_numpy(obs.state[:, None, 2:4])
+        return self.block
+
+    def decode(self, context, x):
+        assert (self.block[:, None] == context[None]).all(dim=3).any(dim=0).all()
+        return x

@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from vlatune.analysis.conclusions import interaction, verdict
+from vlatune.analysis.intervals import contrast, success_rate
+from vlatune.control.scheduler import Setting
+
+SIGNS = (1, -1, -1, 1)
+
+
+def outcomes(generator, rates, episodes, correlation=0.0):
+    """[cells, episodes], where an episode's difficulty is partly shared between the cells."""
+    shared, own = generator.normal(size=episodes), generator.normal(size=(len(rates), episodes))
+    difficulty = correlation**0.5 * shared + (1 - correlation) ** 0.5 * own
+    return difficulty < stats.norm.ppf(rates)[:, None]
+
+
+def won(successes, episodes=200, shift=0):
+    return np.roll(np.arange(episodes) < successes, shift)
+
+
+@pytest.mark.parametrize(("successes", "trials"), [(0, 1), (45, 100), (0, 50), (50, 50), (3, 999)])
+def test_success_interval_is_wilsons(successes, trials):
+    expected = stats.binomtest(successes, trials).proportion_ci(method="wilson")
+    assert success_rate(successes, trials)[1:] == pytest.approx(tuple(expected), abs=1e-12)
+
+
+@pytest.mark.parametrize("trials", [10, 50, 100, 1000])
+def test_success_interval_covers(trials):
+    _, low, high = np.array([success_rate(k, trials) for k in range(trials + 1)]).T
+    rates = np.linspace(0.02, 0.98, 97)[:, None]
+    chances = stats.binom.pmf(np.arange(trials + 1), trials, rates)
+    coverage = (chances * ((low <= rates) & (rates <= high))).sum(axis=1)
+    assert coverage.mean() == pytest.approx(0.95, abs=0.01)
+    assert coverage.min() > 0.9
+
+
+@pytest.mark.parametrize("episodes", [3, 20, 100, 1000])
+@pytest.mark.parametrize("correlation", [0.0, 0.8])
+@pytest.mark.parametrize(
+    "rates", [(0.5,) * 4, (0.16, 0.16, 0.37, 0.47), (0.99, 0.97, 0.98, 0.99), (0.9, 0.1, 0.3, 0.6)]
+)
+def test_interaction_interval_covers(rates, correlation, episodes):
+    generator, truth = np.random.default_rng(0), np.dot(SIGNS, rates)
+    found = [
+        contrast(outcomes(generator, rates, episodes, correlation), SIGNS) for _ in range(1500)
+    ]
+    coverage = np.mean([low <= truth <= high for _, low, high in found])
+    assert coverage > 0.93
+    assert episodes < 1000 or coverage < 0.975  # and it is no wider than it needs to be
+
+
+def test_interaction_takes_the_corners_of_euler_with_fresh_noise():
+    counts = {(2, 2): 70, (2, 10): 100, (8, 2): 0, (8, 10): 200, (24, 2): 60, (24, 10): 40}
+    cells = {Setting(s, N, "heun"): won(0) for s, N in counts}
+    cells |= {Setting(s, N): won(count) for (s, N), count in counts.items()}
+    assert interaction(cells).estimate == pytest.approx((0.3 - 0.2) - (0.35 - 0.5))
+    assert "N=2 fares better at s=24 than at s=2" in verdict(cells)
+
+
+def test_a_sign_flip_in_few_episodes_is_not_announced():
+    counts = {(2, 2): 45, (2, 10): 47, (24, 2): 21, (24, 10): 13}
+    cells = {Setting(*cell): won(k, 100, shift=k * 7) for cell, k in counts.items()}
+    assert interaction(cells).estimate == pytest.approx(0.1)
+    assert "cannot tell" in verdict(cells)
+
+
+def test_without_corners_the_verdict_is_on_the_leader():
+    cells = {Setting(8, 1): won(20), Setting(8, 2): won(120)}
+    assert interaction(cells) is None
+    assert verdict(cells) == "N=2 succeeds more often than every other cell."
+    cells[Setting(8, 10)] = won(115, shift=50)
+    assert "cannot tell the leader, N=2, from N=10" in verdict(cells)
+
+
+@pytest.mark.parametrize("count", [2, 3, 12])
+def test_equal_cells_rarely_get_a_winner(count):
+    generator = np.random.default_rng(1)
+    settings = [Setting(8, N) for N in range(1, count + 1)]
+    tables = (outcomes(generator, [0.5] * count, 100) for _ in range(1000))
+    claims = ["cannot tell" not in verdict(dict(zip(settings, t, strict=True))) for t in tables]
+    assert np.mean(claims) < 0.065

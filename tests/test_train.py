@@ -1,0 +1,127 @@
+import json
+import shutil
+from pathlib import Path
+
+import gym_pusht  # noqa: F401  registers the environment
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from conftest import TESTS, run_cli, run_json
+
+import vlatune
+from vlatune.networks.frames import PushTFrame
+from vlatune.train.demos import Demos
+from vlatune.train.options import TrainOptions
+from vlatune.train.run import train
+from vlatune.train.sources import read_demos
+
+DATASET = TESTS / "fixtures/lerobot_dataset"
+
+
+def write_forks(path="forks.npz", **changes):
+    """Episodes that start anywhere and walk left or right, beside a gripper that never moves."""
+    generator = np.random.default_rng(0)
+    start, side = generator.uniform(100, 200, (600, 1)), generator.choice([-1, 1], (600, 1))
+    x = start + side * np.arange(4)
+    arrays = {
+        "state": np.stack([x, np.broadcast_to(side * np.arange(4), x.shape)], 2).reshape(-1, 2),
+        "action": np.stack([x + side, np.full_like(x, 7)], axis=2).reshape(-1, 2),
+        "episode_ends": np.arange(1, 601) * 4,
+    }
+    np.savez(path, **{key: value for key, value in (arrays | changes).items() if value is not None})
+    return path
+
+
+def train_here(**options):
+    return train(TrainOptions.parse({"out": "policy", "steps": 3, **options}), lambda *_: None)
+
+
+def test_a_trained_policy_reaches_both_modes_in_the_datas_units():
+    options = ["--data", write_forks(), "--out", "policy", "--horizon", 4, "--steps", 800]
+    assert run_json("train", "--family", "Flow", *options)["model"] == "policy"
+    noise = np.random.default_rng(0).standard_normal((1, 400, 4, 2))
+    start = vlatune.Observation(state=[[150, 0]])
+    chunks = vlatune.load("policy").sample(start, 20, noise=noise, samples=400)[0]
+    travel = chunks[:, -1, 0] - 150
+    assert np.mean(np.abs(np.abs(travel) - 4) < 1) > 0.85
+    assert 0.3 < np.mean(travel > 0) < 0.7
+    assert chunks[..., 1] == pytest.approx(7, abs=1e-3)
+
+
+def test_the_seed_decides_the_weights():
+    data = write_forks()
+    for out, seed in [("a", 1), ("b", 1), ("c", 2)]:
+        train_here(data=data, out=out, seed=seed)
+    a, b, c = (vlatune.load(out).checkpoint_hash() for out in "abc")
+    assert a == b != c
+
+
+def test_chunks_never_cross_episodes():
+    demos = Demos(np.zeros((5, 1)), np.arange(5), np.array([2, 5]))
+    expected = [[0, 1, 1], [1, 1, 1], [2, 3, 4], [3, 4, 4], [4, 4, 4]]
+    assert demos.chunks(np.arange(5), 3)[..., 0].tolist() == expected
+
+
+def test_a_data_set_that_lerobot_wrote():
+    demos = read_demos(str(DATASET))
+    steps = [(episode, step) for episode, length in enumerate([4, 6, 3]) for step in range(length)]
+    assert demos.state.tolist() == [[episode, step, 7, 8, step / 2] for episode, step in steps]
+    assert demos.action.tolist() == [[10 * episode, -step] for episode, step in steps]
+    assert (demos.episode_ends.tolist(), demos.rate_hz) == ([4, 10, 13], 10)
+    train_here(data=str(DATASET), env="PushT")
+    assert vlatune.grid(model="policy", s=24, N=1, episodes=2).cells[0].episodes == 2
+
+
+def test_a_data_set_with_missing_steps_is_refused():
+    info = shutil.copytree(DATASET, Path("data")) / "meta/info.json"
+    info.write_text(json.dumps(json.loads(info.read_text()) | {"total_frames": 20}))
+    with pytest.raises(vlatune.InputError, match=r"holds 13 steps, and meta/info\.json says 20"):
+        read_demos("data")
+
+
+def test_push_t_is_as_symmetric_as_the_augmentation_assumes():
+    def play(state, actions):
+        env = gymnasium.make("gym_pusht/PushT-v0").unwrapped
+        env.reset(seed=0)
+        env.agent.position, env.block.angle = state[:2].tolist(), state[4].item()
+        env.block.position = state[2:4].tolist()
+        return [env.step(action.numpy())[1] for action in actions]
+
+    state = torch.tensor([[150.0, 210, 230, 240, 0.5]]).expand(50, 5)
+    chunk = torch.linspace(0, 1, 12)[:, None] * torch.tensor([70, 70]) + state[:, None, :2]
+    states, chunks = PushTFrame().augment(state, chunk)
+    mirrored = int((states != state).any(dim=1).int().argmax())
+    assert not torch.equal(states[mirrored], state[0])
+    rewards = play(state[0], chunk[0])
+    assert np.ptp(rewards) > 0.05
+    assert play(states[mirrored], chunks[mirrored]) == pytest.approx(rewards, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"action": None, "actions": np.zeros(3)}, "lacks the array 'action'.*actions"),
+        ({"action": np.zeros((5, 2))}, "state has 2400 steps and action 5"),
+        ({"state": np.full((2400, 2), np.nan)}, "NaN or infinite at step 0"),
+        ({"state": np.array([{}] * 2400)}, "arrays of numbers"),
+        ({"episode_ends": np.arange(600) * 4}, "end at the number of steps, 2400"),
+    ],
+)
+def test_bad_data_is_refused(changes, message):
+    with pytest.raises(vlatune.InputError, match=f"forks.npz: .*{message}"):
+        train_here(data=write_forks(**changes))
+    assert not Path("policy").exists()
+
+
+def test_data_that_does_not_fit_the_named_environment_is_refused():
+    with pytest.raises(vlatune.InputError, match="state size is 2"):
+        train_here(data=write_forks(), env="pusht")
+
+
+def test_a_policy_is_never_overwritten():
+    train_here(data=write_forks())
+    before = Path("policy/model.safetensors").read_bytes()
+    done = run_cli("train", "--data", "forks.npz", "--out", "policy", "--seed", 1)
+    assert (done.returncode, "already holds a policy" in done.stderr) == (2, True)
+    assert Path("policy/model.safetensors").read_bytes() == before

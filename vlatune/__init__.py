@@ -1,0 +1,49 @@
+"""Tune the execution horizon and sampling depth of flow-matching robot policies.
+
+Names load on first use, so that simulator workers and `--help` never import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vlatune.backends.base import Backend as Backend
+    from vlatune.backends.flow import FlowBackend as FlowBackend
+    from vlatune.backends.loading import load as load
+    from vlatune.envs.base import Environment as Environment
+    from vlatune.envs.base import EnvSpec as EnvSpec
+    from vlatune.envs.base import Episode as Episode
+    from vlatune.envs.base import Step as Step
+    from vlatune.errors import InputError as InputError
+    from vlatune.errors import RunError as RunError
+    from vlatune.spec import Observation as Observation
+    from vlatune.spec import PolicySpec as PolicySpec
+    from vlatune.sweep.grid import grid as grid
+    from vlatune.sweep.results import GridResult as GridResult
+
+_HOMES = {
+    "Backend": "backends.base",
+    "FlowBackend": "backends.flow",
+    "load": "backends.loading",
+    "Environment": "envs.base",
+    "EnvSpec": "envs.base",
+    "Episode": "envs.base",
+    "Step": "envs.base",
+    "InputError": "errors",
+    "RunError": "errors",
+    "Observation": "spec",
+    "PolicySpec": "spec",
+    "grid": "sweep.grid",
+    "GridResult": "sweep.results",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'vlatune' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"vlatune.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from vlatune.cli.main import main
+
+main()

@@ -1,0 +1,47 @@
+"""95% intervals that hold their coverage with few episodes and extreme rates."""
+
+import math
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from vlatune.spec import Array
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def _z(comparisons: int = 1) -> float:
+    """The normal quantile for 95% confidence in all of `comparisons` at once (Bonferroni)."""
+    return NormalDist().inv_cdf(1 - 0.025 / comparisons)
+
+
+def success_rate(successes: int, trials: int) -> Estimate:
+    """Wilson's score interval."""
+    z, rate = _z(), successes / trials
+    centre = (successes + z**2 / 2) / (trials + z**2)
+    reach = z * math.sqrt(successes * (1 - rate) + z**2 / 4) / (trials + z**2)
+    low = 0.0 if successes == 0 else centre - reach  # exact at the ends, despite rounding
+    high = 1.0 if successes == trials else centre + reach
+    return Estimate(rate, low, high)
+
+
+def contrast(outcomes: Array, signs: tuple[int, ...], comparisons: int = 1) -> Estimate:
+    """A signed sum of cells' success rates, from `outcomes` [cells, episodes] of 0 and 1.
+
+    The sum is taken episode by episode, so the interval respects the pairing. As Bonett and Price
+    do for a paired difference, it adds imagined episodes of +1 and −1, one pair for every two
+    cells: without them, a few episodes that agree would give an interval of no width.
+    """
+    sums = np.asarray(signs) @ outcomes.astype(np.float64)
+    pairs = len(signs) // 2
+    padded = np.concatenate([sums, [1.0, -1.0] * pairs])
+    centre, reach = padded.mean(), _z(comparisons) * padded.std() / math.sqrt(len(padded))
+    value = float(sums.mean())
+    low = max(min(centre - reach, value), -pairs)
+    high = min(max(centre + reach, value), pairs)
+    return Estimate(value, float(low), float(high))

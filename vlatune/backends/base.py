@@ -1,0 +1,117 @@
+"""The interface that everything downstream of a policy sees."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from numbers import Integral
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from vlatune.errors import InputError, RunError
+from vlatune.flow.solvers import Depth
+from vlatune.plugins import source_hash
+from vlatune.spec import Array, Observation, PolicySpec
+
+MAX_SAMPLES = 10_000
+
+
+class Chunks(NamedTuple):
+    """K sampled chunks for each of B observations, as float32 [B, K, H, A]."""
+
+    actions: Array  # in the robot's units
+    normalised: Array  # in the model's
+
+
+class Backend(ABC):
+    """A policy: observations in, chunks of actions out. It holds no episode state."""
+
+    spec: PolicySpec
+    device: str | torch.device = "cpu"
+    dtype: torch.dtype = torch.float32
+
+    @abstractmethod
+    def draw_chunks(self, obs: Observation, depths: Sequence[Depth], noise: Array) -> Chunks:
+        """Sample row b of `obs` at `depths[b]`, once for each draw in `noise` [B, K, ...]."""
+
+    def sample(
+        self,
+        obs: Observation,
+        N: int | None = None,
+        solver: str = "euler",
+        *,
+        noise: Array | torch.Tensor | None = None,
+        samples: int | None = None,
+    ) -> Array:
+        """Actions in the robot's units: float32 [B, H, A], or [B, samples, H, A].
+
+        `noise` is [B, *spec.noise_shape], or [B, samples, *spec.noise_shape]. Without it, the
+        noise comes from torch's global generator.
+        """
+        depth = Depth.parse(self.spec.N if N is None else N, solver)
+        self._check_observation(obs)
+        if samples is not None and not (
+            isinstance(samples, Integral) and 1 <= samples <= MAX_SAMPLES
+        ):
+            raise InputError(f"samples must be from 1 to {MAX_SAMPLES}, not {samples!r}.")
+        shape = (len(obs), *([samples] if samples else []), *self.spec.noise_shape)
+        draws = torch.randn(shape).numpy() if noise is None else _given_noise(noise, shape)
+        draws = draws if samples else draws[:, None]
+        actions = self.draw_chunks(obs, [depth] * len(obs), draws).actions
+        require_finite(actions, [depth] * len(obs))
+        return actions if samples else actions[:, 0]
+
+    def checkpoint_hash(self) -> str:
+        """SHA-256 of the class's file, and of the modules, tensors and arrays that it holds."""
+        digest = hashlib.sha256(source_hash(type(self)).encode())
+        for _, held in sorted({**vars(type(self)), **vars(self), "": self}.items()):
+            digest.update(_weights_hash(held))
+        return digest.hexdigest()
+
+    def _check_observation(self, obs: Observation) -> None:
+        if not isinstance(obs, Observation):
+            raise InputError(f"obs must be a vlatune.Observation, not {type(obs).__name__}.")
+        if self.spec.state_dim not in (None, obs.state.shape[1]):
+            raise InputError(
+                f"The policy takes a state of {self.spec.state_dim} numbers, "
+                f"not {obs.state.shape[1]}."
+            )
+        for camera in self.spec.cameras:
+            if camera not in obs.images:
+                raise InputError(
+                    f"The policy needs the camera {camera!r}; "
+                    f"the observation has {', '.join(obs.images) or 'none'}."
+                )
+
+
+def require_finite(actions: Array, depths: Sequence[Depth]) -> None:
+    """Stop at NaN or infinite actions, before they reach a simulator or a robot."""
+    sound = np.isfinite(actions).reshape(len(actions), -1).all(axis=1)
+    if not sound.all():
+        N, solver = depths[int(sound.argmin())]
+        raise RunError(
+            f"The policy gave NaN or infinite actions at N={N} with {solver}. Check its weights, "
+            "its statistics, and that its velocity is finite for every t from 1 to 0."
+        )
+
+
+def _weights_hash(held: object) -> bytes:
+    if isinstance(held, torch.nn.Module):
+        return b"".join(map(_weights_hash, held.state_dict().values()))
+    if isinstance(held, torch.Tensor):
+        held = held.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+    if isinstance(held, np.ndarray) and not held.dtype.hasobject:
+        return hashlib.sha256(held.tobytes()).digest()
+    return b""
+
+
+def _given_noise(noise: Array | torch.Tensor, shape: tuple[int, ...]) -> Array:
+    if isinstance(noise, torch.Tensor):
+        noise = noise.detach().to("cpu", torch.float32).numpy()
+    draws = np.asarray(noise, np.float32)
+    if draws.shape != shape:
+        raise InputError(f"noise must have the shape {list(shape)}, not {list(draws.shape)}.")
+    if not np.isfinite(draws).all():
+        raise InputError("noise holds NaN or infinity.")
+    return draws

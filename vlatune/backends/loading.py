@@ -1,0 +1,78 @@
+"""From anything that `--model` takes to a policy."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import torch
+
+from vlatune.backends.base import Backend
+from vlatune.backends.cards import Card
+from vlatune.backends.flow import FlowBackend
+from vlatune.backends.placement import dtype_name, pick_device, pick_dtype
+from vlatune.backends.trained import TrainedPolicy
+from vlatune.config import shipped
+from vlatune.errors import InputError, choose, describe
+from vlatune.plugins import import_class, names_class
+from vlatune.spec import PolicySpec
+
+
+def load(
+    model: str | os.PathLike[str] | Backend = "pusht",
+    device: str | torch.device | None = None,
+    dtype: str | None = None,
+) -> Backend:
+    """The policy named by a shipped card, a card file, a checkpoint folder or `file.py:Name`."""
+    wanted_device = None if device is None else pick_device(device)
+    wanted_dtype = None if dtype is None else pick_dtype(dtype)
+    if isinstance(model, Backend):
+        return _checked_own(model, wanted_device, wanted_dtype)
+    name = os.fspath(model).strip()
+    if names_class(name):
+        return _checked_own(_construct(name), wanted_device, wanted_dtype)
+    card = _find_card(name)
+    policy = TrainedPolicy(Path(card.checkpoint), wanted_device, wanted_dtype)
+    policy.spec = dataclasses.replace(policy.spec, **card.spec_fields())
+    return policy
+
+
+def _find_card(name: str) -> Card:
+    cards, path = shipped("backends"), Path(name).expanduser()
+    if name in cards:  # `./name` reaches a folder of the same name
+        return Card.read(cards[name])
+    if name and path.is_dir():
+        return Card(checkpoint=str(path))
+    if path.suffix.lower() == ".toml":
+        return Card.read(path)
+    if path.suffix == ".py":
+        raise InputError(f"Name the class in the file too, as in {name}:Policy.")
+    others = "; or give a card file, a checkpoint folder or file.py:Name"
+    return Card.read(cards[choose("model", name, cards, others)])
+
+
+def _construct(name: str) -> Backend:
+    cls = import_class(name, FlowBackend)
+    try:
+        return cls()
+    except Exception as error:
+        raise InputError(f"Constructing {name} failed with {describe(error)}") from error
+
+
+def _checked_own(
+    policy: Backend, device: torch.device | None, dtype: torch.dtype | None
+) -> Backend:
+    """A user's class places its own tensors, so a request for another placement cannot be met."""
+    name = type(policy).__name__
+    if not isinstance(getattr(policy, "spec", None), PolicySpec):
+        raise InputError(f"{name} needs `spec = vlatune.PolicySpec(horizon, action_dim, s, N)`.")
+    if device is not None and device.type != torch.device(policy.device).type:
+        raise InputError(
+            f"{name} runs on {policy.device}. For {device}, put its weights there and set its "
+            "`device` attribute."
+        )
+    if dtype not in (None, policy.dtype):
+        raise InputError(
+            f"{name} runs in {dtype_name(policy.dtype)}. For another type, convert its weights "
+            "and set its `dtype` attribute."
+        )
+    return policy

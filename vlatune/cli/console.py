@@ -1,0 +1,44 @@
+"""What every command does with its streams and its exit status."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any, TextIO
+
+import typer
+
+from vlatune.errors import InputError, RunError, describe
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
+
+
+def option(name: str, metavar: str, help: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=help, show_default=False)
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr)  # looked up now: a progress bar swaps it
+
+
+@contextlib.contextmanager
+def command(if_interrupted: str) -> Iterator[TextIO]:
+    """Yield standard output, keep everyone else's prints off it, and turn errors into statuses."""
+    log = logging.getLogger("vlatune")
+    log.handlers, log.propagate = [_Messages()], False
+    log.setLevel(logging.INFO)
+    with os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace") as output:
+        os.dup2(2, 1)  # at the descriptor, since native libraries print too
+        try:
+            yield output
+        except KeyboardInterrupt:
+            log.error("Interrupted. %s", if_interrupted)
+            raise typer.Exit(INTERRUPTED) from None
+        except Exception as error:
+            is_ours = isinstance(error, InputError | RunError)
+            log.error("Error: %s", error if is_ours else describe(error))
+            raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None

@@ -1,0 +1,69 @@
+"""`vlatune grid`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from vlatune.cli.console import Json, command, option
+
+Text = str | None
+FILE_HELP = "A grid file, or the name of one that ships. Options override it."
+MODEL_HELP = "A card, a checkpoint folder or file.py:Name. Default: pusht."
+NOISE_HELP = "fresh, frozen or scaled:0.5. Default: fresh."
+
+
+def grid(
+    file: Annotated[Text, typer.Argument(help=FILE_HELP, show_default=False)] = None,
+    model: Annotated[Text, option("--model", "NAME", MODEL_HELP)] = None,
+    env: Annotated[
+        Text, option("--env", "NAME", "pusht or file.py:Name. Default: the card's.")
+    ] = None,
+    tasks: Annotated[Text, option("--tasks", "LIST", "Names or indices. Default: all.")] = None,
+    s: Annotated[
+        Text, option("--s", "LIST", "Actions run from each chunk. Default: the model's, H/2, H.")
+    ] = None,
+    N: Annotated[Text, option("--N", "LIST", "Solver steps. Default: 2 and the model's.")] = None,
+    solver: Annotated[
+        Text, option("--solver", "LIST", "euler, midpoint or heun. Default: euler.")
+    ] = None,
+    noise: Annotated[Text, option("--noise", "LIST", NOISE_HELP)] = None,
+    episodes: Annotated[
+        Text, option("--episodes", "COUNT", "Per task and cell. Default: the benchmark's.")
+    ] = None,
+    seed: Annotated[
+        Text, option("--seed", "NUMBER", "Of the starts and the noise. Default: 0.")
+    ] = None,
+    prompt: Annotated[
+        Text, option("--prompt", "TEXT", "The instruction, where the environment has none.")
+    ] = None,
+    workers: Annotated[
+        Text, option("--workers", "COUNT", "Simulator processes. Default: one a core.")
+    ] = None,
+    device: Annotated[Text, option("--device", "NAME", "cpu, cuda, cuda:1 or mps.")] = None,
+    dtype: Annotated[Text, option("--dtype", "NAME", "fp32 or bf16.")] = None,
+    out: Annotated[
+        Text, option("--out", "DIR", "The run's folder. Default: under reports/.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Sweep (s, N, solver) in closed loop. The same command resumes."""
+    given = {key: value for key, value in locals().items() if key not in ("file", "as_json")}
+    with command("Finished episodes are stored; the same command resumes.") as output:
+        from vlatune.sweep.options import GridOptions
+
+        options = GridOptions.gather(file, given)  # a typo is reported before torch loads
+
+        from vlatune.report.progress import progress_bar
+        from vlatune.report.terminal import print_grid
+        from vlatune.sweep.grid import run_grid
+
+        with progress_bar() as show:
+            result = run_grid(
+                options,
+                progress=lambda now: show(now.fraction, f"{now.done:,}/{now.total:,} episodes"),
+            )
+        if as_json:
+            print(json.dumps(result.to_dict()), file=output)
+        else:
+            print_grid(result, output)

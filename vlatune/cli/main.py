@@ -1,0 +1,33 @@
+"""The `vlatune` command. Each subcommand imports what it needs only when it runs."""
+
+from typing import Annotated
+
+import typer
+
+from vlatune.cli.grid import grid
+from vlatune.cli.train import train
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(grid)
+app.command()(train)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        import importlib.metadata
+
+        print(f"vlatune {importlib.metadata.version('vlatune')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Tune a flow-matching robot policy's solver steps (N) and execution horizon (s) together."""
+
+
+def main() -> None:
+    app(prog_name="vlatune")

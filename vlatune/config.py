@@ -1,0 +1,74 @@
+"""Settings that users write, in a TOML file or as options, checked against a pydantic model."""
+
+import tomllib
+from collections.abc import Mapping
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from vlatune.errors import InputError, unknown
+
+MAX_FILE_BYTES = 1_000_000
+
+
+class Settings(BaseModel):
+    """A frozen group of settings that refuses keys it does not know."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], source: Path | None = None) -> Self:
+        """Check `values`, naming the `source` file, the key and the cause of the first fault."""
+        place = f"{source}: " if source else ""
+        for key in values:
+            if key not in cls.model_fields:
+                raise InputError(f"{place}{unknown('key', key, cls.model_fields)}")
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            key = ".".join(part for part in fault["loc"] if isinstance(part, str))
+            if fault["type"] == "missing":
+                cause = f"The key {key!r} is missing. Add it."
+            elif fault["type"] == "value_error":
+                cause = f"{key}: {fault['ctx']['error']}" if key else str(fault["ctx"]["error"])
+            else:
+                cause = f"{key} = {fault['input']!r:.80}: {fault['msg']}."
+            raise InputError(place + cause) from None
+
+
+def whole(low: int, high: int) -> BeforeValidator:
+    """For a whole number, typed or written as text. pydantic alone would take `true` for 1."""
+
+    def check(value: Any) -> int:
+        if isinstance(value, str) and value.strip().removeprefix("-").isdecimal():
+            value = int(value.strip()[:30])
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise ValueError(f"{value!r:.40} is not a whole number.")
+        if not low <= int(value) <= high:
+            raise ValueError(f"{value} is outside the limits. Choose from {low} to {high:,}.")
+        return int(value)
+
+    return BeforeValidator(check)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{path} is over the limit of 1 MB for a TOML file.")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Text needs plain quotes.") from None
+
+
+def shipped(folder: str) -> dict[str, Path]:
+    """The TOML files that come with vlatune in `backends` or `grids`, by name."""
+    package = Path(__file__).parent
+    root = package / "shipped" if (package / "shipped").is_dir() else package.parent  # a checkout
+    return {path.stem: path for path in sorted((root / folder).glob("*.toml"))}

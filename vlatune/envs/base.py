@@ -1,0 +1,75 @@
+"""The interface between a sweep and a simulator."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from vlatune.spec import Array
+
+STARTS_PER_SEED = 1_000_000
+
+
+class Episode(NamedTuple):
+    """One trial, fixed before anything runs and the same in every cell."""
+
+    task: str
+    index: int  # type: ignore[assignment]  # hides tuple.index
+    seed: int
+
+    @property
+    def start(self) -> int:
+        """The simulator's seed: `index` under seed 0, and never shared between seeds."""
+        return self.seed * STARTS_PER_SEED + self.index
+
+
+class Step(NamedTuple):
+    """The world after a reset or an action."""
+
+    state: Array  # [D]
+    reward: float = 0.0
+    success: bool = False  # ends the episode
+    failure: bool = False  # ends it early, unsolved
+    images: Mapping[str, Array] = {}  # uint8 [H, W, 3] for each camera asked for
+    prompt: str | None = None  # the episode's instruction; read at reset
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    """What an environment offers, known without starting it."""
+
+    state_dim: int
+    action_dim: int
+    max_steps: int
+    cameras: tuple[str, ...] = ()
+    tasks: tuple[str, ...] = ("default",)
+    episodes: int = 100  # default, per task and cell
+    action_meaning: str | None = None
+    rate_hz: float | None = None
+    packages: tuple[str, ...] = ()  # runs on other versions of these are never pooled
+    lanes: int = 1  # instances that one worker may keep open side by side
+    timeout_s: float = 120.0  # a worker silent for this long is replaced
+
+
+class Environment(ABC):
+    """A simulator, constructed without arguments. An episode must not depend on earlier ones."""
+
+    spec: ClassVar[EnvSpec]
+
+    @abstractmethod
+    def reset(self, episode: Episode, cameras: Sequence[str]) -> Step:
+        """Start `episode`, and render `cameras`."""
+
+    @abstractmethod
+    def step(self, action: Array, cameras: Sequence[str]) -> Step:
+        """Apply one action [A], and render `cameras`: none on most steps."""
+
+    def run(self, actions: Array, cameras: Sequence[str]) -> list[Step]:
+        """Apply actions [n, A] until the episode ends, rendering only after the last."""
+        steps = []
+        for count, action in enumerate(actions, start=1):
+            step = self.step(action, cameras if count == len(actions) else ())
+            steps.append(step)
+            if step.success or step.failure:
+                break
+        return steps

@@ -1,0 +1,102 @@
+"""The small flow network that `vlatune train` fits."""
+
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from vlatune.config import Settings
+from vlatune.networks.frames import Frame, PushTFrame
+
+TIME_FREQUENCIES = 8
+
+
+class MlpShape(Settings):
+    state_dim: int = Field(ge=1, le=10_000)
+    action_dim: int = Field(ge=1, le=1000)
+    horizon: int = Field(ge=1, le=1000)
+    frame: Literal["plain", "pusht"] = "plain"
+    anchored: tuple[int, ...] = ()  # see Frame
+    width: int = Field(256, ge=1, le=4096)
+    blocks: int = Field(3, ge=1, le=64)
+
+
+class Standardiser(nn.Module):
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("scale", torch.ones(shape))
+
+    def fit(self, examples: Tensor, if_constant: float) -> None:
+        self.mean, deviation = examples.mean(dim=0), examples.std(dim=0, correction=0)
+        varies = deviation > 1e-6 * self.mean.abs() + 1e-12  # by more than rounding
+        self.scale = torch.where(varies, deviation, if_constant)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - self.mean) / self.scale
+
+    def undo(self, values: Tensor) -> Tensor:
+        return values * self.scale + self.mean
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.inner = nn.Linear(width, width)
+        self.outer = nn.Linear(width, width)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden + self.outer(F.silu(self.inner(self.norm(hidden))))
+
+
+class FlowMlp(nn.Module):
+    """A state encoder that runs once a chunk, and a residual MLP that runs once an evaluation."""
+
+    frequencies: Tensor
+
+    def __init__(self, shape: MlpShape) -> None:
+        super().__init__()
+        self.frame = PushTFrame() if shape.frame == "pusht" else Frame(shape.anchored)
+        features = self.frame.features(torch.zeros(1, shape.state_dim)).shape[1]
+        width, chunk = shape.width, shape.horizon * shape.action_dim
+        self.feature_units = Standardiser(features)
+        self.action_units = Standardiser(shape.horizon, shape.action_dim)
+        self.encoder = nn.Sequential(
+            *(nn.Linear(features, width), nn.SiLU()),
+            *(nn.Linear(width, width), nn.SiLU()),
+            nn.Linear(width, width),
+        )
+        self.register_buffer("frequencies", torch.logspace(0, 1.5, TIME_FREQUENCIES))
+        self.input = nn.Linear(chunk + 2 * TIME_FREQUENCIES, width)
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(shape.blocks)))
+        self.output = nn.Linear(width, chunk)
+
+    def fit_units(self, state: Tensor, chunk: Tensor) -> None:
+        self.feature_units.fit(self.frame.features(state), if_constant=1.0)
+        self.action_units.fit(self.frame.to_local(state, chunk), if_constant=1e-6)
+
+    def normalise(self, state: Tensor, chunk: Tensor) -> Tensor:
+        return self.action_units(self.frame.to_local(state, chunk))
+
+    def denormalise(self, state: Tensor, x: Tensor) -> Tensor:
+        return self.frame.to_world(state, self.action_units.undo(x))
+
+    def encode(self, state: Tensor) -> Tensor:
+        features = self.feature_units(self.frame.features(state))
+        return self.encoder(features.to(self.output.weight.dtype))
+
+    def velocity(self, encoded: Tensor, x: Tensor, t: Tensor) -> Tensor:
+        phases = t[:, None] * self.frequencies
+        inputs = torch.cat([x.flatten(1), phases.sin(), phases.cos()], dim=1)
+        return self.output(self.blocks(encoded + self.input(inputs.to(encoded.dtype)))).view_as(x)
+
+    def set_precision(self, dtype: torch.dtype) -> None:
+        """Convert the layers only: in bf16, positions would lose whole pixels."""
+        for layers in (self.encoder, self.input, self.blocks, self.output):
+            layers.to(dtype)

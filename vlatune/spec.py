@@ -1,0 +1,109 @@
+"""What a policy sees, and what it states about itself."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlatune.errors import InputError
+
+Array: TypeAlias = NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    """A batch of B observations."""
+
+    state: Array  # [B, D] in the robot's units, held as float32
+    images: Mapping[str, Array] = field(default_factory=dict)  # uint8 [B, H, W, 3], RGB, upright
+    prompt: Sequence[str] | None = None  # B instructions
+
+    def __post_init__(self) -> None:
+        state = np.asarray(self.state)
+        if state.dtype.kind not in "fiub" or state.ndim != 2 or not len(state):
+            raise InputError(
+                f"state must be real numbers of shape [B, D], not {state.dtype} "
+                f"{list(state.shape)}. For one observation, pass state[None]."
+            )
+        with np.errstate(over="ignore"):
+            state = state.astype(np.float32)
+        if not np.isfinite(state).all():
+            raise InputError("state holds NaN or infinity. Check the sensor or the simulator.")
+        images = {name: np.asarray(frames) for name, frames in (self.images or {}).items()}
+        for name, frames in images.items():
+            shape = frames.shape
+            if frames.dtype != np.uint8 or len(shape) != 4 or shape[::3] != (len(state), 3):
+                raise InputError(
+                    f"Camera {name!r} must be uint8 RGB of shape [{len(state)}, H, W, 3], "
+                    f"not {frames.dtype} {list(shape)}."
+                )
+        if self.prompt is not None and (
+            isinstance(self.prompt, str)
+            or len(self.prompt) != len(state)
+            or not all(isinstance(text, str) for text in self.prompt)
+        ):
+            raise InputError(f"prompt must be a list of {len(state)} strings, one an observation.")
+        object.__setattr__(self, "state", state)
+        object.__setattr__(self, "images", images)
+
+    def __len__(self) -> int:
+        return len(self.state)
+
+    def take(self, rows: Array) -> Self:
+        """The observations at `rows`, which may repeat."""
+        return type(self)(
+            self.state[rows],
+            {name: frames[rows] for name, frames in self.images.items()},
+            None if self.prompt is None else [self.prompt[row] for row in rows],
+        )
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """Several batches with the same cameras, as one."""
+        first = parts[0]
+        return cls(
+            np.concatenate([part.state for part in parts]),
+            {name: np.concatenate([part.images[name] for part in parts]) for name in first.images},
+            None if first.prompt is None else [text for p in parts for text in p.prompt or ()],
+        )
+
+
+@dataclass(frozen=True)
+class PolicySpec:
+    """A policy's shapes, its default knobs and the meaning of its actions."""
+
+    horizon: int  # H, the actions in a chunk
+    action_dim: int  # A
+    s: int  # default execution horizon
+    N: int  # default solver steps
+    cameras: tuple[str, ...] = ()
+    env: str | None = None  # where a sweep runs unless told otherwise
+    state_dim: int | None = None
+    action_meaning: str | None = None  # compared with the environment's where both state it
+    rate_hz: float | None = None  # likewise
+    gripper: tuple[int, ...] = ()  # action dimensions that spread leaves out
+    latent_shape: tuple[int, int] | None = None  # where the flow runs on a padded chunk
+    large: bool = False  # too costly to run in padded batches, or once on each core
+
+    def __post_init__(self) -> None:
+        for name in ("horizon", "action_dim", "s", "N"):
+            value = getattr(self, name)
+            if not isinstance(value, Integral) or value < 1:
+                raise InputError(
+                    f"PolicySpec's {name} must be a whole number from 1, not {value!r}."
+                )
+        if self.s > self.horizon:
+            raise InputError(f"PolicySpec's s={self.s} is over its horizon of {self.horizon}.")
+        if isinstance(self.cameras, str):
+            raise InputError(f"PolicySpec's cameras must be a tuple: ({self.cameras!r},).")
+        if not set(self.gripper) <= set(range(self.action_dim)):
+            raise InputError(f"PolicySpec's gripper must hold indices below {self.action_dim}.")
+        object.__setattr__(self, "cameras", tuple(self.cameras))
+
+    @property
+    def noise_shape(self) -> tuple[int, int]:
+        """The shape of one noise draw."""
+        return self.latent_shape or (self.horizon, self.action_dim)

@@ -1,0 +1,82 @@
+"""Every episode of a grid, fixed before any of them runs."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from vlatune.control.scheduler import Setting
+from vlatune.envs.base import EnvSpec, Episode
+from vlatune.errors import InputError, choose
+from vlatune.spec import Array, PolicySpec
+from vlatune.sweep.options import MAX_CELLS, GridOptions
+from vlatune.sweep.rollout import Job
+
+MAX_EPISODES = 2_000_000
+BLOCK = 500  # episodes that every cell finishes before any goes on
+
+
+@dataclass(frozen=True)
+class Plan:
+    cells: tuple[Setting, ...]
+    tasks: tuple[str, ...]
+    episodes: int  # per task and cell
+    seed: int
+
+    @classmethod
+    def make(cls, options: GridOptions, policy: PolicySpec, env: EnvSpec) -> Self:
+        H = policy.horizon
+        axes = (
+            sorted(options.s or {policy.s, max(H // 2, 1), H}),
+            sorted(options.N or {2, policy.N}),
+            options.solver,
+            options.noise,
+        )
+        if axes[0][-1] > H:
+            raise InputError(
+                f"s={axes[0][-1]} is longer than the policy's chunk of H={H} actions. "
+                f"Choose s from 1 to {H}."
+            )
+        cells = tuple(itertools.islice(itertools.product(*axes), MAX_CELLS + 1))
+        if len(cells) > MAX_CELLS:
+            raise InputError(
+                f"The grid is over the limit of {MAX_CELLS:,} cells. Sweep fewer values."
+            )
+        tasks = dict.fromkeys(_task(name, env) for name in options.tasks or env.tasks)
+        plan = cls(
+            tuple(itertools.starmap(Setting, cells)),
+            tuple(tasks),
+            options.episodes or env.episodes,
+            options.seed,
+        )
+        if plan.size > MAX_EPISODES:
+            raise InputError(
+                f"The grid has {plan.size:,} episodes, over the limit of {MAX_EPISODES:,}. "
+                "Lower --episodes or sweep fewer values."
+            )
+        return plan
+
+    @property
+    def size(self) -> int:
+        return len(self.cells) * len(self.tasks) * self.episodes
+
+    def jobs(self, missing: Mapping[Setting, Array]) -> Iterator[Job]:
+        """The episodes marked in each cell's mask [tasks, episodes].
+
+        Cells of one depth run together, since they share batches. The deepest go first, so that
+        the last, half-empty batches are cheap ones.
+        """
+        depths = sorted(dict.fromkeys(cell.depth for cell in self.cells), key=lambda d: -d.nfe)
+        groups = [[cell for cell in self.cells if cell.depth == depth] for depth in depths]
+        for row, task in enumerate(self.tasks):
+            for first, group in itertools.product(range(0, self.episodes, BLOCK), groups):
+                block = range(first, min(first + BLOCK, self.episodes))
+                for index, cell in itertools.product(block, group):
+                    if missing[cell][row, index]:
+                        yield Job(cell, Episode(task, index, self.seed))
+
+
+def _task(name: str, env: EnvSpec) -> str:
+    if name not in env.tasks and name.isdecimal() and int(name[:30]) < len(env.tasks):
+        return env.tasks[int(name)]
+    return choose("task", name, env.tasks, f"; or an index up to {len(env.tasks) - 1}")

@@ -1,0 +1,43 @@
+"""What two runs must share to be pooled, and what is only recorded."""
+
+import hashlib
+import importlib.metadata
+import json
+import platform
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vlatune.backends.base import Backend
+from vlatune.backends.placement import dtype_name
+from vlatune.envs.registry import NamedEnv
+from vlatune.sweep.options import GridOptions
+
+
+def protocol_of(policy: Backend, env: NamedEnv, options: GridOptions) -> dict[str, Any]:
+    """Everything, besides the cell and the episode, that an outcome depends on."""
+    return {
+        "checkpoint": policy.checkpoint_hash(),
+        "horizon": policy.spec.horizon,
+        "cameras": list(policy.spec.cameras),
+        "device": torch.device(policy.device).type,
+        "dtype": dtype_name(policy.dtype),
+        **env.protocol(),
+        "seed": options.seed,
+        "prompt": options.prompt or "",
+    }
+
+
+def default_folder(model: str, env: str, protocol: Mapping[str, Any]) -> Path:
+    """The same for the same protocol, so that a command resumes, and new for any other."""
+    digest = hashlib.sha256(json.dumps(protocol, sort_keys=True).encode()).hexdigest()
+    names = (re.sub(r"\W+", "-", Path(name).name).strip("-")[:40] for name in (model, env))
+    return Path("reports", "_".join([*names, digest[:10]]))
+
+
+def versions() -> dict[str, str]:
+    packages = {name: importlib.metadata.version(name) for name in ("vlatune", "torch", "numpy")}
+    return {**packages, "python": platform.python_version(), "platform": platform.platform()}

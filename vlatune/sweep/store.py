@@ -1,0 +1,180 @@
+"""A run's one SQLite file. docs/runs.md describes the format."""
+
+import contextlib
+import dataclasses
+import fcntl
+import io
+import json
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vlatune.control.scheduler import Setting
+from vlatune.errors import InputError, RunError
+from vlatune.spec import Array
+from vlatune.sweep.rollout import Record
+
+FORMAT = 1
+APPLICATION_ID = int.from_bytes(b"vlat")
+SCHEMA = f"""
+BEGIN;
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {FORMAT};
+CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE arrays (name TEXT PRIMARY KEY, npz BLOB NOT NULL);
+CREATE TABLE commands (id INTEGER PRIMARY KEY, started TEXT NOT NULL, details TEXT NOT NULL);
+CREATE TABLE episodes (
+    cell TEXT NOT NULL, task TEXT NOT NULL, episode INTEGER NOT NULL,
+    command INTEGER NOT NULL REFERENCES commands,
+    success INTEGER NOT NULL, reward REAL NOT NULL,
+    steps INTEGER NOT NULL, replans INTEGER NOT NULL,
+    actions BLOB NOT NULL, rewards BLOB NOT NULL,
+    UNIQUE (cell, task, episode)
+);
+CREATE INDEX outcomes ON episodes (cell, task, episode, success, reward);
+COMMIT;
+"""
+
+
+class Outcomes(NamedTuple):
+    """One cell's episodes, as arrays [tasks, episodes]."""
+
+    stored: Array
+    success: Array
+    reward: Array  # each episode's maximum
+
+
+class Store:
+    def __init__(self, folder: Path, database: sqlite3.Connection) -> None:
+        self.folder, self._db = folder, database
+
+    def require_protocol(self, protocol: Mapping[str, Any]) -> None:
+        """Refuse a run that holds episodes of another protocol. An empty one takes this one."""
+        stored = self.fact("protocol") or {}
+        if not self._db.execute("SELECT 1 FROM episodes LIMIT 1").fetchone():
+            with self._db:
+                self._db.execute("DELETE FROM facts")
+                self._db.execute("DELETE FROM arrays")
+            self.put_fact("protocol", protocol)
+        elif changes := [
+            f"{key} was {stored.get(key)!r} and is now {protocol.get(key)!r}"
+            for key in {**stored, **protocol}
+            if stored.get(key) != protocol.get(key)
+        ]:
+            raise self.differs("; ".join(changes))
+
+    def differs(self, how: str) -> InputError:
+        return InputError(
+            f"{self.folder} holds a run that differs from this one: {how}. "
+            "It is left as it is. Choose another --out."
+        )
+
+    def log_command(self, details: Mapping[str, Any]) -> int:
+        """Note the options and versions behind the episodes that follow, and return their id."""
+        started = datetime.now(UTC).isoformat(timespec="seconds")
+        with self._db:
+            query = "INSERT INTO commands (started, details) VALUES (?, ?) RETURNING id"
+            return self._db.execute(query, (started, json.dumps(details))).fetchall()[0][0]
+
+    def add(self, records: Sequence[Record], command: int) -> None:
+        rows = [
+            (
+                *(_cell_key(job.setting), job.episode.task, job.episode.index, command),
+                *(success, float(rewards.max()), len(rewards), replans),
+                *(actions.astype("<f4").tobytes(), rewards.astype("<f8").tobytes()),
+            )
+            for job, success, replans, actions, rewards, _ in records
+        ]
+        with self._db:
+            self._db.executemany("INSERT INTO episodes VALUES (?,?,?,?,?,?,?,?,?,?)", rows)
+
+    def outcomes(self, cell: Setting, tasks: Sequence[str], episodes: int) -> Outcomes:
+        """The first `episodes` of each task; the store may hold more, or fewer."""
+        shape = (len(tasks), episodes)
+        found = Outcomes(np.zeros(shape, bool), np.zeros(shape, bool), np.zeros(shape))
+        query = (
+            "SELECT episode, success, reward FROM episodes INDEXED BY outcomes "
+            "WHERE cell = ? AND task = ? AND episode < ?"
+        )
+        columns = np.dtype([("episode", int), ("success", bool), ("reward", float)])
+        for row, task in enumerate(tasks):
+            stored = np.fromiter(
+                self._db.execute(query, (_cell_key(cell), task, episodes)), columns
+            )
+            found.stored[row, stored["episode"]] = True
+            found.success[row, stored["episode"]] = stored["success"]
+            found.reward[row, stored["episode"]] = stored["reward"]
+        return found
+
+    def fact(self, name: str) -> Any:
+        row = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
+        return row and json.loads(row[0])
+
+    def put_fact(self, name: str, value: Any) -> None:
+        with self._db:
+            self._db.execute("REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
+
+    def arrays(self, name: str) -> dict[str, Array] | None:
+        row = self._db.execute("SELECT npz FROM arrays WHERE name = ?", (name,)).fetchone()
+        return row and dict(np.load(io.BytesIO(row[0])))
+
+    def put_arrays(self, name: str, arrays: Mapping[str, Any]) -> None:
+        np.savez_compressed(buffer := io.BytesIO(), **arrays)
+        with self._db:
+            self._db.execute("REPLACE INTO arrays VALUES (?, ?)", (name, buffer.getvalue()))
+
+
+@contextlib.contextmanager
+def open_store(folder: Path) -> Iterator[Store]:
+    """The run in `folder`, made if it is new, and closed to other writers meanwhile."""
+    path = folder / "run.sqlite"
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context((folder / "run.lock").open("a"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            database = stack.enter_context(contextlib.closing(sqlite3.connect(path)))
+            _prepare(database, path)
+        except BlockingIOError:
+            raise InputError(
+                f"Another command is writing to {folder}. Wait for it, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to the folder {folder}: {error.strerror}. Choose another --out."
+            ) from None
+        except sqlite3.Error as error:
+            raise InputError(f"Cannot use {path}: {error}. Choose another --out.") from None
+        try:
+            yield Store(folder, database)
+        except sqlite3.Error as error:
+            raise RunError(
+                f"Cannot go on with {path}: {error}. What it held is untouched; once the cause is "
+                "fixed, the same command resumes."
+            ) from error
+
+
+def _prepare(database: sqlite3.Connection, path: Path) -> None:
+    (owner,) = database.execute("PRAGMA application_id").fetchone()
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    is_new = not database.execute("SELECT 1 FROM sqlite_master").fetchall()
+    if not is_new and owner != APPLICATION_ID:
+        raise InputError(f"{path} is not a vlatune run. Choose another --out.")
+    if not is_new and version != FORMAT:
+        raise InputError(
+            f"{path} has format {version}, and this vlatune reads format {FORMAT}. "
+            "Upgrade vlatune, or choose another --out."
+        )
+    # A commit then survives a killed process without waiting for the disk.
+    database.execute("PRAGMA journal_mode = WAL")
+    database.execute("PRAGMA synchronous = NORMAL")
+    if is_new:
+        database.executescript(SCHEMA)
+
+
+def _cell_key(cell: Setting) -> str:
+    return json.dumps(dataclasses.asdict(cell))

@@ -1,0 +1,88 @@
+"""The driver's handle on one worker process."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from vlatune.spec import Array
+from vlatune.sweep.rollout import Brief, Job, Record, Request
+
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+START_TIMEOUTS = 3  # a first import from a cold disk takes longer than any round
+STDERR = 2
+
+
+class WorkerLostError(Exception):
+    """The worker died, hung or raised. Its episodes must start again on a new one."""
+
+
+class Worker:
+    """A fresh interpreter, in a process group of its own so that Ctrl-C reaches only the driver.
+
+    multiprocessing would import the caller's main module again, and torch with it.
+    """
+
+    def __init__(self, brief: Brief, timeout_s: float) -> None:
+        self._brief: Brief | None = brief
+        self._timeout_s = timeout_s
+        self._kill_lock = threading.Lock()
+        self._channel, their_channel = socket.socketpair()
+        self._inbox = self._channel.makefile("rb")
+        their_lifeline, lifeline = os.pipe()
+        self._lifeline = os.fdopen(lifeline, "wb")
+        with their_channel, os.fdopen(their_lifeline, "rb"):
+            fds = (their_channel.fileno(), their_lifeline)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "vlatune.sweep.worker_main", *map(str, fds)],
+                stdin=subprocess.DEVNULL,
+                stdout=STDERR,  # a simulator's chatter must stay out of --json
+                pass_fds=fds,
+                start_new_session=True,
+                env={**os.environ, **ONE_THREAD, "PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+
+    def advance(
+        self, answers: Sequence[Array], jobs: Sequence[Job]
+    ) -> tuple[list[Request], list[Record]]:
+        """`Lanes.advance`, in the worker."""
+        if self._brief is not None:
+            self._call(self._brief, self._timeout_s * START_TIMEOUTS)
+            self._brief = None
+        return self._call((answers, jobs), self._timeout_s)
+
+    def kill(self) -> None:
+        """End the process and its children. Any thread may call this, to end a call under way."""
+        with self._kill_lock:
+            if self._process.returncode is None:
+                with contextlib.suppress(ProcessLookupError, PermissionError):  # already dead
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                self._process.wait()
+
+    def close(self) -> None:
+        self.kill()
+        self._inbox.close()
+        self._channel.close()
+        self._lifeline.close()
+
+    def _call(self, message: Any, timeout_s: float) -> Any:
+        self._channel.settimeout(timeout_s)
+        try:
+            self._channel.sendall(pickle.dumps(message))
+            reply = pickle.load(self._inbox)
+        except TimeoutError:
+            raise WorkerLostError(f"gave no answer for {timeout_s:g} s") from None
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.kill()
+            status = self._process.returncode
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            raise WorkerLostError(f"died ({cause})") from None
+        if isinstance(reply, str):
+            raise WorkerLostError(f"raised {reply}")
+        return reply

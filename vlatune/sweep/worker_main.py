@@ -1,0 +1,47 @@
+"""A worker process: it answers the driver's messages with `Lanes`, and dies with the driver."""
+
+import fcntl
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+
+from vlatune.errors import describe
+
+
+def die_with_driver(lifeline: int) -> None:
+    """End this process group when the driver's end of the pipe closes, even by SIGKILL."""
+    # Linux ends a process on SIGIO, which reaches a simulator that hangs while it holds the GIL.
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:  # macOS ignores SIGIO
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def serve(channel: socket.socket) -> None:
+    with channel.makefile("rb") as inbox:
+        try:
+            from vlatune.envs.registry import NamedEnv
+            from vlatune.sweep.rollout import Lanes
+
+            brief = pickle.load(inbox)
+            lanes = Lanes(NamedEnv.find(brief.env).cls, brief)
+            channel.sendall(pickle.dumps(None))
+            while True:
+                channel.sendall(pickle.dumps(lanes.advance(*pickle.load(inbox))))
+        except Exception as error:
+            channel.sendall(pickle.dumps(describe(error)))
+
+
+if __name__ == "__main__":
+    channel_fd, lifeline_fd = map(int, sys.argv[1:])
+    os.set_inheritable(channel_fd, False)  # a simulator's own children must not hold it open
+    die_with_driver(lifeline_fd)
+    serve(socket.socket(fileno=channel_fd))

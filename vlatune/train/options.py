@@ -1,0 +1,18 @@
+"""What a user asks of `vlatune train`."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from vlatune.config import Settings, whole
+from vlatune.errors import choose
+
+
+class TrainOptions(Settings):
+    data: str
+    out: str
+    family: Annotated[str, AfterValidator(lambda name: choose("family", name, ["flow"]))] = "flow"
+    env: str | None = None
+    horizon: Annotated[int, whole(1, 1000)] = 24
+    steps: Annotated[int, whole(1, 10_000_000)] = 20_000
+    seed: Annotated[int, whole(0, 2**32 - 1)] = 0

@@ -1,0 +1,90 @@
+"""`vlatune train`: from demonstrations to a checkpoint folder."""
+
+import collections
+import logging
+import statistics
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vlatune.backends.trained import MANIFEST, WEIGHTS, Manifest, save
+from vlatune.envs.registry import NamedEnv
+from vlatune.errors import InputError
+from vlatune.networks.mlp import FlowMlp, MlpShape
+from vlatune.spec import PolicySpec
+from vlatune.train.demos import Demos
+from vlatune.train.fit import fit
+from vlatune.train.options import TrainOptions
+from vlatune.train.sources import read_demos
+
+DEFAULT_S, DEFAULT_N = 8, 10
+
+log = logging.getLogger("vlatune")
+
+
+def train(options: TrainOptions, progress: Callable[[int, float], None]) -> dict[str, Any]:
+    """Fit and save a policy, calling `progress(steps done, loss)`; return what `--json` prints."""
+    demos = read_demos(options.data)
+    manifest = _describe_policy(options, demos)
+    folder = _claim(Path(options.out).expanduser())
+    recent: collections.deque[float] = collections.deque(maxlen=200)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(options.seed)
+        network = FlowMlp(manifest.network)
+        parameters = sum(weight.numel() for weight in network.parameters())
+        log.info(
+            "Fitting %s parameters to %s steps in %s episodes",
+            *(f"{count:,}" for count in (parameters, len(demos), len(demos.episode_ends))),
+        )
+        for done, loss in enumerate(fit(network, demos, options.horizon, options.steps), start=1):
+            recent.append(loss)
+            progress(done, statistics.fmean(recent))
+    training = {
+        "steps": options.steps,
+        "seed": options.seed,
+        "loss": statistics.fmean(recent),
+        "data": Path(options.data).name,
+        "data_sha256": demos.sha256,
+    }
+    save(folder, manifest.model_copy(update={"training": training}), network)
+    return {"model": str(folder), "family": options.family, "parameters": parameters, **training}
+
+
+def _describe_policy(options: TrainOptions, demos: Demos) -> Manifest:
+    sizes: dict[str, Any] = {
+        "horizon": options.horizon,
+        "state_dim": demos.state.shape[1],
+        "action_dim": demos.action.shape[1],
+    }
+    stated: dict[str, Any] = {
+        "s": min(DEFAULT_S, options.horizon),
+        "N": DEFAULT_N,
+        "rate_hz": demos.rate_hz,
+    }
+    if options.env is not None:
+        env = NamedEnv.find(options.env)
+        env.require_fit(PolicySpec(**sizes, **stated))
+        stated |= {"env": env.name, "action_meaning": env.spec.action_meaning}
+        stated["rate_hz"] = env.spec.rate_hz or demos.rate_hz
+    if stated.get("env") == "pusht":
+        network = MlpShape.parse({**sizes, "frame": "pusht"})
+    else:
+        network = MlpShape.parse({**sizes, "anchored": demos.anchored_dimensions()})
+    return Manifest.parse({"family": options.family, "network": network, **stated})
+
+
+def _claim(folder: Path) -> Path:
+    """Find out now, and not after training, whether the policy can be saved."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to the folder {folder}: {error.strerror}. Choose another --out."
+        ) from None
+    if (folder / MANIFEST).exists() or (folder / WEIGHTS).exists():
+        raise InputError(f"{folder} already holds a policy. Choose another --out, or delete it.")
+    return folder
