@@ -52,6 +52,12 @@ class WrongState(Gaussian):
         return (torch.from_numpy(obs.state) @ torch.ones(8, 1))[:, None]
 
 
+class StillTraining(Gaussian):
+    def encode(self, obs):
+        state = torch.from_numpy(obs.state[:, :1, None])
+        return state - state.mean()  # as batch norm does before .eval()
+
+
 class WrongCamera(Gaussian):
     spec = vlatune.PolicySpec(horizon=4, action_dim=2, s=2, N=10, cameras=("wrist",))
 
@@ -61,17 +67,10 @@ class Velocities(Gaussian):
 
 
 class Seeing(Gaussian):
-    """Heads for the centre of the grey block, found in the picture."""
-
     spec = vlatune.PolicySpec(horizon=8, action_dim=2, s=8, N=2, cameras=("image",))
 
     def encode(self, obs):
-        pixels = torch.from_numpy(obs.images["image"])
-        block = (pixels == torch.tensor([143, 163, 184])).all(dim=3).float()
-        assert block.sum(dim=(1, 2)).min() > 50
-        places = torch.arange(96) * 512 / 96
-        centre = torch.stack([block.sum(1) @ places, block.sum(2) @ places], dim=1)
-        return (centre / block.sum(dim=(1, 2))[:, None])[:, None]
+        return torch.from_numpy(obs.images["image"]).float().mean(dim=(1, 2, 3))[:, None, None]
 
 
 class Stashing(Gaussian):

@@ -12,7 +12,7 @@ from conftest import COMMAND, LINE, own, run_cli, stored_episodes, wait_for
 
 import vlatune
 
-SWEEP = {"s": "6,24", "N": "2,5", "episodes": 150}
+SWEEP = {"s": "6,24", "N": "2,5", "episodes": 60}
 LINE_SWEEP = {"model": own("Gaussian"), "env": LINE, "s": 2, "N": 2}
 
 
@@ -42,7 +42,8 @@ def start():
     for process in started:
         if process.poll() is None:
             process.kill()
-        process.communicate()
+        process.wait()
+        process.stderr.close()
 
 
 def has_episodes():

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import LINE, ROOT, own, run_cli, run_json, stored_episodes
-from own_policies import Gaussian
+from own_policies import Gaussian, Seeing
 
 import vlatune
 from vlatune.sweep.store import open_store
@@ -73,17 +73,19 @@ def test_each_knob_reaches_the_executed_actions():
     assert (actions[3, 10, "euler", "fresh"] == fresh).tolist() == [True, False, False]
 
 
-def test_a_policy_gets_its_camera_and_prompt():
-    prompts = set()
+def test_a_policy_gets_each_rows_own_image_and_the_prompt():
+    prompts, agent_colours = set(), set()
 
-    class Listening(type(vlatune.load(own("Seeing")))):
+    class Watching(Seeing):
         def encode(self, obs):
             prompts.update(obs.prompt)
+            x, y = (obs.state[:, :2] * 96 / 512).astype(int).T
+            agent_colours.update(obs.images["image"][np.arange(len(obs)), y, x, 0].tolist())
             return super().encode(obs)
 
-    result = vlatune.grid(model=Listening(), s=8, N=2, episodes=3, prompt="push the T")
+    vlatune.grid(model=Watching(), s=8, N=2, episodes=3, prompt="push the T")
     assert prompts == {"push the T"}
-    assert result.cells[0].episodes == 3
+    assert agent_colours == {78}  # the red part of its blue
 
 
 def test_a_large_policy_shares_batches_between_depths_and_gives_the_same_episodes():
@@ -148,6 +150,11 @@ def test_a_change_that_no_hash_sees_is_never_pooled(monkeypatch):
     monkeypatch.setenv("MEAN", "0.301")
     with pytest.raises(vlatune.InputError, match="other actions for the same observations"):
         line_grid("Tunable")
+
+
+def test_a_policy_whose_rows_affect_each_other_is_refused():
+    with pytest.raises(vlatune.InputError, match="eval mode"):
+        line_grid("StillTraining")
 
 
 def test_the_hash_of_a_users_class_covers_its_tensors():

@@ -13,7 +13,7 @@ from vlatune.envs.pusht import PushT
 
 @pytest.fixture
 def fixed_shape_order(monkeypatch):
-    """Stock keeps the T's halves in a set, whose order moves a reward's last bit from run to run."""
+    """Stock keeps the T's halves in a set, whose changing order moves a reward's last bit."""
     unordered = pymunk.Body.shapes.fget
     in_order = property(lambda body: sorted(unordered(body), key=lambda shape: -shape.area))
     monkeypatch.setattr(pymunk.Body, "shapes", in_order)

@@ -106,7 +106,7 @@ def test_bad_observations_are_refused(fields, message):
 
 def test_a_missing_camera_is_never_masked():
     obs = vlatune.Observation(STATES, {"imgae": np.zeros((3, 96, 96, 3), np.uint8)})
-    with pytest.raises(vlatune.InputError, match="needs the camera 'image'.*imgae"):
+    with pytest.raises(vlatune.InputError, match=r"needs the camera 'image'.*imgae"):
         vlatune.load(own("Seeing")).sample(obs)
 
 

@@ -40,8 +40,9 @@ def contrast(outcomes: Array, signs: tuple[int, ...], comparisons: int = 1) -> E
     sums = np.asarray(signs) @ outcomes.astype(np.float64)
     pairs = len(signs) // 2
     padded = np.concatenate([sums, [1.0, -1.0] * pairs])
-    centre, reach = padded.mean(), _z(comparisons) * padded.std() / math.sqrt(len(padded))
+    centre, reach = padded.mean(), _z(comparisons) * padded.std(ddof=1) / math.sqrt(len(sums))
     value = float(sums.mean())
-    low = max(min(centre - reach, value), -pairs)
-    high = min(max(centre + reach, value), pairs)
+    # The imagined episodes pull the centre toward 0, so reach out from the plain estimate too.
+    low = max(min(centre, value) - reach, -pairs)
+    high = min(max(centre, value) + reach, pairs)
     return Estimate(value, float(low), float(high))

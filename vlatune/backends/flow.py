@@ -40,7 +40,7 @@ class FlowBackend(Backend):
             own = context
             if K > 1 or len(rows) < batch:
                 own = self.select_context(context, rows, K)
-            x = torch.from_numpy(noise[rows]).flatten(0, 1).to(self.device)  # indexing copies
+            x = torch.tensor(noise[rows], device=self.device).flatten(0, 1)
             for out, part in zip(chunks, self._solve(own, x, depth), strict=True):
                 out[rows] = part.reshape(len(rows), *shape[1:])
         return chunks

@@ -7,7 +7,7 @@ import typer
 from vlatune.cli.grid import grid
 from vlatune.cli.train import train
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None)
 app.command()(grid)
 app.command()(train)
 

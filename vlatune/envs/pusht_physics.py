@@ -1,7 +1,7 @@
 """gym-pusht's step, with the same arithmetic and none of its Python vectors.
 
-Every private name of gym-pusht and pymunk that vlatune uses is in this file. The versions are
-pinned, and tests/test_pusht.py compares the result with the stock environment.
+Every private name of gym-pusht, pymunk and shapely that vlatune uses is in this file. The
+versions are pinned, and tests/test_pusht.py compares the result with the stock environment.
 """
 
 import math
@@ -22,6 +22,7 @@ SUBSTEPS = 10
 # Well-known binary for two rectangles: shapely parses it far faster than it builds polygons.
 TEE = struct.Struct("<BII" + "BIII10d" * 2)
 LITTLE_ENDIAN, POLYGON, MULTIPOLYGON = 1, 3, 6
+RAISE_IF_INVALID = np.uint8(2)
 
 
 class LeanPushT(PushTEnv):
@@ -78,4 +79,4 @@ class LeanPushT(PushTEnv):
             a, b, c, d = [to_world(pointer, corner) for corner in corners]
             fields += (LITTLE_ENDIAN, POLYGON, 1, 5)  # one closed ring of five points
             fields += (a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y, a.x, a.y)
-        return shapely.from_wkb(TEE.pack(*fields))
+        return shapely.lib.from_wkb(np.array(TEE.pack(*fields), object), RAISE_IF_INVALID)

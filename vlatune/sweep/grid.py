@@ -17,7 +17,7 @@ from vlatune.sweep.plan import Plan
 from vlatune.sweep.probe import measure, probe_observations
 from vlatune.sweep.protocol import default_folder, protocol_of, versions
 from vlatune.sweep.results import GridResult, summarise
-from vlatune.sweep.rollout import Brief
+from vlatune.sweep.rollout import Brief, work
 from vlatune.sweep.runner import Runner
 from vlatune.sweep.store import Store, open_store
 
@@ -90,16 +90,17 @@ def _run_missing(
     command: int,
     progress: Callable[[Progress], None] | None,
 ) -> None:
-    cost = {cell: 1 + cell.nfe_per_step for cell in plan.cells}
-    whole = sum(cost[cell] * int(mask.sum()) for cell, mask in missing.items())
+    whole = sum(work(cell) * int(mask.sum()) for cell, mask in missing.items())
     done, spent = plan.size - sum(int(mask.sum()) for mask in missing.values()), 0.0
     report = progress or (lambda _: None)
     report(Progress(done, plan.size, 0.0))
     for records in runner.run(plan.jobs(missing)):
-        store.add(records, command)
-        done += len(records)
-        spent += sum(cost[record.job.setting] for record in records)
-        report(Progress(done, plan.size, 1.0 if done == plan.size else spent / whole))
+        if records:
+            store.add(records, command)
+            done += len(records)
+            spent += sum(work(record.job.setting) for record in records)
+        fraction = 1.0 if done == plan.size else min((spent + runner.underway) / whole, 0.99)
+        report(Progress(done, plan.size, fraction))
 
 
 def _default_workers(policy: Backend, env: NamedEnv, batcher: Batcher, episodes: int) -> int:

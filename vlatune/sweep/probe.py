@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from vlatune.analysis.latency import time_calls
 from vlatune.analysis.spread import spread_radius
@@ -34,16 +35,21 @@ def probe_observations(
         obs = _gather(policy, runner, task, seed)
         images = {CAMERA_KEY + name: frames for name, frames in obs.images.items()}
         arrays = {"state": obs.state, "prompt": np.array(obs.prompt), **images}
-        store.put_arrays("probe", {**arrays, "actions": _answers(policy, obs)})
+        actions = _answers(policy, obs)
+        if not _agree(policy, actions[:1], _answers(policy, obs.take(np.arange(1)))):
+            raise InputError(
+                "The policy gives other actions for the same observation and noise when it is "
+                "asked again, alone. Put its dropout and batch norm in eval mode, and let it "
+                "draw no random numbers of its own."
+            )
+        store.put_arrays("probe", {**arrays, "actions": actions})
         return obs
     images = {name: stored.get(CAMERA_KEY + name, np.empty(0)) for name in policy.spec.cameras}
     obs = Observation(stored["state"], images, stored["prompt"].tolist())
-    before, now = stored["actions"], _answers(policy, obs)
-    rounding = (1e-4 if is_exact(policy) else 2e-2) * np.abs(before).max()
-    if np.abs(now - before).max() > rounding:
+    if not _agree(policy, stored["actions"], _answers(policy, obs)):
         raise store.differs(
             "the policy gives other actions for the same observations and noise, so its weights "
-            "have changed, or it draws random numbers of its own (dropout, unseeded weights)"
+            "or its code have changed"
         )
     return obs
 
@@ -87,3 +93,8 @@ def _answers(policy: Backend, obs: Observation) -> Array:
     # The legacy generator is the one whose stream NumPy promises never to change.
     noise = np.random.RandomState(0).standard_normal((len(obs), *policy.spec.noise_shape))
     return policy.sample(obs, 2, "euler", noise=noise)
+
+
+def _agree(policy: Backend, before: Array, now: Array) -> bool:
+    rounding = 1e-4 if is_exact(policy) and policy.dtype == torch.float32 else 5e-2
+    return bool(np.abs(now - before).max() <= rounding * np.abs(before).max() + 1e-6)

@@ -11,6 +11,8 @@ from vlatune.envs.base import Environment, Episode, Step
 from vlatune.flow.solvers import Depth
 from vlatune.spec import Array, Observation
 
+STEP_COST = 3  # of a simulator step, in network evaluations
+
 
 class Job(NamedTuple):
     setting: Setting
@@ -37,6 +39,19 @@ class Request(NamedTuple):
     noise: Array  # [B, *noise_shape]
 
 
+class Round(NamedTuple):
+    """A worker's reply."""
+
+    requests: list[Request]
+    records: list[Record]
+    underway: float  # the work already done on unfinished episodes; see `work`
+
+
+def work(setting: Setting) -> float:
+    """The rough cost of an episode, for estimating the time left."""
+    return STEP_COST + setting.nfe_per_step
+
+
 class Brief(NamedTuple):
     """What a worker needs to know of the run."""
 
@@ -57,6 +72,8 @@ class Rollout:
         self.scheduler = Scheduler(job.setting, noise)
         self.now = env.reset(job.episode, self._cameras)
         self.prompt = self.now.prompt or brief.prompt
+        self.work_done = 0.0
+        self._work_a_step = work(job.setting) / env.spec.max_steps
         self._actions: list[Array] = []
         self._rewards: list[float] = []
         self._seen: list[Observation] = []
@@ -73,6 +90,7 @@ class Rollout:
         self._actions.append(actions[: len(steps)].copy())  # a view would hold the whole batch
         self._rewards += [step.reward for step in steps]
         self.now = steps[-1]
+        self.work_done += self._work_a_step * len(steps)
         return is_last or self.now.success or self.now.failure
 
     def record(self) -> Record:
@@ -106,9 +124,7 @@ class Lanes:
         self._waiting: defaultdict[Depth, list[Rollout]] = defaultdict(list)
         self._asked: list[list[Rollout]] = []
 
-    def advance(
-        self, answers: Sequence[Array], jobs: Sequence[Job]
-    ) -> tuple[list[Request], list[Record]]:
+    def advance(self, answers: Sequence[Array], jobs: Sequence[Job]) -> Round:
         """Execute the chunks that answer the last requests, start `jobs`, and ask again."""
         records = []
         for rollouts, chunks in zip(self._asked, answers, strict=True):
@@ -121,8 +137,9 @@ class Lanes:
         for job in jobs:
             env = self._idle.pop() if self._idle else self._env_class()
             self._waiting[job.setting.depth].append(Rollout(job, env, self._brief))
+        underway = sum(rollout.work_done for group in self._waiting.values() for rollout in group)
         self._asked = self._next_batches()
-        return [self._request(rollouts) for rollouts in self._asked], records
+        return Round([self._request(rollouts) for rollouts in self._asked], records, underway)
 
     def _next_batches(self) -> list[list[Rollout]]:
         """Every full batch or, failing that, the fullest. A part batch costs as much as a full."""

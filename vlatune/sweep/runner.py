@@ -36,6 +36,12 @@ class Runner:
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()  # for the jobs, and for replacing a worker
         self._closed = False
+        self._underway = [0.0] * workers
+
+    @property
+    def underway(self) -> float:
+        """The work done on episodes that have not ended."""
+        return sum(self._underway)
 
     def __enter__(self) -> Self:
         return self
@@ -53,7 +59,7 @@ class Runner:
             worker.close()
 
     def run(self, jobs: Iterable[Job]) -> Iterator[list[Record]]:
-        """The records of `jobs`, as they end. The workers start at the first call."""
+        """The records of `jobs`, round by round as they end. The first call starts the workers."""
         while len(self._workers) < self._count:
             self._workers.append(Worker(self._brief, self._timeout_s))
         jobs = iter(jobs)
@@ -87,15 +93,15 @@ class Runner:
         answers: list[Array] = []
         while running and not self._closed:
             try:
-                requests, records = self._workers[slot].advance(answers, fresh)
+                requests, records, underway = self._workers[slot].advance(answers, fresh)
             except WorkerLostError as lost:
                 attempts.update(running)
                 self._replace(slot, lost, max(attempts[job] for job in running))
                 answers, fresh = [], list(running)
                 continue
-            if records:
-                yield records
-                running.difference_update(record.job for record in records)
+            self._underway[slot] = underway
+            yield records
+            running.difference_update(record.job for record in records)
             answers = self._batcher.answer(requests)
             with self._lock:
                 fresh = list(itertools.islice(jobs, self._lanes - len(running)))

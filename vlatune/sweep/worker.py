@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vlatune.spec import Array
-from vlatune.sweep.rollout import Brief, Job, Record, Request
+from vlatune.sweep.rollout import Brief, Job, Round
 
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 START_TIMEOUTS = 3  # a first import from a cold disk takes longer than any round
@@ -48,9 +48,7 @@ class Worker:
                 env={**os.environ, **ONE_THREAD, "PYTHONPATH": os.pathsep.join(sys.path)},
             )
 
-    def advance(
-        self, answers: Sequence[Array], jobs: Sequence[Job]
-    ) -> tuple[list[Request], list[Record]]:
+    def advance(self, answers: Sequence[Array], jobs: Sequence[Job]) -> Round:
         """`Lanes.advance`, in the worker."""
         if self._brief is not None:
             self._call(self._brief, self._timeout_s * START_TIMEOUTS)
