@@ -1,4 +1,4 @@
-"""An environment as a user would write it, for the tests to name as own_env.py:Line."""
+"""Environments as a user would write them, for the tests to name as own_env.py:Name."""
 
 import os
 import signal
@@ -43,3 +43,19 @@ class Line(vlatune.Environment):
         elif fault == "spin":
             sum(range(10**15))  # one native call, which never lets go of the GIL
         raise RuntimeError("the renderer broke")
+
+
+class Arm(vlatune.Environment):
+    """LIBERO's sizes, with cameras that show noise."""
+
+    spec = vlatune.EnvSpec(state_dim=8, action_dim=7, max_steps=12, cameras=("image", "image2"))
+
+    def reset(self, episode, cameras):
+        self.generator = np.random.default_rng(episode.start)
+        return self.step(np.zeros(7), cameras)._replace(prompt="lift the cube")
+
+    def step(self, action, cameras):
+        images = {
+            name: self.generator.integers(256, size=(48, 64, 3), dtype="u1") for name in cameras
+        }
+        return vlatune.Step(np.tanh(np.append(action, 0)), images=images)

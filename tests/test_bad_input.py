@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import LINE, ROOT, TESTS, own, run_cli
+from helpers import LINE, ROOT, TESTS, own, run_cli
 
 import vlatune
 from vlatune.config import shipped
@@ -24,7 +24,7 @@ REFUSED = [
     ({"noise": "scaled"}, "as in scaled:0.5"),
     ({"noise": "scaled:nan"}, "as in scaled:0.5"),
     ({"model": "pushtt"}, "Did you mean 'pusht'"),
-    ({"model": "."}, "has no policy.json"),
+    ({"model": "."}, "not a checkpoint"),
     ({"model": "absent.py:Policy"}, "no file absent.py"),
     ({"model": own("Gausian")}, "Did you mean 'Gaussian'"),
     ({"model": str(TESTS / "own_policies.py")}, "Name the class"),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from conftest import COMMAND, LINE, own, run_cli, stored_episodes, wait_for
+from helpers import COMMAND, LINE, own, run_cli, stored_episodes, wait_for
 
 import vlatune
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import LINE, ROOT, own, run_cli, run_json, stored_episodes
+from helpers import LINE, ROOT, own, run_cli, run_json, stored_episodes
 from own_policies import Gaussian, Seeing
 
 import vlatune
@@ -188,3 +188,10 @@ def test_a_newer_or_foreign_store_is_left_alone():
         with pytest.raises(vlatune.InputError, match=cause):
             line_grid(out="run")
         assert store.read_bytes() == before
+
+
+def test_check_tries_the_default_policy_and_its_simulator():
+    found = run_json("check")
+    assert (found["H"], found["s"]) == ("24, from policy.json", "8, from the card")
+    assert "target position of the agent" in found["actions"]
+    assert "gym-pusht 0.1.8" in found["simulator"]

@@ -5,7 +5,7 @@ import gymnasium
 import numpy as np
 import pymunk
 import pytest
-from conftest import stored_episodes
+from helpers import stored_episodes
 
 import vlatune
 from vlatune.envs.pusht import PushT

@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from conftest import own
+from helpers import own
 from own_policies import Gaussian
 
 import vlatune

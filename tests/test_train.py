@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from conftest import TESTS, run_cli, run_json
+from helpers import TESTS, run_cli, run_json
 
 import vlatune
 from vlatune.networks.frames import PushTFrame

@@ -6,7 +6,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from vlatune.errors import InputError, unknown
 
@@ -16,15 +16,20 @@ MAX_FILE_BYTES = 1_000_000
 class Settings(BaseModel):
     """A frozen group of settings that refuses keys it does not know."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, Mapping) else ():
+            if key not in cls.model_fields:
+                raise unknown("key", key, cls.model_fields)
+        return values
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], source: Path | None = None) -> Self:
         """Check `values`, naming the `source` file, the key and the cause of the first fault."""
         place = f"{source}: " if source else ""
-        for key in values:
-            if key not in cls.model_fields:
-                raise InputError(f"{place}{unknown('key', key, cls.model_fields)}")
         try:
             return cls.model_validate(values)
         except ValidationError as error:

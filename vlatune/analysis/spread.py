@@ -6,7 +6,7 @@ from vlatune.backends.base import Backend, require_finite
 from vlatune.flow.solvers import Depth
 from vlatune.spec import Array, Observation
 
-SAMPLES = 32
+SAMPLES, LARGE_SAMPLES = 32, 8
 OBSERVATIONS_A_CALL = 8
 
 
@@ -24,7 +24,11 @@ def spread_radius(policy: Backend, obs: Observation, depth: Depth, noise_scale: 
     generator = np.random.default_rng(0)
     radii = []
     for rows in np.array_split(np.arange(len(obs)), -(-len(obs) // OBSERVATIONS_A_CALL)):
-        shape = (len(rows), SAMPLES, *policy.spec.noise_shape)
+        shape = (
+            len(rows),
+            LARGE_SAMPLES if policy.spec.large else SAMPLES,
+            *policy.spec.noise_shape,
+        )
         noise = generator.standard_normal(shape, np.float32) * noise_scale
         depths = [depth] * len(rows)
         chunks = policy.draw_chunks(obs.take(rows), depths, noise).normalised

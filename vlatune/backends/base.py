@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import NamedTuple
 
@@ -24,12 +24,20 @@ class Chunks(NamedTuple):
     normalised: Array  # in the model's
 
 
+class ModelInput(NamedTuple):
+    """One observation as the network gets it."""
+
+    images: Mapping[str, Array]  # uint8 [H, W, 3]
+    text: str | None
+
+
 class Backend(ABC):
     """A policy: observations in, chunks of actions out. It holds no episode state."""
 
     spec: PolicySpec
     device: str | torch.device = "cpu"
     dtype: torch.dtype = torch.float32
+    origins: Mapping[str, str] = {}  # where H, s and N came from
 
     @abstractmethod
     def draw_chunks(self, obs: Observation, depths: Sequence[Depth], noise: Array) -> Chunks:
@@ -50,7 +58,7 @@ class Backend(ABC):
         noise comes from torch's global generator.
         """
         depth = Depth.parse(self.spec.N if N is None else N, solver)
-        self._check_observation(obs)
+        self.check_observation(obs)
         if samples is not None and not (
             isinstance(samples, Integral) and 1 <= samples <= MAX_SAMPLES
         ):
@@ -69,7 +77,19 @@ class Backend(ABC):
             digest.update(_weights_hash(held))
         return digest.hexdigest()
 
-    def _check_observation(self, obs: Observation) -> None:
+    def checkpoint_facts(self) -> dict[str, str]:
+        """What `vlatune check` says of the checkpoint, by topic."""
+        return {"kind": f"your own class, {type(self).__name__}"}
+
+    def model_input(self, obs: Observation) -> ModelInput:
+        """The first of `obs`, after all preprocessing that vlatune does."""
+        images = {name: obs.images[name][0] for name in self.spec.cameras}
+        return ModelInput(images, obs.prompt[0] if obs.prompt and obs.prompt[0] else None)
+
+    def origin(self, knob: str) -> str:
+        return self.origins.get(knob, "its spec")
+
+    def check_observation(self, obs: Observation) -> None:
         if not isinstance(obs, Observation):
             raise InputError(f"obs must be a vlatune.Observation, not {type(obs).__name__}.")
         if self.spec.state_dim not in (None, obs.state.shape[1]):

@@ -25,6 +25,10 @@ class FlowBackend(Backend):
     def velocity(self, context: Any, x: Tensor, t: Tensor) -> Tensor:
         """dx/dt at x [B, *noise_shape] and t [B], which runs from 1 (noise) to 0 (actions)."""
 
+    def velocity_at(self, context: Any, x: Tensor, t: float) -> Tensor:
+        """`velocity` at one time for all rows. A network that caches by time overrides this."""
+        return self.velocity(context, x, x.new_full(x.shape[:1], t))
+
     def decode(self, context: Any, x: Tensor) -> Tensor:
         """The finished x as actions [B, H, A] in the robot's units."""
         return x[:, : self.spec.horizon, : self.spec.action_dim]
@@ -60,8 +64,7 @@ class FlowBackend(Backend):
 
     def _solve(self, context: Any, x: Tensor, depth: Depth) -> Chunks:
         def velocity(x: Tensor, t: float) -> Tensor:
-            dx = self.velocity(context, x, x.new_full(x.shape[:1], t))
-            return _checked("velocity", dx, x.shape)
+            return _checked("velocity", self.velocity_at(context, x, t), x.shape)
 
         x = integrate(velocity, x, depth)
         real = x[:, : self.spec.horizon, : self.spec.action_dim]

@@ -7,10 +7,12 @@ from pathlib import Path
 import torch
 
 from vlatune.backends.base import Backend
-from vlatune.backends.cards import Card
 from vlatune.backends.flow import FlowBackend
 from vlatune.backends.placement import dtype_name, pick_device, pick_dtype
-from vlatune.backends.trained import TrainedPolicy
+from vlatune.backends.pretrained import load_pretrained, require_extra
+from vlatune.backends.trained import MANIFEST, TrainedPolicy
+from vlatune.checkpoints.cards import Card
+from vlatune.checkpoints.folder import Folder, is_hub_id
 from vlatune.config import shipped
 from vlatune.errors import InputError, choose, describe
 from vlatune.plugins import import_class, names_class
@@ -22,7 +24,7 @@ def load(
     device: str | torch.device | None = None,
     dtype: str | None = None,
 ) -> Backend:
-    """The policy named by a shipped card, a card file, a checkpoint folder or `file.py:Name`."""
+    """The policy named by a card, a checkpoint folder, a hub id or `file.py:Name`."""
     wanted_device = None if device is None else pick_device(device)
     wanted_dtype = None if dtype is None else pick_dtype(dtype)
     if isinstance(model, Backend):
@@ -31,8 +33,18 @@ def load(
     if names_class(name):
         return _checked_own(_construct(name), wanted_device, wanted_dtype)
     card = _find_card(name)
-    policy = TrainedPolicy(Path(card.checkpoint), wanted_device, wanted_dtype)
-    policy.spec = dataclasses.replace(policy.spec, **card.spec_fields())
+    if is_hub_id(card.checkpoint):
+        require_extra()  # before anything downloads
+    folder = Folder(card.checkpoint, card.revision)
+    policy: Backend
+    if folder.has(MANIFEST):
+        card.allow("a policy from vlatune train")
+        policy = TrainedPolicy(folder, wanted_device, wanted_dtype)
+    else:
+        policy = load_pretrained(folder, card, wanted_device, wanted_dtype)
+    stated = card.spec_fields()
+    policy.spec = dataclasses.replace(policy.spec, **stated)
+    policy.origins = {**policy.origins, **dict.fromkeys(stated.keys() & {"s", "N"}, "the card")}
     return policy
 
 
@@ -46,7 +58,9 @@ def _find_card(name: str) -> Card:
         return Card.read(path)
     if path.suffix == ".py":
         raise InputError(f"Name the class in the file too, as in {name}:Policy.")
-    others = "; or give a card file, a checkpoint folder or file.py:Name"
+    if "/" in name:
+        return Card(checkpoint=name)
+    others = "; or give a card file, a checkpoint folder, a hub id or file.py:Name"
     return Card.read(cards[choose("model", name, cards, others)])
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vlatune.backends.flow import FlowBackend
+from vlatune.checkpoints.folder import Folder
 from vlatune.config import Settings
 from vlatune.errors import InputError
 from vlatune.networks.mlp import FlowMlp, MlpShape
@@ -39,7 +40,7 @@ def save(folder: Path, manifest: Manifest, network: FlowMlp) -> None:
 
 class TrainedPolicy(FlowBackend):
     def __init__(
-        self, folder: Path, device: torch.device | None, dtype: torch.dtype | None
+        self, folder: Folder, device: torch.device | None, dtype: torch.dtype | None
     ) -> None:
         manifest = _read_manifest(folder)
         shape = manifest.network
@@ -47,15 +48,16 @@ class TrainedPolicy(FlowBackend):
             **shape.model_dump(include={"horizon", "action_dim", "state_dim"}),
             **manifest.model_dump(exclude={"format", "family", "network", "training"}),
         )
+        self.origins = dict.fromkeys("HsN", MANIFEST)
         with torch.random.fork_rng(devices=[]):  # loading must not move the caller's generator
             self.network = FlowMlp(shape).eval()
         try:
-            weights = (folder / WEIGHTS).read_bytes()
+            weights = folder.file(WEIGHTS).read_bytes()
             self.network.load_state_dict(safetensors.torch.load(weights))
         except (OSError, RuntimeError, safetensors.SafetensorError) as error:
             cause = " ".join(str(error).split())
             raise InputError(
-                f"Cannot load {folder / WEIGHTS}: {cause:.300} Restore the file, or train again."
+                f"Cannot load {folder.path / WEIGHTS}: {cause:.300} Restore the file."
             ) from None
         # Defaults stay out of the hash, so that a later release with more fields gets the same.
         stated = json.dumps(shape.model_dump(exclude_defaults=True), sort_keys=True)
@@ -65,6 +67,14 @@ class TrainedPolicy(FlowBackend):
 
     def checkpoint_hash(self) -> str:
         return self._hash
+
+    def checkpoint_facts(self) -> dict[str, str]:
+        count = sum(weight.numel() for weight in self.network.parameters())
+        return {
+            "kind": "a flow policy from vlatune train",
+            "tensors": f"all present: {count:,} parameters",
+            "statistics": "mean and std, stored with the weights",
+        }
 
     def encode(self, obs: Observation) -> tuple[Tensor, Tensor]:
         state = torch.from_numpy(obs.state).to(self.device)
@@ -77,17 +87,8 @@ class TrainedPolicy(FlowBackend):
         return self.network.denormalise(context[0], x)
 
 
-def _read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
-    try:
-        values = dict(json.loads(path.read_bytes()))
-    except FileNotFoundError:
-        raise InputError(
-            f"{folder} is not a checkpoint: it has no {MANIFEST}. "
-            "Give the folder that `vlatune train --out` wrote."
-        ) from None
-    except (OSError, TypeError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {error}. Restore the file.") from None
+def _read_manifest(folder: Folder) -> Manifest:
+    path, values = folder.file(MANIFEST), folder.json(MANIFEST)
     if values.get("format") != FORMAT:
         raise InputError(
             f"{path} has format {values.get('format')}, and this vlatune reads format {FORMAT}. "

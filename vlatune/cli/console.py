@@ -5,19 +5,13 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from typing import Annotated, Any, TextIO
+from typing import TextIO
 
 import typer
 
 from vlatune.errors import InputError, RunError, describe
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
-
-
-def option(name: str, metavar: str, help: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=help, show_default=False)
 
 
 class _Messages(logging.Handler):

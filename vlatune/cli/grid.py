@@ -5,21 +5,18 @@ from typing import Annotated
 
 import typer
 
-from vlatune.cli.console import Json, command, option
+from vlatune.cli.console import command
+from vlatune.cli.options import Device, Dtype, Env, Json, Model, Prompt, Tasks, Text, option
 
-Text = str | None
 FILE_HELP = "A grid file, or the name of one that ships. Options override it."
-MODEL_HELP = "A card, a checkpoint folder or file.py:Name. Default: pusht."
 NOISE_HELP = "fresh, frozen or scaled:0.5. Default: fresh."
 
 
 def grid(
     file: Annotated[Text, typer.Argument(help=FILE_HELP, show_default=False)] = None,
-    model: Annotated[Text, option("--model", "NAME", MODEL_HELP)] = None,
-    env: Annotated[
-        Text, option("--env", "NAME", "pusht or file.py:Name. Default: the card's.")
-    ] = None,
-    tasks: Annotated[Text, option("--tasks", "LIST", "Names or indices. Default: all.")] = None,
+    model: Model = None,
+    env: Env = None,
+    tasks: Tasks = None,
     s: Annotated[
         Text, option("--s", "LIST", "Actions run from each chunk. Default: the model's, H/2, H.")
     ] = None,
@@ -34,14 +31,12 @@ def grid(
     seed: Annotated[
         Text, option("--seed", "NUMBER", "Of the starts and the noise. Default: 0.")
     ] = None,
-    prompt: Annotated[
-        Text, option("--prompt", "TEXT", "The instruction, where the environment has none.")
-    ] = None,
+    prompt: Prompt = None,
     workers: Annotated[
         Text, option("--workers", "COUNT", "Simulator processes. Default: one a core.")
     ] = None,
-    device: Annotated[Text, option("--device", "NAME", "cpu, cuda, cuda:1 or mps.")] = None,
-    dtype: Annotated[Text, option("--dtype", "NAME", "fp32 or bf16.")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
     out: Annotated[
         Text, option("--out", "DIR", "The run's folder. Default: under reports/.")
     ] = None,

@@ -4,11 +4,13 @@ from typing import Annotated
 
 import typer
 
+from vlatune.cli.check import check
 from vlatune.cli.grid import grid
 from vlatune.cli.train import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None)
 app.command()(grid)
+app.command()(check)
 app.command()(train)
 
 

@@ -4,9 +4,9 @@ import json
 import shlex
 from typing import Annotated
 
-from vlatune.cli.console import Json, command, option
+from vlatune.cli.console import command
+from vlatune.cli.options import Json, Text, option
 
-Text = str | None
 ENV_HELP = "The environment that the data came from. pusht adds that task's geometry."
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from vlatune.backends.base import Backend
 from vlatune.backends.loading import load
+from vlatune.backends.placement import dtype_name
 from vlatune.control.scheduler import Setting
 from vlatune.envs.registry import NamedEnv
 from vlatune.spec import Array
@@ -71,8 +72,7 @@ def run_grid(
             "%s episodes to run on %d worker%s, %s already in %s",
             *(f"{to_run:,}", workers, "s" * (workers != 1), f"{plan.size - to_run:,}", folder),
         )
-        spec = policy.spec
-        brief = Brief(env.name, spec.cameras, spec.noise_shape, protocol["prompt"], batcher.size)
+        brief = Brief.of(env.name, policy.spec, options.prompt, batcher.size)
         with Runner(brief, env.spec, batcher, workers) as runner:
             obs = probe_observations(store, policy, runner, plan.tasks[0], plan.seed)
             if to_run:
@@ -116,9 +116,10 @@ def _announce(options: GridOptions, policy: Backend, env: NamedEnv, plan: Plan) 
     """Say which values are in force, and where each came from."""
     spec = policy.spec
     log.info(
-        "%s on %s: H=%d, default s=%d and N=%d, on %s",
-        *(options.model, env.name, spec.horizon, spec.s, spec.N, policy.device),
+        "%s on %s, in %s on %s", options.model, env.name, dtype_name(policy.dtype), policy.device
     )
+    for knob, value in {"H": spec.horizon, "s": spec.s, "N": spec.N}.items():
+        log.info("  the model's own %s is %d, from %s", knob, value, policy.origin(knob))
     recipes = {"s": "the default, H/2 and H", "N": "2 and the default"}
     for knob in ("s", "N", "solver", "noise"):
         values = dict.fromkeys(str(getattr(cell, knob)) for cell in plan.cells)

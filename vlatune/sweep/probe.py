@@ -1,6 +1,7 @@
 """What is measured apart from the episodes: latency, spread, and that the policy is the same."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -17,8 +18,8 @@ from vlatune.sweep.rollout import Job
 from vlatune.sweep.runner import Runner
 from vlatune.sweep.store import Store
 
-EPISODES = 4
-OBSERVATIONS = 32
+EPISODES, OBSERVATIONS = 4, 32
+LARGE_EPISODES, LARGE_OBSERVATIONS = 2, 8  # each call of a large policy is dear
 CAMERA_KEY = "images/"
 
 
@@ -65,6 +66,20 @@ def measure(store: Store, policy: Backend, obs: Observation, cells: Sequence[Set
             store.put_fact(spread_key(cell), radius)
 
 
+@contextlib.contextmanager
+def first_contact() -> Iterator[None]:
+    """A policy that raises at its first observations does not fit them, which is bad input."""
+    try:
+        yield
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The policy does not run on this environment's observations: {describe(error)}. "
+            "Fix it, or choose another --env."
+        ) from error
+
+
 def latency_key(cell: Setting) -> str:
     return f"latency_ms N={cell.N} {cell.solver}"
 
@@ -75,18 +90,14 @@ def spread_key(cell: Setting) -> str:
 
 def _gather(policy: Backend, runner: Runner, task: str, seed: int) -> Observation:
     default = Setting(policy.spec.s, policy.spec.N)
-    jobs = [Job(default, Episode(task, k, seed), keep_observations=True) for k in range(EPISODES)]
-    try:
+    episodes, count = (
+        (LARGE_EPISODES, LARGE_OBSERVATIONS) if policy.spec.large else (EPISODES, OBSERVATIONS)
+    )
+    jobs = [Job(default, Episode(task, k, seed), keep_observations=True) for k in range(episodes)]
+    with first_contact():
         seen = {r.job: r.observations for records in runner.run(jobs) for r in records}
-    except (InputError, RunError):
-        raise
-    except Exception as error:
-        raise InputError(
-            f"The policy does not run on this environment's observations: {describe(error)}. "
-            "Fix it, or choose another --env."
-        ) from error
     obs = Observation.join([part for job in jobs if (part := seen[job])])
-    return obs.take(np.unique(np.linspace(0, len(obs) - 1, OBSERVATIONS).astype(int)))
+    return obs.take(np.unique(np.linspace(0, len(obs) - 1, count).astype(int)))
 
 
 def _answers(policy: Backend, obs: Observation) -> Array:

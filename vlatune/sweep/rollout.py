@@ -9,7 +9,7 @@ import numpy as np
 from vlatune.control.scheduler import Scheduler, Setting
 from vlatune.envs.base import Environment, Episode, Step
 from vlatune.flow.solvers import Depth
-from vlatune.spec import Array, Observation
+from vlatune.spec import Array, Observation, PolicySpec
 
 STEP_COST = 3  # of a simulator step, in network evaluations
 
@@ -60,6 +60,10 @@ class Brief(NamedTuple):
     noise_shape: tuple[int, ...]
     prompt: str  # for an environment that gives none
     batch: int  # the most rows in a request
+
+    @classmethod
+    def of(cls, env: str, policy: PolicySpec, prompt: str | None, batch: int) -> "Brief":
+        return cls(env, policy.cameras, policy.noise_shape, prompt or "", batch)
 
 
 class Rollout:

@@ -1,0 +1,47 @@
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+LINE = f"{TESTS / 'own_env.py'}:Line"
+COMMAND = [sys.executable, "-m", "vlatune"]
+
+
+def own(name):
+    return f"{TESTS / 'own_policies.py'}:{name}"
+
+
+def run_cli(*arguments, **variables):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=300, env=os.environ | variables
+    )
+
+
+def run_json(*arguments, **variables):
+    done = run_cli(*arguments, "--json", **variables)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def stored_episodes(folder):
+    """Every stored episode, without the number of the command that ran it."""
+    query = (
+        "SELECT cell, task, episode, success, reward, steps, replans, actions, rewards "
+        "FROM episodes ORDER BY cell, task, episode"
+    )
+    with closing(sqlite3.connect(f"file:{folder}/run.sqlite?mode=ro", uri=True)) as database:
+        return database.execute(query).fetchall()
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)

@@ -1,0 +1,88 @@
+"""From a folder of pi0, pi0.5 or GR00T files to a policy."""
+
+import importlib.metadata
+
+import torch
+
+from vlatune.backends.groot import GrootBackend
+from vlatune.backends.pi import PiBackend
+from vlatune.backends.vla import VlaBackend
+from vlatune.checkpoints import lora
+from vlatune.checkpoints.cards import Card
+from vlatune.checkpoints.folder import Folder
+from vlatune.checkpoints.weights import Weights
+from vlatune.errors import InputError
+from vlatune.layouts import groot, lerobot_pi, openpi
+from vlatune.layouts.detect import detect
+from vlatune.layouts.recipe import GrootRecipe, PiRecipe
+from vlatune.networks.parts import Loader
+
+TRANSFORMERS = ("5.4.", "5.5.")
+
+
+def require_extra() -> None:
+    try:
+        found = importlib.metadata.version("transformers")
+    except importlib.metadata.PackageNotFoundError:
+        found = "none"
+    if not found.startswith(TRANSFORMERS):
+        raise InputError(
+            f"pi0, pi0.5 and GR00T need transformers 5.4 or 5.5 (found: {found}). "
+            "In vlatune's folder, run: pip install '.[vla]'"
+        )
+
+
+def load_pretrained(
+    folder: Folder, card: Card, device: torch.device | None, dtype: torch.dtype | None
+) -> VlaBackend:
+    device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
+    try:
+        base = _lora_base(folder, card) if folder.has(lora.CONFIG) else None
+        if base is not None:
+            card = Card.parse(card.model_dump(exclude={"base"}, exclude_unset=True))
+        recipe = _read_recipe(folder if base is None or folder.has("config.json") else base, card)
+        if base is None:
+            weights, sources = Weights(folder.name, Weights.files_in(folder)), [folder]
+        else:
+            weights, sources = lora.MergedWeights(base, folder), [folder, base]
+        loader = Loader(weights, device, dtype)
+        if isinstance(recipe, PiRecipe):
+            return PiBackend(recipe, loader, sources)
+        return GrootBackend(recipe, loader, sources)
+    except InputError as error:
+        if str(error).startswith((folder.name, "pi0")):
+            raise
+        raise InputError(f"{folder.name}: {error}") from error
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{folder.name}: its files lack something that the layout always has ({error!r}). "
+            "Copy or download the whole checkpoint."
+        ) from error
+
+
+def _read_recipe(folder: Folder, card: Card) -> PiRecipe | GrootRecipe:
+    layout, config = detect(folder)
+    require_extra()
+    if layout == "openpi":
+        return openpi.read(folder, card)
+    if layout == "lerobot pi":
+        return lerobot_pi.read(folder, config, card)
+    return (groot.read_native if layout == "native groot" else groot.read_lerobot)(
+        folder, config, card
+    )
+
+
+def _lora_base(adapter: Folder, card: Card) -> Folder:
+    config = lora.read_config(adapter)
+    if card.base:
+        return Folder(card.base)
+    try:
+        return adapter.beside(
+            config.get("base_model_name_or_path") or "(none)", config.get("revision")
+        )
+    except InputError as error:
+        raise InputError(
+            f"It is a LoRA adapter, and needs its base. {error} "
+            "If the base has moved, name it with `base` in a card."
+        ) from error

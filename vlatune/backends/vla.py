@@ -1,0 +1,132 @@
+"""What the adapters of pi0, pi0.5 and GR00T share."""
+
+import functools
+import hashlib
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vlatune.backends.base import ModelInput
+from vlatune.backends.flow import FlowBackend
+from vlatune.checkpoints.folder import Folder
+from vlatune.layouts.recipe import Recipe
+from vlatune.networks.groot import GrootNetwork
+from vlatune.networks.pi import PiNetwork
+from vlatune.spec import Observation, PolicySpec
+from vlatune.transforms.text import MAX_CHARACTERS, load_tokenizer, require_length
+
+CACHED_TIMES = 256  # about 0.5 MB each
+
+
+class VlaContext(NamedTuple):
+    """One row an observation, however many samples are drawn of each."""
+
+    state: Tensor  # raw, for relative actions
+    prefix: Any
+
+
+class VlaBackend(FlowBackend):
+    device: torch.device
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        build: Callable[[], PiNetwork | GrootNetwork],
+        sources: Sequence[Folder],
+    ) -> None:
+        self.recipe, self._sources = recipe, sources
+        self.tokenizer = load_tokenizer(recipe.tokenizer)  # first: it fails far sooner
+        self.network: Any = build()
+        self.device, self.dtype = self.network.action_in.weight.device, self.network.dtype
+        self._decoding = nn.ModuleList([recipe.actions, *recipe.action_steps]).to(self.device)
+        self._timing = functools.lru_cache(CACHED_TIMES)(self.network.timing)
+        H, s, N = (recipe.knobs[knob][0] for knob in "HsN")
+        self.origins = {knob: origin for knob, (_, origin) in recipe.knobs.items()}
+        self.spec = PolicySpec(
+            *(H, recipe.actions.size, s, N, recipe.cameras),
+            state_dim=recipe.state.size,
+            gripper=recipe.gripper,
+            latent_shape=(self.network.horizon, self.network.action_dim),
+            large=True,
+        )
+
+    @abstractmethod
+    def views(self, obs: Observation) -> Tensor:
+        """What the network sees, [B, cameras, 3, height, width] on a 0–255 scale."""
+
+    @abstractmethod
+    def texts(self, prompts: Sequence[str], state: Tensor) -> list[str]:
+        """What the tokenizer gets. `state` is normalised, and on the host."""
+
+    @abstractmethod
+    def encode_prefix(self, views: Tensor, prompts: Sequence[str], state: Tensor) -> Any:
+        """The network's context."""
+
+    def encode(self, obs: Observation) -> VlaContext:
+        self.check_observation(obs)
+        raw, prompts = torch.from_numpy(obs.state), obs.prompt or [""] * len(obs)
+        for prompt in prompts:
+            require_length(prompt, len(prompt), MAX_CHARACTERS, "characters")
+        prefix = self.encode_prefix(self.views(obs), prompts, self.recipe.state.normalise(raw))
+        return VlaContext(raw.to(self.device), prefix)
+
+    def select_context(self, context: Any, rows: list[int], K: int) -> Any:
+        if isinstance(context, VlaContext) and len(rows) == len(context.state):
+            return context
+        return super().select_context(context, rows, 1)
+
+    def velocity_at(self, context: VlaContext, x: Tensor, t: float) -> Tensor:
+        by_sample = x.unflatten(0, (len(context.state), -1))
+        timing = self._timing(float(np.float32(t)))  # t is float32 upstream, and it shows at 1e-4
+        return self.network.velocity(context.prefix, by_sample, timing).flatten(0, 1)
+
+    @torch.no_grad()
+    def velocity(self, context: VlaContext, x: Tensor, t: Tensor) -> Tensor:
+        dx = torch.empty_like(x)
+        for time in t.unique().tolist():
+            dx[t == time] = self.velocity_at(context, x, time)[t == time]
+        return dx
+
+    def decode(self, context: VlaContext, x: Tensor) -> Tensor:
+        chunk = self.recipe.actions.restore(super().decode(context, x))
+        state = context.state.repeat_interleave(len(x) // len(context.state), dim=0)
+        for step in self.recipe.action_steps:
+            chunk = step(chunk, state)
+        return chunk
+
+    def checkpoint_hash(self) -> str:
+        """Of the files that were read, and of what a card changed in their meaning."""
+        recipe = self.recipe
+        meaning = [recipe.layout, recipe.state, recipe.actions, *recipe.action_steps]
+        meaning += self.texts(["an_example"], torch.zeros(1, recipe.state.size))
+        digest = hashlib.sha256("\n".join(map(str, meaning)).encode())
+        for source in self._sources:
+            digest.update(source.digest())
+        return digest.hexdigest()
+
+    def checkpoint_facts(self) -> dict[str, str]:
+        recipe, parameters = self.recipe, list(self.network.parameters())
+        count, size = (
+            sum(map(measure, parameters)) for measure in (Tensor.numel, lambda p: p.nbytes)
+        )
+        return {
+            "kind": f"{recipe.family} ({recipe.layout})",
+            "tensors": f"all present: {count / 1e6:,.1f} M parameters in {size / 1e9:.2f} GB, "
+            f"and {self.network.skipped} tensors skipped as unused",
+            "statistics": f"state: {recipe.state}; actions: {recipe.actions}",
+            "decoding": " ".join(map(str, recipe.action_steps))
+            or "Units are restored and nothing is added: actions are as its data set has them.",
+            "tokenizer": recipe.tokenizer.name,
+        }
+
+    def model_input(self, obs: Observation) -> ModelInput:
+        views = (
+            self.views(obs)[0].float().round().to("cpu", torch.uint8).permute(0, 2, 3, 1).numpy()
+        )
+        state = self.recipe.state.normalise(torch.from_numpy(obs.state))
+        text = self.texts(obs.prompt or [""] * len(obs), state)[0]
+        return ModelInput(dict(zip(self.spec.cameras, views, strict=True)), text)

@@ -1,0 +1,79 @@
+"""A checkpoint's tensors, read one at a time and only when a network asks for them."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import safetensors
+from torch import Tensor
+
+from vlatune.checkpoints.folder import Folder
+from vlatune.errors import InputError
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+WRAPPERS = re.compile(r"^(base_model\.model\.)?(model\.|_groot_model\.)?")  # peft's and lerobot's
+
+
+def open_tensors(path: Path) -> Any:
+    try:
+        # Not memory-mapped: a converted tensor would then be resident twice, and a training run
+        # that saves over the file would change a policy under way.
+        return safetensors.safe_open(path, "pt", backend="pread")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Copy or download it again.") from None
+
+
+class Weights:
+    def __init__(self, source: str, files: Iterable[Path]) -> None:
+        self.source = source
+        self._places: dict[str, tuple[Any, str]] = {}
+        for file in map(open_tensors, files):
+            keys = file.keys()
+            self._places |= {WRAPPERS.sub("", key): (file, key) for key in keys}
+        self._unread = set(self._places)
+
+    @staticmethod
+    def files_in(folder: Folder) -> list[Path]:
+        is_sharded = folder.has(INDEX) and not folder.has(SINGLE)
+        names = sorted(set(folder.json(INDEX)["weight_map"].values())) if is_sharded else [SINGLE]
+        return [folder.file(name) for name in names]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._places)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self._places:
+            raise InputError(
+                f"{self.source} lacks the tensor {name}. The checkpoint is incomplete."
+            )
+        file, key = self._places[name]
+        return tuple(file.get_slice(key).get_shape())
+
+    def count(self, prefix: str, at_least: int = 1) -> int:
+        """How many numbered layers there are under `prefix`, by the highest number."""
+        numbers = (re.match(rf"{re.escape(prefix)}\.(\d+)\.", name) for name in self._places)
+        return max([at_least, *(int(number[1]) + 1 for number in numbers if number)])
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        if (found := self.shape(name)) != shape:
+            raise InputError(
+                f"{self.source}: the tensor {name} has the shape {list(found)}, and the rest of "
+                f"the checkpoint calls for {list(shape)}."
+            )
+        self._unread.discard(name)
+        file, key = self._places[name]
+        return file.get_tensor(key)
+
+    def finish(self, unused: str = "(?!)") -> int:
+        """Refuse an unread tensor that the pattern `unused` does not match; count those it does."""
+        if strays := sorted(name for name in self._unread if not re.search(unused, name)):
+            raise InputError(
+                f"{self.source} has {len(strays)} tensors that this model has no place for, such "
+                f"as {strays[0]}. It is a variant that vlatune cannot run faithfully."
+            )
+        return len(self._unread)

@@ -1,0 +1,86 @@
+"""pi0 and pi0.5 as lerobot saves them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vlatune.checkpoints.cards import Card
+from vlatune.checkpoints.folder import Folder
+from vlatune.errors import InputError
+from vlatune.layouts import lerobot
+from vlatune.layouts.lerobot import (
+    ABSOLUTE,
+    ACTION,
+    RELATIVE,
+    RENAME,
+    STATE,
+    Pipeline,
+    ProcessorStep,
+)
+from vlatune.layouts.recipe import PiRecipe, name_cameras
+from vlatune.transforms.images import Letterbox
+from vlatune.transforms.scaling import Scaling
+from vlatune.transforms.text import PiPrompt
+
+NORMALISE, RESTORE, TOKENIZE = (
+    "normalizer_processor",
+    "unnormalizer_processor",
+    "tokenizer_processor",
+)
+STATE_TEXT = "pi05_prepare_state_tokenizer_processor_step"
+NEWLINES = ("pi0_new_line_processor", "smolvla_new_line_processor")
+RANGES = {"MIN_MAX": ("min", "max"), "QUANTILES": ("q01", "q99"), "QUANTILE10": ("q10", "q90")}
+
+
+def read(folder: Folder, config: Mapping[str, Any], card: Card) -> PiRecipe:
+    is_pi05 = config["type"] == "pi05"
+    card.allow(
+        "this checkpoint", "cameras", "tokenizer", "base", *["pad_state_in_prompt"] * is_pi05
+    )
+    text_order = (NORMALISE, STATE_TEXT, TOKENIZE) if is_pi05 else (*NEWLINES, TOKENIZE)
+    before = Pipeline(folder, lerobot.BEFORE, (RENAME, RELATIVE, NORMALISE), text_order)
+    after = Pipeline(folder, lerobot.AFTER, (RESTORE, ABSOLUTE))
+    if before[NORMALISE].config["norm_map"].get("VISUAL", "IDENTITY") != "IDENTITY":
+        raise InputError(
+            "It normalises its images by statistics, which vlatune does not reproduce."
+        )
+
+    state = _scaling(before[NORMALISE], STATE, "STATE", config["input_features"])
+    actions = _scaling(after[RESTORE], ACTION, "ACTION", config["output_features"])
+    lerobot.require_action_size(config, actions.size)
+    state_numbers = state.size if STATE_TEXT in before else 0
+    if card.pad_state_in_prompt:
+        state_numbers = before[STATE_TEXT].config.get("max_state_dim", config["max_state_dim"])
+    tokenizer, side = before[TOKENIZE].config, config.get("image_resolution", [224])[0]
+    slots = lerobot.outer_names(lerobot.image_features(config), before)
+    keys = {"H": "chunk_size", "s": "n_action_steps", "N": "num_inference_steps"}
+    return PiRecipe(
+        family="pi0.5" if is_pi05 else "pi0",
+        layout="lerobot",
+        knobs={knob: (config[key], f"{key} in config.json") for knob, key in keys.items()},
+        cameras=name_cameras(slots, card.cameras),
+        view=Letterbox(side, antialias=False),
+        image_size=side,
+        state=state,
+        actions=actions,
+        action_steps=lerobot.relative_steps(before, after, actions.size, state.size),
+        gripper=lerobot.named(config.get("action_feature_names"), ["gripper"]),
+        tokenizer=Folder(card.tokenizer)
+        if card.tokenizer
+        else folder.beside(tokenizer["tokenizer_name"]),
+        prompt=PiPrompt(
+            tokenizer["max_length"], state_numbers, newline=any(name in before for name in NEWLINES)
+        ),
+        periods=(config["min_period"], config["max_period"]),
+    )
+
+
+def _scaling(step: ProcessorStep, feature: str, kind: str, features: Mapping[str, Any]) -> Scaling:
+    mode, eps = step.config["norm_map"].get(kind, "IDENTITY"), step.config.get("eps", 1e-8)
+    only = step.config.get("normalize_observation_keys")
+    if mode == "IDENTITY" or (kind == "STATE" and only is not None and feature not in only):
+        return Scaling.identity(features[feature]["shape"][0])
+    if mode == "MEAN_STD":
+        mean, std = step.statistics(feature, "mean", "std")
+        return Scaling.standard(mean, std + eps if kind == "STATE" else std)
+    low, high = step.statistics(feature, *RANGES[mode])
+    return Scaling.between(" and ".join(RANGES[mode]), low, (high - low).where(high != low, eps))

@@ -1,0 +1,115 @@
+"""GR00T's backbone: transformers' Qwen3-VL layers, driven with static shapes.
+
+Upstream's own forward pass reads the image grid back to the host, splits attention image by
+image, and computes a language head that GR00T discards. Shapes: B observations of V views,
+L tokens, I of them image tokens.
+"""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from vlatune.networks.parts import Loader, frozen, linear_from, rotate
+
+VISION, LANGUAGE = "backbone.model.model.visual", "backbone.model.model.language_model"
+
+
+class PatchGrid(NamedTuple):
+    """What depends on a view's size alone, for each of its patches."""
+
+    embedding: Tensor
+    cos: Tensor
+    sin: Tensor
+
+
+class QwenBackbone(nn.Module):
+    def __init__(self, loader: Loader, config: Any, most_layers: int) -> None:
+        from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen
+
+        super().__init__()
+        weights, config = loader.weights, copy.deepcopy(config)
+        text, vision = config.text_config, config.vision_config
+        self.image_token, self.width = config.image_token_id, text.hidden_size
+        self.patch, self.merge = vision.patch_size, vision.spatial_merge_size
+
+        words = f"{LANGUAGE}.embed_tokens.weight"
+        if words not in weights and "backbone.model.lm_head.weight" in weights:
+            words = "backbone.model.lm_head.weight"  # tied, and saved under this name only
+        self.words = loader.table(words, self.width)
+        stored = weights.count(f"{LANGUAGE}.layers")
+        depth = min(stored, most_layers)
+        vision.depth = weights.count(f"{VISION}.blocks")
+        vision.deepstack_visual_indexes = [
+            index for index in vision.deepstack_visual_indexes if index < vision.depth
+        ]
+        text._attn_implementation = "sdpa"
+        with torch.device("meta"):
+            tower = qwen.Qwen3VLVisionModel(vision)
+            layers = nn.ModuleList(qwen.Qwen3VLTextDecoderLayer(text, i) for i in range(depth))
+        self.tower, self.layers = (
+            loader.fill(tower, VISION),
+            loader.fill(layers, f"{LANGUAGE}.layers"),
+        )
+        head_dim = vision.hidden_size // vision.num_heads
+        tower.rotary_pos_emb = qwen.Qwen3VLVisionRotaryEmbedding(head_dim // 2).to(loader.device)
+        self.rope = qwen.Qwen3VLTextRotaryEmbedding(text).to(loader.device)
+        # A still image fills every frame of the 3D convolution, so its frames add up to one.
+        convolution = tower.patch_embed.proj
+        self.patch_in = linear_from(
+            convolution.weight.sum(dim=2).flatten(1), frozen(convolution.bias)
+        )
+        del tower.patch_embed
+
+        spare_layers = "".join(rf"|{LANGUAGE}\.layers\.{i}\." for i in range(depth, stored))
+        self.unused = rf"lm_head|{LANGUAGE}\.norm|deepstack_merger_list{spare_layers}"
+
+    def patch_grid(self, rows: int, columns: int) -> PatchGrid:
+        size = torch.tensor([[1, rows, columns]])
+        angles = self.tower.rot_pos_emb(size)[:, None]
+        return PatchGrid(self.tower.fast_pos_embed_interpolate(size), angles.cos(), angles.sin())
+
+    def forward(
+        self,
+        pixels: Tensor,  # [B, V, 3, height, width], normalised
+        grid: PatchGrid,
+        tokens: Tensor,  # [B, L], padded on the right, which causal attention never sees
+        positions: Tensor,  # [3, 1, L]: time, row and column
+        image_at: Tensor,  # [I]
+    ) -> Tensor:
+        """The last kept layer's output [B, L, width], before any final norm."""
+        *early, final = (
+            part.reshape(len(tokens), -1, self.width) for part in self._see(pixels, grid)
+        )
+        x = F.embedding(tokens, self.words).float().index_copy(1, image_at, final.float())
+        rope = self.rope(x, positions)
+        for index, layer in enumerate(self.layers):
+            if 0 < index <= len(early):
+                x = x.index_add(1, image_at, early[index - 1].float())
+            x = layer(x, position_embeddings=rope)
+        return x
+
+    def _see(self, pixels: Tensor, grid: PatchGrid) -> list[Tensor]:
+        """The features that are added after the first language layers, then the image tokens."""
+        tower, merge, patch = self.tower, self.merge, self.patch
+        cut = pixels.flatten(0, 1).unflatten(3, (-1, merge, patch)).unflatten(2, (-1, merge, patch))
+        # Patches that will merge into one token lie next to each other.
+        patches = cut.permute(0, 2, 5, 3, 6, 1, 4, 7).flatten(5).flatten(1, 4)
+        x = self.patch_in(patches) + grid.embedding
+        features = []
+        mergers = dict(
+            zip(tower.deepstack_visual_indexes, tower.deepstack_merger_list, strict=True)
+        )
+        for index, block in enumerate(tower.blocks):
+            q, k, v = (
+                block.attn.qkv(block.norm1(x)).unflatten(2, (3, block.attn.num_heads, -1)).unbind(2)
+            )
+            q, k = rotate(q, grid.cos, grid.sin), rotate(k, grid.cos, grid.sin)
+            attended = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (q, k, v)))
+            x = x + block.attn.proj(attended.transpose(1, 2).flatten(2))
+            x = x + block.mlp(block.norm2(x))
+            if index in mergers:
+                features.append(mergers[index](x))
+        return [*features, tower.merger(x)]

@@ -1,0 +1,110 @@
+"""`vlatune check`: everything that a sweep relies on, tried once and put in words."""
+
+import contextlib
+import re
+import time
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from vlatune.backends.base import Backend
+from vlatune.backends.loading import load
+from vlatune.backends.placement import dtype_name
+from vlatune.control.scheduler import Setting
+from vlatune.envs.base import Episode
+from vlatune.envs.registry import NamedEnv
+from vlatune.errors import InputError, RunError
+from vlatune.spec import Array, Observation
+from vlatune.sweep.options import GridOptions
+from vlatune.sweep.plan import Plan
+from vlatune.sweep.probe import first_contact
+from vlatune.sweep.rollout import Brief, Job
+from vlatune.sweep.worker import Worker, WorkerLostError
+
+Finding = tuple[str, str]
+
+
+def check(options: GridOptions) -> Iterator[Finding]:
+    """Yield (topic, finding) as each is established, and raise at the first fault."""
+    policy = load(options.model, options.device, options.dtype)
+    yield "model", options.model
+    yield from _describe(policy)
+    env_name = options.env or policy.spec.env
+    if env_name is None and policy.spec.large:
+        yield "simulator", "none is named, so a test pattern stands in; give --env to try one"
+        yield from _try_policy(policy, _test_pattern(policy, options.prompt or ""), options)
+        return
+
+    env = NamedEnv.find(env_name or "pusht")
+    env.require_fit(policy.spec)
+    task = Plan.make(options, policy.spec, env.spec).tasks[0]
+    job = Job(Setting(policy.spec.s, policy.spec.N), Episode(task, 0, options.seed))
+    brief = Brief.of(env.name, policy.spec, options.prompt, batch=1)
+    with contextlib.closing(Worker(brief, env.spec.timeout_s)) as worker:
+        try:
+            (request,) = worker.advance([], [job]).requests
+            chunk = yield from _try_policy(policy, request.obs, options)
+            worker.advance([chunk], [])
+        except WorkerLostError as lost:
+            raise RunError(f"The simulator {env.name} {lost}") from None
+    versions = ", ".join(f"{key} {value}" for key, value in env.protocol().items() if key != "env")
+    yield "simulator", f"{env.name} started {task} and ran a chunk ({versions})"
+    yield "simulator's actions", env.spec.action_meaning or "not stated"
+
+
+def _describe(policy: Backend) -> Iterator[Finding]:
+    spec, device = policy.spec, torch.device(policy.device)
+    yield from policy.checkpoint_facts().items()
+    yield "hash", policy.checkpoint_hash()
+    for knob, value in {"H": spec.horizon, "s": spec.s, "N": spec.N}.items():
+        yield knob, f"{value}, from {policy.origin(knob)}"
+    yield "cameras", ", ".join(spec.cameras) or "none"
+    yield "state", f"{spec.state_dim} numbers" if spec.state_dim else "size not stated"
+    meaning = spec.action_meaning or "meaning not stated (a card's action_meaning states it)"
+    rate = f", at {spec.rate_hz:g} Hz" if spec.rate_hz else ""
+    gripper = f"; the gripper is at {list(spec.gripper)}" if spec.gripper else ""
+    yield "actions", f"{spec.action_dim} numbers{rate}: {meaning}{gripper}"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    yield "device", f"{name}, {dtype_name(policy.dtype)}, torch {torch.__version__}"
+
+
+def _try_policy(
+    policy: Backend, obs: Observation, options: GridOptions
+) -> Generator[Finding, None, Array]:
+    with first_contact():
+        start = time.perf_counter()
+        chunk = policy.sample(obs)
+        seconds = time.perf_counter() - start
+    images, text = policy.model_input(obs)
+    if text is not None:
+        yield "text", repr(text)
+    if images:
+        name = re.sub(r"\W+", "-", Path(options.model).name).strip("-")[:40]
+        path = Path(options.out or "reports").expanduser() / f"check_{name}.png"
+        _save_side_by_side(list(images.values()), path)
+        yield "picture", f"{path} shows what the model sees, left to right: {', '.join(images)}"
+    first = np.array2string(chunk[0, 0], precision=3, suppress_small=True, max_line_width=1000)
+    yield "first action", f"{first}, after {seconds:.2f} s from cold"
+    return chunk
+
+
+def _test_pattern(policy: Backend, prompt: str) -> Observation:
+    """A 4:3 frame, redder to the right and greener below, with a grid that shows any crop."""
+    y, x = np.indices((480, 640))
+    frame = np.stack([x * 255 // 640, y * 255 // 480, 255 * ((x % 80 < 4) | (y % 80 < 4))], axis=2)
+    images = dict.fromkeys(policy.spec.cameras, frame.astype(np.uint8)[None])
+    return Observation(np.zeros((1, policy.spec.state_dim or 1)), images, [prompt])
+
+
+def _save_side_by_side(images: list[Array], path: Path) -> None:
+    import cv2
+
+    height = max(len(image) for image in images)
+    row = np.hstack([np.pad(image, ((0, height - len(image)), (0, 0), (0, 0))) for image in images])
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(cv2.imencode(".png", row[..., ::-1])[1].tobytes())
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
