@@ -1,4 +1,8 @@
+import os
+
 import pytest
+
+import vlatune
 
 pytest.register_assert_rewrite("helpers")
 
@@ -6,3 +10,14 @@ pytest.register_assert_rewrite("helpers")
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def libero():
+    """Skips where LIBERO, its assets or a renderer is absent, except in CI."""
+    from vlatune.envs.libero import setup
+
+    try:
+        setup.libero_env("goal", None, setup.DEFAULT_ASSETS)
+    except vlatune.InputError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))

@@ -85,3 +85,10 @@ class Stashing(Gaussian):
     def decode(self, context, x):
         assert (self.block[:, None] == context[None]).all(dim=3).any(dim=0).all()
         return x
+
+
+class Still(Gaussian):
+    """LIBERO's sizes, with a camera named as lerobot names it and one that nothing else has."""
+
+    spec = vlatune.PolicySpec(horizon=110, action_dim=7, s=110, N=1, cameras=("top", "image2"))
+    mean, sigma = 0.0, 0.01

@@ -195,3 +195,12 @@ def test_check_tries_the_default_policy_and_its_simulator():
     assert (found["H"], found["s"]) == ("24, from policy.json", "8, from the card")
     assert "target position of the agent" in found["actions"]
     assert "gym-pusht 0.1.8" in found["simulator"]
+
+
+def test_each_task_has_its_successes_and_their_steps():
+    result = line_grid()
+    near, far = result.cells[0].tasks
+    steps = [row[5] for row in stored_episodes(result.run) if row[1] == "near" and row[3]]
+    assert (near.task, near.episodes, near.successes) == ("near", 6, len(steps))
+    assert near.steps_to_success == pytest.approx(np.mean(steps))
+    assert (far.successes, far.steps_to_success) == (0, None)

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from vlatune.analysis.conclusions import interaction, verdict
-from vlatune.analysis.intervals import contrast, success_rate
+from vlatune.analysis.intervals import contrast, inflation, success_rate
 from vlatune.control.scheduler import Setting
 
 SIGNS = (1, -1, -1, 1)
@@ -81,3 +81,18 @@ def test_equal_cells_rarely_get_a_winner(count):
     tables = (outcomes(generator, [0.5] * count, 100) for _ in range(1000))
     claims = ["cannot tell" not in verdict(dict(zip(settings, t, strict=True))) for t in tables]
     assert np.mean(claims) < 0.065
+
+
+@pytest.mark.parametrize("likeness", [0.0, 0.7, 1.0])
+def test_intervals_cover_when_starts_repeat(likeness):
+    generator, starts = np.random.default_rng(2), np.arange(230) % 50
+    rates, covered = np.array([0.8, 0.6, 0.7, 0.7]), []
+    for _ in range(1000):
+        by_start, own = generator.normal(size=(4, 50))[:, starts], generator.normal(size=(4, 230))
+        table = (
+            likeness**0.5 * by_start + (1 - likeness) ** 0.5 * own < stats.norm.ppf(rates)[:, None]
+        )
+        rate = success_rate(table[0].sum(), 230, inflation(table[0], starts))
+        effect = contrast(table, SIGNS, starts=starts)
+        covered.append([rate.low <= 0.8 <= rate.high, effect.low <= 0.2 <= effect.high])
+    assert np.mean(covered, axis=0) == pytest.approx([0.955, 0.955], abs=0.025)

@@ -81,6 +81,7 @@ class PolicySpec:
     N: int  # default solver steps
     cameras: tuple[str, ...] = ()
     env: str | None = None  # where a sweep runs unless told otherwise
+    protocol: str | None = None  # likewise, on LIBERO
     state_dim: int | None = None
     action_meaning: str | None = None  # compared with the environment's where both state it
     rate_hz: float | None = None  # likewise

@@ -15,6 +15,8 @@ from helpers import TESTS, run_cli, run_json, stored_episodes
 
 import vlatune
 from vlatune.checkpoints.cards import Card
+from vlatune.sweep import preflight
+from vlatune.sweep.options import GridOptions
 
 ARM = f"{TESTS / 'own_env.py'}:Arm"
 COMMIT = "0123456789abcdef" * 2 + "01234567"
@@ -180,3 +182,19 @@ def test_every_shipped_card_is_valid():
     cards = [Card.read(path) for path in (TESTS.parent / "backends").rglob("*.toml")]
     assert len(cards) == 7
     assert all(card.action_meaning for card in cards if card.env != "pusht")
+
+
+@pytest.mark.usefixtures("libero")
+@pytest.mark.parametrize("name", ["pi0", "pi05", "groot libero"])
+def test_each_family_runs_on_libero_as_it_is(name, checkpoint):
+    findings = dict(preflight.check(GridOptions(model=str(checkpoint(name)), env="libero:long")))
+    assert "alphabet soup" in findings["text"]
+    assert "ran a chunk" in findings["simulator"]
+
+
+def test_the_groot_card_has_a_checkpoint_for_each_suite():
+    card = Card.read(TESTS.parent / "backends/groot.toml")
+    assert card.checkpoint_for(None) == card.checkpoint_for("libero:long") == card.checkpoint
+    assert card.checkpoint_for("libero:goal").endswith("/libero_goal")
+    with pytest.raises(vlatune.InputError, match="environment for this card: 'libero:all'"):
+        vlatune.grid(model="groot", env="libero:all")

@@ -1,4 +1,7 @@
-"""What a grid's outcomes support. Each cell's outcomes are in the same order of episodes."""
+"""What a grid's outcomes support.
+
+Each cell's outcomes are in the same order of episodes, and `starts` numbers each one's start.
+"""
 
 import dataclasses
 import math
@@ -24,7 +27,9 @@ class Interaction:
     noise: str
 
 
-def interaction(successes: Mapping[Setting, Array]) -> Interaction | None:
+def interaction(
+    successes: Mapping[Setting, Array], starts: Array | None = None
+) -> Interaction | None:
     """From the four corners, with Euler and fresh noise if swept, or else the first listed."""
     base = min(successes, key=lambda cell: (cell.solver != "euler", cell.noise != "fresh"))
     short, long = min(cell.s for cell in successes), max(cell.s for cell in successes)
@@ -32,15 +37,17 @@ def interaction(successes: Mapping[Setting, Array]) -> Interaction | None:
     if short == long or shallow == deep:
         return None
     corners = [dataclasses.replace(base, s=s, N=N) for s in (long, short) for N in (shallow, deep)]
-    value, low, high = contrast(np.stack([successes[cell] for cell in corners]), (1, -1, -1, 1))
+    value, low, high = contrast(
+        np.stack([successes[cell] for cell in corners]), (1, -1, -1, 1), starts=starts
+    )
     return Interaction(value, (low, high), (short, long), (shallow, deep), base.solver, base.noise)
 
 
-def verdict(successes: Mapping[Setting, Array]) -> str:
+def verdict(successes: Mapping[Setting, Array], starts: Array | None = None) -> str:
     """One sentence: on the interaction if the grid has one, or else on the leading cell."""
     episodes = len(next(iter(successes.values())))
     unsure = f"With {episodes:,} episode{'s' * (episodes > 1)} a cell we cannot tell"
-    if found := interaction(successes):
+    if found := interaction(successes, starts):
         (short, long), (shallow, deep) = found.s, found.N
         if found.ci[0] <= 0 <= found.ci[1]:
             return f"{unsure} whether the effect of N on success depends on s."
@@ -57,7 +64,7 @@ def verdict(successes: Mapping[Setting, Array]) -> str:
         cell
         for cell, outcomes in successes.items()
         if cell != leader
-        and contrast(np.stack([successes[leader], outcomes]), (1, -1), pairs).low <= 0
+        and contrast(np.stack([successes[leader], outcomes]), (1, -1), pairs, starts).low <= 0
     ]
     name = _label(leader, list(successes))
     if not rivals:

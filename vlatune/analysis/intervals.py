@@ -20,9 +20,21 @@ def _z(comparisons: int = 1) -> float:
     return NormalDist().inv_cdf(1 - 0.025 / comparisons)
 
 
-def success_rate(successes: int, trials: int) -> Estimate:
+def inflation(values: Array, starts: Array | None) -> float:
+    """How many episodes count as one, given that those with the same number in `starts` are alike."""
+    if starts is None or len(sizes := np.bincount(starts)) == len(values):
+        return 1.0
+    gaps = values - values.mean()
+    if not gaps.any():  # nothing shows that repeats differ, so assume that they never do
+        return float(sizes @ sizes / len(values))
+    by_start = np.bincount(starts, gaps)
+    return max(float(by_start @ by_start / (gaps @ gaps)), 1.0)
+
+
+def success_rate(successes: float, trials: float, inflated: float = 1.0) -> Estimate:
     """Wilson's score interval."""
     z, rate = _z(), successes / trials
+    successes, trials = successes / inflated, trials / inflated
     centre = (successes + z**2 / 2) / (trials + z**2)
     reach = z * math.sqrt(successes * (1 - rate) + z**2 / 4) / (trials + z**2)
     low = 0.0 if successes == 0 else centre - reach  # exact at the ends, despite rounding
@@ -30,7 +42,9 @@ def success_rate(successes: int, trials: int) -> Estimate:
     return Estimate(rate, low, high)
 
 
-def contrast(outcomes: Array, signs: tuple[int, ...], comparisons: int = 1) -> Estimate:
+def contrast(
+    outcomes: Array, signs: tuple[int, ...], comparisons: int = 1, starts: Array | None = None
+) -> Estimate:
     """A signed sum of cells' success rates, from `outcomes` [cells, episodes] of 0 and 1.
 
     The sum is taken episode by episode, so the interval respects the pairing. As Bonett and Price
@@ -40,7 +54,10 @@ def contrast(outcomes: Array, signs: tuple[int, ...], comparisons: int = 1) -> E
     sums = np.asarray(signs) @ outcomes.astype(np.float64)
     pairs = len(signs) // 2
     padded = np.concatenate([sums, [1.0, -1.0] * pairs])
-    centre, reach = padded.mean(), _z(comparisons) * padded.std(ddof=1) / math.sqrt(len(sums))
+    centre, reach = (
+        padded.mean(),
+        _z(comparisons) * padded.std(ddof=1) / math.sqrt(len(sums) / inflation(sums, starts)),
+    )
     value = float(sums.mean())
     # The imagined episodes pull the centre toward 0, so reach out from the plain estimate too.
     low = max(min(centre, value) - reach, -pairs)

@@ -23,8 +23,13 @@ def load(
     model: str | os.PathLike[str] | Backend = "pusht",
     device: str | torch.device | None = None,
     dtype: str | None = None,
+    *,
+    env: str | None = None,
 ) -> Backend:
-    """The policy named by a card, a checkpoint folder, a hub id or `file.py:Name`."""
+    """The policy named by a card, a checkpoint folder, a hub id or `file.py:Name`.
+
+    `env` matters only to a card that has a checkpoint for each environment.
+    """
     wanted_device = None if device is None else pick_device(device)
     wanted_dtype = None if dtype is None else pick_dtype(dtype)
     if isinstance(model, Backend):
@@ -33,9 +38,10 @@ def load(
     if names_class(name):
         return _checked_own(_construct(name), wanted_device, wanted_dtype)
     card = _find_card(name)
-    if is_hub_id(card.checkpoint):
+    checkpoint = card.checkpoint_for(env)
+    if is_hub_id(checkpoint):
         require_extra()  # before anything downloads
-    folder = Folder(card.checkpoint, card.revision)
+    folder = Folder(checkpoint, card.revision)
     policy: Backend
     if folder.has(MANIFEST):
         card.allow("a policy from vlatune train")

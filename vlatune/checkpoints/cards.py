@@ -8,13 +8,13 @@ from pydantic import Field
 
 from vlatune.checkpoints.folder import HUB_ID
 from vlatune.config import Settings, read_toml, whole
-from vlatune.errors import InputError
+from vlatune.errors import InputError, choose
 from vlatune.flow.solvers import MAX_N
 
 Size = Annotated[int, whole(1, 100_000)]
 Indices = tuple[Annotated[int, whole(0, 100_000)], ...]
 
-SPEC_KEYS = {"env", "s", "N", "action_meaning", "rate_hz", "gripper"}
+SPEC_KEYS = {"env", "protocol", "s", "N", "action_meaning", "rate_hz", "gripper"}
 PLACE_KEYS = ("checkpoint", "base", "tokenizer")
 
 
@@ -36,6 +36,8 @@ class Card(Settings):
     revision: str | None = None
     description: str = ""
     env: str | None = None
+    protocol: str | None = None
+    checkpoint_by_env: dict[str, str] | None = None  # where each environment has its own fine-tune
     s: Size | None = None
     N: Annotated[int, whole(1, MAX_N)] | None = None
     action_meaning: str | None = None
@@ -52,7 +54,16 @@ class Card(Settings):
     def read(cls, path: Path) -> Self:
         card = cls.parse(read_toml(path), path)
         places = {key: getattr(card, key) for key in PLACE_KEYS}
-        return card.model_copy(update={k: _from(path.parent, v) for k, v in places.items() if v})
+        found: dict[str, Any] = {k: _from(path.parent, v) for k, v in places.items() if v}
+        if by_env := card.checkpoint_by_env:
+            found["checkpoint_by_env"] = {k: _from(path.parent, v) for k, v in by_env.items()}
+        return card.model_copy(update=found)
+
+    def checkpoint_for(self, env: str | None) -> str:
+        if not self.checkpoint_by_env or env in (None, self.env):
+            return self.checkpoint
+        places = {self.env or "": self.checkpoint, **self.checkpoint_by_env}
+        return places[choose("environment for this card:", str(env), filter(None, places))]
 
     def spec_fields(self) -> dict[str, Any]:
         """What the card states of the policy's spec."""
@@ -60,7 +71,7 @@ class Card(Settings):
 
     def allow(self, kind: str, *keys: str) -> None:
         """Refuse a key that would have no effect on this `kind` of checkpoint."""
-        general = {"checkpoint", "revision", "description", *SPEC_KEYS}
+        general = {"checkpoint", "checkpoint_by_env", "revision", "description", *SPEC_KEYS}
         if idle := sorted(self.model_fields_set - general - set(keys)):
             raise InputError(f"The card's {idle[0]!r} does not apply to {kind}. Remove it.")
 

@@ -4,7 +4,20 @@ import json
 from typing import Annotated
 
 from vlatune.cli.console import command
-from vlatune.cli.options import Device, Dtype, Env, Json, Model, Prompt, Tasks, Text, option
+from vlatune.cli.options import (
+    Assets,
+    Camera,
+    Device,
+    Dtype,
+    Env,
+    Json,
+    Model,
+    Prompt,
+    Protocol,
+    Tasks,
+    Text,
+    option,
+)
 
 
 def check(
@@ -12,6 +25,9 @@ def check(
     env: Env = None,
     tasks: Tasks = None,
     prompt: Prompt = None,
+    camera: Camera = None,
+    protocol: Protocol = None,
+    assets: Assets = None,
     device: Device = None,
     dtype: Dtype = None,
     out: Annotated[Text, option("--out", "DIR", "For the picture. Default: reports/.")] = None,

@@ -6,7 +6,20 @@ from typing import Annotated
 import typer
 
 from vlatune.cli.console import command
-from vlatune.cli.options import Device, Dtype, Env, Json, Model, Prompt, Tasks, Text, option
+from vlatune.cli.options import (
+    Assets,
+    Camera,
+    Device,
+    Dtype,
+    Env,
+    Json,
+    Model,
+    Prompt,
+    Protocol,
+    Tasks,
+    Text,
+    option,
+)
 
 FILE_HELP = "A grid file, or the name of one that ships. Options override it."
 NOISE_HELP = "fresh, frozen or scaled:0.5. Default: fresh."
@@ -32,6 +45,9 @@ def grid(
         Text, option("--seed", "NUMBER", "Of the starts and the noise. Default: 0.")
     ] = None,
     prompt: Prompt = None,
+    camera: Camera = None,
+    protocol: Protocol = None,
+    assets: Assets = None,
     workers: Annotated[
         Text, option("--workers", "COUNT", "Simulator processes. Default: one a core.")
     ] = None,

@@ -13,7 +13,15 @@ def option(name: str, metavar: str, help: str) -> Any:
 
 MODEL_HELP = "A card, a checkpoint folder, a hub id or file.py:Name. Default: pusht."
 Model = Annotated[Text, option("--model", "NAME", MODEL_HELP)]
-Env = Annotated[Text, option("--env", "NAME", "pusht or file.py:Name. Default: the card's.")]
+ENV_HELP = (
+    "pusht, libero:spatial, :object, :goal, :long, :90, :all or file.py:Name. Default: the card's."
+)
+Env = Annotated[Text, option("--env", "NAME", ENV_HELP)]
+Camera = Annotated[
+    Text, option("--camera", "LIST", "POLICY=ENV, for each camera whose names differ.")
+]
+Protocol = Annotated[Text, option("--protocol", "NAME", "LIBERO's: openpi, lerobot or groot.")]
+Assets = Annotated[Text, option("--assets", "DIR", "LIBERO's assets. Default: from the hub.")]
 Tasks = Annotated[Text, option("--tasks", "LIST", "Names or indices. Default: all.")]
 Prompt = Annotated[
     Text, option("--prompt", "TEXT", "The instruction, if the environment has none.")

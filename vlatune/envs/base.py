@@ -1,9 +1,10 @@
 """The interface between a sweep and a simulator."""
 
+import importlib.metadata
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from vlatune.spec import Array
 
@@ -42,19 +43,23 @@ class EnvSpec:
     action_dim: int
     max_steps: int
     cameras: tuple[str, ...] = ()
+    camera_aliases: Mapping[str, str] = field(default_factory=dict)  # other names that policies use
     tasks: tuple[str, ...] = ("default",)
     episodes: int = 100  # default, per task and cell
+    starts: int | None = None  # where a task has only so many, later episodes repeat them
     action_meaning: str | None = None
     rate_hz: float | None = None
+    gripper: tuple[int, ...] = ()  # for a policy that does not say
     packages: tuple[str, ...] = ()  # runs on other versions of these are never pooled
     lanes: int = 1  # instances that one worker may keep open side by side
+    worker_gb: float = 0.3  # a worker's memory
     timeout_s: float = 120.0  # a worker silent for this long is replaced
 
 
 class Environment(ABC):
     """A simulator, constructed without arguments. An episode must not depend on earlier ones."""
 
-    spec: ClassVar[EnvSpec]
+    spec: EnvSpec
 
     @abstractmethod
     def reset(self, episode: Episode, cameras: Sequence[str]) -> Step:
@@ -73,3 +78,22 @@ class Environment(ABC):
             if step.success or step.failure:
                 break
         return steps
+
+
+@dataclass(frozen=True)
+class NamedEnv:
+    """An environment as the driver holds it: described, and not yet started."""
+
+    name: str
+    spec: EnvSpec
+    make: Callable[[], Environment]  # pickled, and called in a worker
+    identity: Mapping[str, Any] = field(default_factory=dict)
+
+    def protocol(self) -> dict[str, Any]:
+        """What must be equal for two runs in this environment to be pooled."""
+        return {
+            "env": self.name,
+            **self.identity,
+            "max_steps": self.spec.max_steps,
+            **{package: importlib.metadata.version(package) for package in self.spec.packages},
+        }

@@ -6,19 +6,21 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 from vlatune.backends.base import Backend
-from vlatune.backends.loading import load
 from vlatune.backends.placement import dtype_name
 from vlatune.control.scheduler import Setting
-from vlatune.envs.registry import NamedEnv
+from vlatune.envs.base import NamedEnv
 from vlatune.spec import Array
 from vlatune.sweep.batching import Batcher, batching, is_exact
 from vlatune.sweep.options import GridOptions
+from vlatune.sweep.pairing import load_policy, pair
 from vlatune.sweep.plan import Plan
 from vlatune.sweep.probe import measure, probe_observations
 from vlatune.sweep.protocol import default_folder, protocol_of, versions
 from vlatune.sweep.results import GridResult, summarise
-from vlatune.sweep.rollout import Brief, work
+from vlatune.sweep.rollout import work
 from vlatune.sweep.runner import Runner
 from vlatune.sweep.store import Store, open_store
 
@@ -55,11 +57,10 @@ def run_grid(
     policy: Backend | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> GridResult:
-    policy = load(options.model if policy is None else policy, options.device, options.dtype)
-    env = NamedEnv.find(options.env or policy.spec.env or "pusht")
-    env.require_fit(policy.spec)
+    pairing = pair(load_policy(options, policy), options)
+    policy, env = pairing.policy, pairing.env
     plan = Plan.make(options, policy.spec, env.spec)
-    protocol = protocol_of(policy, env, options)
+    protocol = protocol_of(pairing, options.seed)
     folder = Path(options.out or default_folder(options.model, env.name, protocol)).expanduser()
 
     with open_store(folder) as store, batching(policy) as batcher:
@@ -72,8 +73,7 @@ def run_grid(
             "%s episodes to run on %d worker%s, %s already in %s",
             *(f"{to_run:,}", workers, "s" * (workers != 1), f"{plan.size - to_run:,}", folder),
         )
-        brief = Brief.of(env.name, policy.spec, options.prompt, batcher.size)
-        with Runner(brief, env.spec, batcher, workers) as runner:
+        with Runner(pairing.brief(batcher.size), env.spec, batcher, workers) as runner:
             obs = probe_observations(store, policy, runner, plan.tasks[0], plan.seed)
             if to_run:
                 measure(store, policy, obs, plan.cells)  # the workers are idle
@@ -104,12 +104,13 @@ def _run_missing(
 
 
 def _default_workers(policy: Backend, env: NamedEnv, batcher: Batcher, episodes: int) -> int:
-    """One a core, but no more than there are batches to fill."""
+    """One a core, but no more than memory holds or there are batches to fill."""
     affinity = getattr(os, "sched_getaffinity", None)  # Linux only
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     if is_exact(policy) and env.spec.lanes > 1:
         cores = min(cores, MAX_POLICY_THREADS)
-    return min(cores, -(-episodes // min(env.spec.lanes, batcher.size)))
+    room = max(int(psutil.virtual_memory().available / 1e9 / env.spec.worker_gb), 1)
+    return min(cores, room, -(-episodes // min(env.spec.lanes, batcher.size)))
 
 
 def _announce(options: GridOptions, policy: Backend, env: NamedEnv, plan: Plan) -> None:
@@ -120,6 +121,8 @@ def _announce(options: GridOptions, policy: Backend, env: NamedEnv, plan: Plan) 
     )
     for knob, value in {"H": spec.horizon, "s": spec.s, "N": spec.N}.items():
         log.info("  the model's own %s is %d, from %s", knob, value, policy.origin(knob))
+    if "protocol" in env.identity:
+        log.info("  by the %(protocol)s protocol, rendered with %(renderer)s", env.identity)
     recipes = {"s": "the default, H/2 and H", "N": "2 and the default"}
     for knob in ("s", "N", "solver", "noise"):
         values = dict.fromkeys(str(getattr(cell, knob)) for cell in plan.cells)

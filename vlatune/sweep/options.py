@@ -27,6 +27,16 @@ def _listed(value: Any) -> list[Any]:
     return values
 
 
+def _pairs(value: Any) -> Any:
+    """A table, or text such as `top=image,hand=wrist_image`."""
+    if not isinstance(value, str):
+        return value
+    pairs = [[name.strip() for name in part.split("=")] for part in _listed(value)]
+    if any(len(pair) != 2 for pair in pairs):
+        raise ValueError(f"write {value!r} as POLICY=ENV, with commas between cameras.")
+    return dict(pairs)
+
+
 Listed = BeforeValidator(_listed)
 Distinct = AfterValidator(lambda values: tuple(dict.fromkeys(values)))
 Solver = Annotated[str, AfterValidator(lambda name: choose("solver", name, SOLVERS))]
@@ -47,6 +57,9 @@ class GridOptions(Settings):
     episodes: Annotated[int, whole(1, 1_000_000)] | None = None
     seed: Annotated[int, whole(0, 2**32 - 1)] = 0
     prompt: str | None = Field(None, max_length=10_000)
+    camera: Annotated[dict[str, str], BeforeValidator(_pairs)] = Field(default_factory=dict)
+    protocol: str | None = None
+    assets: Text | None = None
     workers: Annotated[int, whole(1, MAX_WORKERS)] | None = None
     device: Annotated[str, BeforeValidator(str)] | None = None
     dtype: str | None = None
@@ -60,7 +73,7 @@ class GridOptions(Settings):
             path = _find(Path(file).expanduser())
             values = read_toml(path)
             cls.parse(values, path)
-            for key in values.keys() & {"model", "env"}:
+            for key in values.keys() & {"model", "env", "assets"}:
                 values[key] = _beside(path, values[key].strip())
         return cls.parse(values | {key: value for key, value in given.items() if value is not None})
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+
 from vlatune.control.scheduler import Setting
 from vlatune.envs.base import EnvSpec, Episode
 from vlatune.errors import InputError, choose
@@ -22,6 +24,7 @@ class Plan:
     tasks: tuple[str, ...]
     episodes: int  # per task and cell
     seed: int
+    distinct_starts: int  # per task
 
     @classmethod
     def make(cls, options: GridOptions, policy: PolicySpec, env: EnvSpec) -> Self:
@@ -48,6 +51,7 @@ class Plan:
             tuple(tasks),
             options.episodes or env.episodes,
             options.seed,
+            min(env.starts or MAX_EPISODES, options.episodes or env.episodes),
         )
         if plan.size > MAX_EPISODES:
             raise InputError(
@@ -59,6 +63,11 @@ class Plan:
     @property
     def size(self) -> int:
         return len(self.cells) * len(self.tasks) * self.episodes
+
+    def starts(self) -> Array:
+        """A number for each of a cell's episodes, task by task, equal where a start repeats."""
+        task, index = np.indices((len(self.tasks), self.episodes)).reshape(2, -1)
+        return task * self.distinct_starts + index % self.distinct_starts
 
     def jobs(self, missing: Mapping[Setting, Array]) -> Iterator[Job]:
         """The episodes marked in each cell's mask [tasks, episodes].

@@ -10,17 +10,16 @@ import numpy as np
 import torch
 
 from vlatune.backends.base import Backend
-from vlatune.backends.loading import load
 from vlatune.backends.placement import dtype_name
 from vlatune.control.scheduler import Setting
 from vlatune.envs.base import Episode
-from vlatune.envs.registry import NamedEnv
 from vlatune.errors import InputError, RunError
 from vlatune.spec import Array, Observation
 from vlatune.sweep.options import GridOptions
+from vlatune.sweep.pairing import load_policy, pair
 from vlatune.sweep.plan import Plan
 from vlatune.sweep.probe import first_contact
-from vlatune.sweep.rollout import Brief, Job
+from vlatune.sweep.rollout import Job
 from vlatune.sweep.worker import Worker, WorkerLostError
 
 Finding = tuple[str, str]
@@ -28,21 +27,19 @@ Finding = tuple[str, str]
 
 def check(options: GridOptions) -> Iterator[Finding]:
     """Yield (topic, finding) as each is established, and raise at the first fault."""
-    policy = load(options.model, options.device, options.dtype)
+    policy = load_policy(options)
     yield "model", options.model
     yield from _describe(policy)
-    env_name = options.env or policy.spec.env
-    if env_name is None and policy.spec.large:
+    if not (options.env or policy.spec.env) and policy.spec.large:
         yield "simulator", "none is named, so a test pattern stands in; give --env to try one"
         yield from _try_policy(policy, _test_pattern(policy, options.prompt or ""), options)
         return
 
-    env = NamedEnv.find(env_name or "pusht")
-    env.require_fit(policy.spec)
+    pairing = pair(policy, options)
+    env = pairing.env
     task = Plan.make(options, policy.spec, env.spec).tasks[0]
     job = Job(Setting(policy.spec.s, policy.spec.N), Episode(task, 0, options.seed))
-    brief = Brief.of(env.name, policy.spec, options.prompt, batch=1)
-    with contextlib.closing(Worker(brief, env.spec.timeout_s)) as worker:
+    with contextlib.closing(Worker(pairing.brief(batch=1), env.spec.timeout_s)) as worker:
         try:
             (request,) = worker.advance([], [job]).requests
             chunk = yield from _try_policy(policy, request.obs, options)

@@ -11,23 +11,22 @@ from typing import Any
 
 import torch
 
-from vlatune.backends.base import Backend
 from vlatune.backends.placement import dtype_name
-from vlatune.envs.registry import NamedEnv
-from vlatune.sweep.options import GridOptions
+from vlatune.sweep.pairing import Pairing
 
 
-def protocol_of(policy: Backend, env: NamedEnv, options: GridOptions) -> dict[str, Any]:
+def protocol_of(pairing: Pairing, seed: int) -> dict[str, Any]:
     """Everything, besides the cell and the episode, that an outcome depends on."""
+    policy, env, cameras, prompt = pairing
     return {
         "checkpoint": policy.checkpoint_hash(),
         "horizon": policy.spec.horizon,
-        "cameras": list(policy.spec.cameras),
+        "cameras": list(cameras.values()),
         "device": torch.device(policy.device).type,
         "dtype": dtype_name(policy.dtype),
         **env.protocol(),
-        "seed": options.seed,
-        "prompt": options.prompt or "",
+        "seed": seed,
+        "prompt": prompt,
     }
 
 

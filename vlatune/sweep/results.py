@@ -8,12 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from vlatune.analysis.conclusions import Interaction, interaction, verdict
-from vlatune.analysis.intervals import success_rate
+from vlatune.analysis.intervals import inflation, success_rate
 from vlatune.control.scheduler import Setting
 from vlatune.spec import Array
 from vlatune.sweep.plan import Plan
 from vlatune.sweep.probe import latency_key, spread_key
 from vlatune.sweep.store import Store
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    task: str
+    episodes: int
+    successes: int
+    steps_to_success: float | None  # the mean, over solved episodes
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,7 @@ class CellResult:
     ms_per_step: float
     nfe_per_step: float
     spread: float
+    tasks: tuple[TaskResult, ...]
 
 
 @dataclass(frozen=True)
@@ -49,12 +58,12 @@ class GridResult:
 
 
 def summarise(store: Store, plan: Plan) -> GridResult:
-    cells = []
+    cells, starts = [], plan.starts()
     successes: dict[Setting, Array] = {}
     for cell in plan.cells:
         outcomes = store.outcomes(cell, plan.tasks, plan.episodes)
         successes[cell] = won = outcomes.success.ravel()
-        rate = success_rate(int(won.sum()), won.size)
+        rate = success_rate(int(won.sum()), won.size, inflation(won, starts))
         latency_ms = statistics.fmean(store.fact(latency_key(cell)))
         cells.append(
             CellResult(
@@ -68,12 +77,18 @@ def summarise(store: Store, plan: Plan) -> GridResult:
                 ms_per_step=latency_ms / cell.s,
                 nfe_per_step=cell.nfe_per_step,
                 spread=store.fact(spread_key(cell)),
+                tasks=tuple(map(_task_result, plan.tasks, outcomes.success, outcomes.steps)),
             )
         )
     return GridResult(
         store.folder,
         tuple(cells),
-        interaction(successes),
-        verdict(successes),
+        interaction(successes, starts),
+        verdict(successes, starts),
         store.fact("protocol"),
     )
+
+
+def _task_result(task: str, solved: Array, steps: Array) -> TaskResult:
+    mean_steps = float(steps[solved].mean()) if solved.any() else None
+    return TaskResult(task, len(solved), int(solved.sum()), mean_steps)

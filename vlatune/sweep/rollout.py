@@ -1,7 +1,7 @@
 """Episodes in progress on one worker: simulators and schedulers, with no policy and no I/O."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from vlatune.control.scheduler import Scheduler, Setting
 from vlatune.envs.base import Environment, Episode, Step
 from vlatune.flow.solvers import Depth
-from vlatune.spec import Array, Observation, PolicySpec
+from vlatune.spec import Array, Observation
 
 STEP_COST = 3  # of a simulator step, in network evaluations
 
@@ -55,22 +55,19 @@ def work(setting: Setting) -> float:
 class Brief(NamedTuple):
     """What a worker needs to know of the run."""
 
-    env: str
-    cameras: tuple[str, ...]
+    make_env: Callable[[], Environment]
+    cameras: Mapping[str, str]  # the policy's name for each, and the environment's
     noise_shape: tuple[int, ...]
     prompt: str  # for an environment that gives none
     batch: int  # the most rows in a request
-
-    @classmethod
-    def of(cls, env: str, policy: PolicySpec, prompt: str | None, batch: int) -> "Brief":
-        return cls(env, policy.cameras, policy.noise_shape, prompt or "", batch)
 
 
 class Rollout:
     """One episode, paused wherever its scheduler needs a chunk."""
 
     def __init__(self, job: Job, env: Environment, brief: Brief) -> None:
-        self.job, self.env, self._cameras = job, env, brief.cameras
+        self.job, self.env, self._names = job, env, brief.cameras
+        self._cameras = tuple(dict.fromkeys(brief.cameras.values()))
         task, index, seed = job.episode
         noise = job.setting.noise_mode.draws(brief.noise_shape, seed, task, index)
         self.scheduler = Scheduler(job.setting, noise)
@@ -85,7 +82,7 @@ class Rollout:
     def execute(self, chunk: Array) -> bool:
         """Run until the next replan is due; True if the episode has ended instead."""
         if self.job.keep_observations:
-            self._seen.append(observe([self], self._cameras))
+            self._seen.append(observe([self], self._names))
         self.scheduler.receive(chunk)
         steps_left = self.env.spec.max_steps - len(self._rewards)
         actions = self.scheduler.take(steps_left)
@@ -111,10 +108,13 @@ class Rollout:
         )
 
 
-def observe(rollouts: Sequence[Rollout], cameras: Sequence[str]) -> Observation:
+def observe(rollouts: Sequence[Rollout], cameras: Mapping[str, str]) -> Observation:
     return Observation(
         np.array([rollout.now.state for rollout in rollouts]),
-        {name: np.array([rollout.now.images[name] for rollout in rollouts]) for name in cameras},
+        {
+            ours: np.array([r.now.images[theirs] for r in rollouts])
+            for ours, theirs in cameras.items()
+        },
         [rollout.prompt for rollout in rollouts],
     )
 
@@ -122,9 +122,9 @@ def observe(rollouts: Sequence[Rollout], cameras: Sequence[str]) -> Observation:
 class Lanes:
     """Episodes that run side by side, so that their requests fill batches."""
 
-    def __init__(self, env_class: type[Environment], brief: Brief) -> None:
-        self._env_class, self._brief = env_class, brief
-        self._idle = [env_class()]
+    def __init__(self, brief: Brief) -> None:
+        self._brief = brief
+        self._idle = [brief.make_env()]
         self._waiting: defaultdict[Depth, list[Rollout]] = defaultdict(list)
         self._asked: list[list[Rollout]] = []
 
@@ -139,7 +139,7 @@ class Lanes:
                 else:
                     self._waiting[rollout.job.setting.depth].append(rollout)
         for job in jobs:
-            env = self._idle.pop() if self._idle else self._env_class()
+            env = self._idle.pop() if self._idle else self._brief.make_env()
             self._waiting[job.setting.depth].append(Rollout(job, env, self._brief))
         underway = sum(rollout.work_done for group in self._waiting.values() for rollout in group)
         self._asked = self._next_batches()

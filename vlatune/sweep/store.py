@@ -35,7 +35,7 @@ CREATE TABLE episodes (
     actions BLOB NOT NULL, rewards BLOB NOT NULL,
     UNIQUE (cell, task, episode)
 );
-CREATE INDEX outcomes ON episodes (cell, task, episode, success, reward);
+CREATE INDEX outcomes ON episodes (cell, task, episode, success, reward, steps);
 COMMIT;
 """
 
@@ -46,6 +46,7 @@ class Outcomes(NamedTuple):
     stored: Array
     success: Array
     reward: Array  # each episode's maximum
+    steps: Array  # for a solved episode, the step of its first success
 
 
 class Store:
@@ -95,19 +96,21 @@ class Store:
     def outcomes(self, cell: Setting, tasks: Sequence[str], episodes: int) -> Outcomes:
         """The first `episodes` of each task; the store may hold more, or fewer."""
         shape = (len(tasks), episodes)
-        found = Outcomes(np.zeros(shape, bool), np.zeros(shape, bool), np.zeros(shape))
+        found = Outcomes(
+            np.zeros(shape, bool), np.zeros(shape, bool), np.zeros(shape), np.zeros(shape, int)
+        )
         query = (
-            "SELECT episode, success, reward FROM episodes INDEXED BY outcomes "
+            "SELECT episode, success, reward, steps FROM episodes INDEXED BY outcomes "
             "WHERE cell = ? AND task = ? AND episode < ?"
         )
-        columns = np.dtype([("episode", int), ("success", bool), ("reward", float)])
+        columns = np.dtype([("episode", int), ("success", bool), ("reward", float), ("steps", int)])
         for row, task in enumerate(tasks):
             stored = np.fromiter(
                 self._db.execute(query, (_cell_key(cell), task, episodes)), columns
             )
             found.stored[row, stored["episode"]] = True
-            found.success[row, stored["episode"]] = stored["success"]
-            found.reward[row, stored["episode"]] = stored["reward"]
+            for name in ("success", "reward", "steps"):
+                getattr(found, name)[row, stored["episode"]] = stored[name]
         return found
 
     def fact(self, name: str) -> Any:

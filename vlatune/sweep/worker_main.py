@@ -28,11 +28,9 @@ def die_with_driver(lifeline: int) -> None:
 def serve(channel: socket.socket) -> None:
     with channel.makefile("rb") as inbox:
         try:
-            from vlatune.envs.registry import NamedEnv
             from vlatune.sweep.rollout import Lanes
 
-            brief = pickle.load(inbox)
-            lanes = Lanes(NamedEnv.find(brief.env).cls, brief)
+            lanes = Lanes(pickle.load(inbox))
             channel.sendall(pickle.dumps(None))
             while True:
                 channel.sendall(pickle.dumps(lanes.advance(*pickle.load(inbox))))

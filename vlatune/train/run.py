@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from vlatune.backends.trained import MANIFEST, WEIGHTS, Manifest, save
-from vlatune.envs.registry import NamedEnv
+from vlatune.envs.fit import require_fit
+from vlatune.envs.registry import find_env
 from vlatune.errors import InputError
 from vlatune.networks.mlp import FlowMlp, MlpShape
 from vlatune.spec import PolicySpec
@@ -65,8 +66,8 @@ def _describe_policy(options: TrainOptions, demos: Demos) -> Manifest:
         "rate_hz": demos.rate_hz,
     }
     if options.env is not None:
-        env = NamedEnv.find(options.env)
-        env.require_fit(PolicySpec(**sizes, **stated))
+        env = find_env(options.env)
+        require_fit(PolicySpec(**sizes, **stated), env, {})
         stated |= {"env": env.name, "action_meaning": env.spec.action_meaning}
         stated["rate_hz"] = env.spec.rate_hz or demos.rate_hz
     if stated.get("env") == "pusht":

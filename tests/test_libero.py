@@ -1,0 +1,132 @@
+"""LIBERO against the stock environment, on the real simulator."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+from helpers import own, run_cli, run_json
+from libero_speed import differences, trace
+from libero_stock import StockEpisode, wandering
+
+import vlatune
+from vlatune.envs.registry import find_env
+
+pytestmark = pytest.mark.usefixtures("libero")
+
+
+@pytest.mark.parametrize(
+    ("suite", "number", "protocol"),
+    [
+        ("spatial", 4, "openpi"),
+        ("object", 0, "lerobot"),
+        ("goal", 7, "groot"),
+        ("long", 3, "openpi"),
+    ],
+)
+def test_states_and_images_are_stocks_whatever_ran_before(suite, number, protocol):
+    named, actions = find_env(f"libero:{suite}", protocol), wandering(30)
+    episode = vlatune.Episode(named.spec.tasks[number], 2, 0)
+    with closing(named.make()) as env:
+        env.reset(episode._replace(task=named.spec.tasks[9]), ("image",))
+        trace(env, episode._replace(index=5), wandering(20, seed=1), 20)
+        ours, _ = trace(env, episode, actions, 5)
+        prompt = env.reset(episode, ()).prompt
+    with closing(StockEpisode(suite, number, 2, protocol)) as stock:
+        assert differences(ours, stock.trace(actions, 5)) == []
+        assert prompt == stock.task.language
+
+
+def test_names_and_prompts_are_liberos_in_every_suite():
+    for suite, folder in {
+        "spatial": "spatial",
+        "object": "object",
+        "goal": "goal",
+        "long": "10",
+        "90": "90",
+    }.items():
+        with closing(find_env(f"libero:{suite}").make()) as env:
+            from libero.libero.benchmark import get_benchmark
+
+            theirs = [
+                (task.name, task.language) for task in get_benchmark(f"libero_{folder}")().tasks
+            ]
+            assert [(name, task.prompt) for name, task in env.tasks.items()] == theirs
+    assert len(find_env("LIBERO:All").spec.tasks) == 40
+
+
+def test_the_object_suites_floor_is_as_bright_as_in_the_training_data():
+    named = find_env("libero:object")
+    with closing(named.make()) as env:
+        ours = env.reset(vlatune.Episode(named.spec.tasks[0], 0, 0), ("image",)).images["image"]
+    with closing(StockEpisode("object", 0, 0, linear_colours=False)) as stock:
+        darkened = stock.images()[0]
+    assert (ours.mean(), darkened.mean()) == pytest.approx((139, 102), abs=4)
+
+
+def test_an_episode_ends_at_success_or_at_its_own_suites_limit_and_starts_repeat():
+    named = find_env("libero:all")
+    stove = vlatune.Episode("turn_on_the_stove", 1, 0)
+    with closing(named.make()) as env:
+        first = env.reset(stove, ("image",))
+        env.scene.env.sim.data.set_joint_qpos("flat_stove_1_button", 1.5)
+        (lit,) = env.run(np.zeros((5, 7), np.float32), ())
+        assert (lit.success, lit.reward) == (True, 1)
+        again = env.reset(stove._replace(index=51), ("image",))
+        assert np.array_equal(again.images["image"], first.images["image"])
+        steps = env.run(np.zeros((named.spec.max_steps, 7), np.float32), ())
+    assert (named.spec.max_steps, len(steps), steps[-1].failure) == (520, 300, True)
+
+
+def test_a_sweep_maps_cameras_and_reports_each_task():
+    options = ["--env", "libero:spatial", "--tasks", "1,0", "--s", 20, "--N", 1, "--episodes", 1]
+    result = run_json("grid", "--model", own("Still"), "--camera", "top = image", *options)
+    (cell,) = result["cells"]
+    assert [task["task"][:28] for task in cell["tasks"]] == [
+        "pick_up_the_black_bowl_next_",
+        "pick_up_the_black_bowl_betwe",
+    ]
+    assert (cell["episodes"], cell["successes"]) == (2, 0)
+    assert result["protocol"]["cameras"] == ["image", "wrist_image"]
+    assert (result["protocol"]["protocol"], result["protocol"]["mujoco"]) == ("openpi", "3.3.7")
+
+
+def test_a_worker_loads_no_torch_and_writes_nothing_home(tmp_path, monkeypatch):
+    import psutil
+
+    from vlatune.control.scheduler import Setting
+    from vlatune.sweep.rollout import Brief, Job
+    from vlatune.sweep.worker import Worker
+
+    named = find_env("libero:goal")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("LIBERO_CONFIG_PATH", raising=False)
+    with closing(Worker(Brief(named.make, {"top": "image"}, (1, 7), "", 1), 120)) as worker:
+        job = Job(Setting(1, 1), vlatune.Episode(named.spec.tasks[0], 0, 0))
+        (request,) = worker.advance([], [job]).requests
+        assert request.obs.images["top"].shape == (1, 224, 224, 3)
+        (process,) = psutil.Process().children()
+        assert not psutil.LINUX or not any("libtorch" in m.path for m in process.memory_maps())
+    assert not (tmp_path / ".libero").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "camera 'top' and the environment has image, wrist_image. Match them with --camera"),
+        ({"camera": "image=top"}, "Unknown camera of the policy 'image'"),
+        ({"camera": "top"}, "POLICY=ENV"),
+        ({"protocol": "gr00t"}, "Did you mean 'groot'"),
+        ({"assets": "."}, "not LIBERO's assets folder"),
+        ({"env": "libero:10"}, "Unknown environment 'libero:10'"),
+        ({"env": "pusht", "protocol": "openpi"}, "are for LIBERO"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(vlatune.InputError, match=message):
+        vlatune.grid(**{"model": own("Still"), "env": "libero:long", **options})
+
+
+def test_a_renderer_that_cannot_draw_is_found_at_the_start():
+    done = run_cli("grid", "--model", own("Still"), "--env", "libero:long", MUJOCO_GL="disable")
+    assert done.returncode == 2
+    assert "MuJoCo cannot render here" in done.stderr

@@ -1,0 +1,42 @@
+"""Whether a policy and an environment belong together."""
+
+from collections.abc import Mapping
+
+from vlatune.envs.base import NamedEnv
+from vlatune.errors import InputError, unknown
+from vlatune.spec import PolicySpec
+
+FACTS = {
+    "action_dim": "action size",
+    "state_dim": "state size",
+    "action_meaning": "action meaning",
+    "rate_hz": "control rate",
+}
+
+
+def require_fit(policy: PolicySpec, env: NamedEnv, renames: Mapping[str, str]) -> dict[str, str]:
+    """The environment's name for each of the policy's cameras, or an error that lists each misfit."""
+    for camera in renames:
+        if camera not in policy.cameras:
+            raise unknown("camera of the policy", camera, policy.cameras, " (--camera POLICY=ENV)")
+    wanted = {camera: renames.get(camera, camera) for camera in policy.cameras}
+    cameras = {ours: env.spec.camera_aliases.get(name, name) for ours, name in wanted.items()}
+    faults = [
+        f"its {fact} is {theirs!r} and the environment's is {ours!r}"
+        for key, fact in FACTS.items()
+        if None not in (theirs := getattr(policy, key), ours := getattr(env.spec, key))
+        and str(theirs).casefold() != str(ours).casefold()
+        and theirs != ours
+    ]
+    absent = [name for name in cameras.values() if name not in env.spec.cameras]
+    offered = ", ".join(env.spec.cameras) or "none"
+    faults += [f"it needs the camera {name!r} and the environment has {offered}" for name in absent]
+    if faults:
+        only_names = len(faults) == len(absent) and env.spec.cameras
+        fix = (
+            "Match them with --camera POLICY=ENV"
+            if only_names
+            else "Choose another --env or --model"
+        )
+        raise InputError(f"The policy does not fit {env.name}: {'; '.join(faults)}. {fix}.")
+    return cameras
