@@ -1,6 +1,8 @@
 """LIBERO beside the stock environment, task by task on one core: equality, and steps a second.
 
-Usage: python benchmarks/libero_speed.py [SUITE...]     (default: all 40 tasks; it exits 1 if any differs)
+Usage: python benchmarks/libero_speed.py [SUITE...]     (default: all 40 tasks)
+
+It exits 1 if any task differs.
 """
 
 import contextlib

@@ -1,5 +1,7 @@
 """Environments as a user would write them, for the tests to name as own_env.py:Name."""
 
+import dataclasses
+import itertools
 import os
 import signal
 import sys
@@ -59,3 +61,15 @@ class Arm(vlatune.Environment):
             name: self.generator.integers(256, size=(48, 64, 3), dtype="u1") for name in cameras
         }
         return vlatune.Step(np.tanh(np.append(action, 0)), images=images)
+
+
+class Flaky(Line):
+    """Cheap enough for many lanes, and dies at the 40th reset of each process."""
+
+    spec = dataclasses.replace(Line.spec, lanes=256)
+    resets = itertools.count(1)
+
+    def reset(self, episode, cameras):
+        if next(self.resets) == 40:
+            os._exit(1)
+        return super().reset(episode, cameras)

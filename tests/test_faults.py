@@ -110,11 +110,17 @@ def test_a_lost_episode_is_run_again(fault, monkeypatch):
     assert not psutil.pid_exists(int(Path("mark").read_text()))
 
 
+def test_a_simulator_that_keeps_crashing_under_many_lanes_still_finishes():
+    options = LINE_SWEEP | {"episodes": 45, "workers": 1}
+    flaky = vlatune.grid(**options | {"env": LINE.replace(":Line", ":Flaky")})
+    assert stored_episodes(flaky.run) == stored_episodes(vlatune.grid(**options).run)
+
+
 def test_an_episode_that_always_crashes_stops_the_run_and_is_not_a_failure():
     fault = {"FAULT": "raise", "FAULT_MARK": "mark", "FAULT_ALWAYS": "1"}
     done = run_cli("grid", "--out", "run", "--workers", 1, *as_arguments(LINE_SWEEP), **fault)
     assert done.returncode == 1
-    assert "5 attempts" in done.stderr
+    assert "Episode 5 of near could not finish in 5 attempts" in done.stderr
     assert "the renderer broke" in done.stderr
     assert [row[2] for row in stored_episodes("run")] == [0, 1, 2, 3, 4]
 

@@ -12,6 +12,7 @@ from helpers import LINE, ROOT, own, run_cli, run_json, stored_episodes
 from own_policies import Gaussian, Seeing
 
 import vlatune
+from vlatune.sweep.options import GridOptions
 from vlatune.sweep.store import open_store
 
 
@@ -159,9 +160,9 @@ def test_a_policy_whose_rows_affect_each_other_is_refused():
 
 def test_the_hash_of_a_users_class_covers_its_tensors():
     first, second = Gaussian(), Gaussian()
-    first.table, second.table = np.zeros(3), np.zeros(3)
+    first.tables, second.tables = {"a": [np.zeros(3)]}, {"a": [np.zeros(3)]}
     assert first.checkpoint_hash() == second.checkpoint_hash()
-    second.table[1] = 1
+    second.tables["a"][0][1] = 1
     assert first.checkpoint_hash() != second.checkpoint_hash()
 
 
@@ -204,3 +205,31 @@ def test_each_task_has_its_successes_and_their_steps():
     assert (near.task, near.episodes, near.successes) == ("near", 6, len(steps))
     assert near.steps_to_success == pytest.approx(np.mean(steps))
     assert (far.successes, far.steps_to_success) == (0, None)
+
+
+def test_a_change_to_a_module_that_an_environment_imports_is_never_pooled():
+    Path("wrapper.py").write_text("from physics import Line\nclass Mine(Line): pass")
+    physics = Path(shutil.copy(LINE.removesuffix(":Line"), "physics.py"))
+    options = [
+        "--model",
+        own("Gaussian"),
+        "--env",
+        "wrapper.py:Mine",
+        "--episodes",
+        1,
+        "--out",
+        "run",
+    ]
+    run_json("grid", *options)
+    physics.write_text(physics.read_text().replace("self.x > 3", "self.x > 2.5"))
+    done = run_cli("grid", *options)
+    assert (done.returncode, "env was 'Mine" in done.stderr) == (2, True)
+
+
+def test_a_folder_named_like_a_shipped_card_is_reached_by_its_path():
+    manifest = shutil.copytree(ROOT / "backends/pusht", Path("pusht")) / "policy.json"
+    manifest.write_text(manifest.read_text().replace('"s": 8', '"s": 3'))
+    Path("grid.toml").write_text('model = "./pusht"')
+    names = ["pusht", Path("pusht"), GridOptions.gather("grid.toml", {}).model]
+    names.append(GridOptions.gather(None, {"model": Path("./pusht")}).model)
+    assert [vlatune.load(name).spec.s for name in names] == [8, 3, 3, 3]

@@ -39,7 +39,7 @@ def train_here(**options):
 
 def test_a_trained_policy_reaches_both_modes_in_the_datas_units():
     options = ["--data", write_forks(), "--out", "policy", "--horizon", 4, "--steps", 800]
-    assert run_json("train", "--family", "Flow", *options)["model"] == "policy"
+    assert run_json("train", "--family", "Flow", *options)["model"] == "./policy"
     noise = np.random.default_rng(0).standard_normal((1, 400, 4, 2))
     start = vlatune.Observation(state=[[150, 0]])
     chunks = vlatune.load("policy").sample(start, 20, noise=noise, samples=400)[0]

@@ -1,5 +1,6 @@
 """Settings that users write, in a TOML file or as options, checked against a pydantic model."""
 
+import os
 import tomllib
 from collections.abc import Mapping
 from numbers import Integral
@@ -57,6 +58,13 @@ def whole(low: int, high: int) -> BeforeValidator:
         return int(value)
 
     return BeforeValidator(check)
+
+
+def spelled(name: Any) -> Any:
+    """Text as it is, and a path as text that no shipped name can be mistaken for."""
+    if not isinstance(name, os.PathLike):
+        return name
+    return os.fspath(name) if os.sep in os.fspath(name) else f".{os.sep}{os.fspath(name)}"
 
 
 def read_toml(path: Path) -> dict[str, Any]:

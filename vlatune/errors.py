@@ -1,6 +1,7 @@
 """The two ways in which vlatune fails, and help with mistyped names."""
 
 import difflib
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -33,10 +34,14 @@ def choose(kind: str, name: str, choices: Iterable[str], hint: str = "") -> str:
     raise unknown(kind, name, choices, hint)
 
 
+def is_users(file: str) -> bool:
+    """Whether `file` is the user's own code: not Python's, an installed package's, or vlatune's."""
+    others = (sysconfig.get_path("stdlib"), f"{Path(__file__).parent}/", "<")
+    return not file.startswith(others) and not re.search(r"/(site|dist)-packages/", file)
+
+
 def describe(error: BaseException) -> str:
     """An exception in one line, with the last place in the user's own code that it came through."""
-    libraries = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parent), "<")
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error}{place}"

@@ -6,10 +6,10 @@ import inspect
 import re
 import sys
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
-from vlatune.errors import InputError, describe, unknown
+from vlatune.errors import InputError, describe, is_users, unknown
 
 
 def names_class(text: str) -> bool:
@@ -38,10 +38,23 @@ def import_class(text: str, base: type) -> Any:
 
 
 def source_hash(cls: type) -> str:
-    """SHA-256 of the file that defines `cls`; of its name where there is none, as in a notebook."""
-    file = Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
-    source = file.read_bytes() if file.is_file() else b""
-    return hashlib.sha256(source + cls.__qualname__.encode()).hexdigest()
+    """SHA-256 of the file that defines `cls`, and of the user's own files that it imports."""
+    sources: dict[Path, bytes] = {}
+    pending = [sys.modules.get(cls.__module__)]
+    while pending:
+        names = vars(module) if (module := pending.pop()) else {}
+        file = Path(names.get("__file__") or "")
+        if file in sources or not file.is_file() or (sources and not is_users(str(file))):
+            continue
+        sources[file] = hashlib.sha256(file.read_bytes()).digest()
+        for value in names.values():
+            if isinstance(value, ModuleType):
+                pending.append(value)
+            elif isinstance(value, type | FunctionType):
+                pending.append(sys.modules.get(value.__module__))
+    return hashlib.sha256(
+        b"".join(sorted(sources.values())) + cls.__qualname__.encode()
+    ).hexdigest()
 
 
 def _import_module(name: str) -> ModuleType:

@@ -105,6 +105,7 @@ def publish_pi0(hub, copy_of):
 
 def test_the_pi0_card_downloads_what_it_needs_and_then_works_offline(hub, copy_of):
     publish_pi0(hub, copy_of)
+    Path("lerobot").mkdir()  # as beside a clone of it
     found = run_json("check", "--model", "pi0", "--env", ARM)
     assert (found["s"], found["H"]) == ("5, from the card", "50, from chunk_size in config.json")
     assert "pi0_libero_finetuned/model.safetensors" in hub.fetched

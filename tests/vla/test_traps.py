@@ -228,6 +228,17 @@ def test_a_fine_tune_whose_base_has_moved(checkpoint, copy_of):
     assert vlatune.load("card.toml", "cpu").spec.horizon == 16
 
 
+def test_side_car_files_in_a_subfolder_and_no_embodiment_table(checkpoint, copy_of):
+    copy = copy_of("groot libero")
+    (copy.path / "embodiment_id.json").unlink()
+    (copy.path / "processor").mkdir()
+    for name in ("processor_config.json", "statistics.json"):
+        (copy.path / name).rename(copy.path / "processor" / name)
+    moved, whole = (vlatune.load(path, "cpu") for path in (copy.path, checkpoint("groot libero")))
+    assert moved.spec == whole.spec
+    assert torch.equal(moved.network.action_in.weight, whole.network.action_in.weight)
+
+
 def test_an_encoding_that_lerobot_would_ignore(copy_of):
     copy = copy_of("groot libero")
     copy.edit(

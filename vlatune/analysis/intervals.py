@@ -21,7 +21,7 @@ def _z(comparisons: int = 1) -> float:
 
 
 def inflation(values: Array, starts: Array | None) -> float:
-    """How many episodes count as one, given that those with the same number in `starts` are alike."""
+    """How many episodes count as one, where those with one number in `starts` are alike."""
     if starts is None or len(sizes := np.bincount(starts)) == len(values):
         return 1.0
     gaps = values - values.mean()

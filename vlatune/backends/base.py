@@ -71,7 +71,7 @@ class Backend(ABC):
         return actions if samples else actions[:, 0]
 
     def checkpoint_hash(self) -> str:
-        """SHA-256 of the class's file, and of the modules, tensors and arrays that it holds."""
+        """SHA-256 of the class's source, and of the modules, tensors and arrays that it holds."""
         digest = hashlib.sha256(source_hash(type(self)).encode())
         for _, held in sorted({**vars(type(self)), **vars(self), "": self}.items()):
             digest.update(_weights_hash(held))
@@ -116,9 +116,12 @@ def require_finite(actions: Array, depths: Sequence[Depth]) -> None:
         )
 
 
-def _weights_hash(held: object) -> bytes:
+def _weights_hash(held: object, depth: int = 4) -> bytes:
     if isinstance(held, torch.nn.Module):
-        return b"".join(map(_weights_hash, held.state_dict().values()))
+        held = held.state_dict()
+    if isinstance(held, dict | list | tuple) and depth:
+        parts = held.values() if isinstance(held, dict) else held
+        return b"".join(_weights_hash(part, depth - 1) for part in parts)
     if isinstance(held, torch.Tensor):
         held = held.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
     if isinstance(held, np.ndarray) and not held.dtype.hasobject:

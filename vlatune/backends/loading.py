@@ -13,7 +13,7 @@ from vlatune.backends.pretrained import load_pretrained, require_extra
 from vlatune.backends.trained import MANIFEST, TrainedPolicy
 from vlatune.checkpoints.cards import Card
 from vlatune.checkpoints.folder import Folder, is_hub_id
-from vlatune.config import shipped
+from vlatune.config import shipped, spelled
 from vlatune.errors import InputError, choose, describe
 from vlatune.plugins import import_class, names_class
 from vlatune.spec import PolicySpec
@@ -34,7 +34,7 @@ def load(
     wanted_dtype = None if dtype is None else pick_dtype(dtype)
     if isinstance(model, Backend):
         return _checked_own(model, wanted_device, wanted_dtype)
-    name = os.fspath(model).strip()
+    name = spelled(model).strip()
     if names_class(name):
         return _checked_own(_construct(name), wanted_device, wanted_dtype)
     card = _find_card(name)

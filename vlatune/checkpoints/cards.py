@@ -1,12 +1,11 @@
 """Model cards: a checkpoint, and what its own files do not say. docs/models.md lists the keys."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import Field
 
-from vlatune.checkpoints.folder import HUB_ID
+from vlatune.checkpoints.folder import is_hub_id
 from vlatune.config import Settings, read_toml, whole
 from vlatune.errors import InputError, choose
 from vlatune.flow.solvers import MAX_N
@@ -79,5 +78,4 @@ class Card(Settings):
 def _from(folder: Path, place: str) -> str:
     """A path from the card's folder, unless nothing lies there and it is shaped like a hub id."""
     place = place.strip()
-    is_remote = HUB_ID.fullmatch(place) and not os.path.isdir(folder / place.partition("/")[0])  # noqa: PTH112
-    return place if is_remote else str(folder.absolute() / Path(place).expanduser())
+    return place if is_hub_id(place, folder) else str(folder.absolute() / Path(place).expanduser())

@@ -16,9 +16,9 @@ HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)/?")  # owner/name, 
 SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model", "params/_METADATA")
 
 
-def is_hub_id(name: str) -> bool:
-    """Whether `name` is shaped like a hub id, and is not a path from here, even a mistyped one."""
-    return bool(HUB_ID.fullmatch(name)) and not os.path.isdir(name.partition("/")[0])  # noqa: PTH112
+def is_hub_id(name: str, here: Path = Path()) -> bool:
+    """Whether `name` is shaped like a hub id, and is no folder as seen from `here`."""
+    return bool(HUB_ID.fullmatch(name)) and not os.path.isdir(here / name)  # noqa: PTH112
 
 
 class Folder:
@@ -95,7 +95,11 @@ class Folder:
         from huggingface_hub import errors
 
         repository = self._repository
-        local = f"fetch it elsewhere with `hf download {repository} --local-dir DIR` and name DIR"
+        local = (
+            f"fetch it elsewhere with `hf download {repository} --local-dir DIR`, and name DIR in "
+            "a card as its `checkpoint`, `tokenizer` or `base` (start from a copy of the card in "
+            "backends/, if you were using one: its other keys matter)"
+        )
         try:
             yield
         except errors.GatedRepoError as error:
@@ -110,6 +114,7 @@ class Folder:
             ) from error
         except Exception as error:  # the client's errors have no common base
             raise InputError(
-                f"Cannot download {repository} ({type(error).__name__}). Check the network, the "
+                f"There is no folder {self.name}, and {repository} cannot be downloaded "
+                f"({type(error).__name__}). Check the network, the "
                 f"disk and your access (`hf auth login`), or {local}."
             ) from error

@@ -15,7 +15,7 @@ FACTS = {
 
 
 def require_fit(policy: PolicySpec, env: NamedEnv, renames: Mapping[str, str]) -> dict[str, str]:
-    """The environment's name for each of the policy's cameras, or an error that lists each misfit."""
+    """The environment's name for each of the policy's cameras, or an error with each misfit."""
     for camera in renames:
         if camera not in policy.cameras:
             raise unknown("camera of the policy", camera, policy.cameras, " (--camera POLICY=ENV)")
@@ -32,11 +32,11 @@ def require_fit(policy: PolicySpec, env: NamedEnv, renames: Mapping[str, str]) -
     offered = ", ".join(env.spec.cameras) or "none"
     faults += [f"it needs the camera {name!r} and the environment has {offered}" for name in absent]
     if faults:
-        only_names = len(faults) == len(absent) and env.spec.cameras
-        fix = (
-            "Match them with --camera POLICY=ENV"
-            if only_names
-            else "Choose another --env or --model"
-        )
+        fix = "Choose another --env or --model"
+        if len(faults) == len(absent) and env.spec.cameras:
+            fix = (
+                "Match them with --camera POLICY=ENV or, for a slot that was empty in training, "
+                "leave it out of a card's [cameras] table"
+            )
         raise InputError(f"The policy does not fit {env.name}: {'; '.join(faults)}. {fix}.")
     return cameras

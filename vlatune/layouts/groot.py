@@ -18,6 +18,7 @@ from vlatune.transforms.scaling import Scaling
 
 FAMILY = "GR00T N1.7"
 LIBERO, LIBERO_S = "libero_sim", 8
+USUAL_EMBODIMENTS = {LIBERO: 2, "new_embodiment": 10, "oxe_droid_relative_eef_relative_joint": 24}
 PACK, ENCODE = "groot_n1_7_pack_inputs_v1", "groot_n1_7_vlm_encode_v1"
 BY_GROUP, AS_ONE = "groot_n1_7_action_decode_v1", "groot_action_unpack_unnormalize_v2"
 DEFAULT_IMAGES = {
@@ -30,8 +31,11 @@ DEFAULT_IMAGES = {
 
 def read_native(folder: Folder, config: Mapping[str, Any], card: Card) -> GrootRecipe:
     card.allow("this checkpoint", "cameras", "tokenizer", "embodiment")
-    settings = folder.json("processor_config.json")["processor_kwargs"]
-    statistics = folder.json("statistics.json")
+    inner = "processor/" if folder.has("processor") and not folder.has("statistics.json") else ""
+    settings = folder.json(f"{inner}processor_config.json")["processor_kwargs"]
+    statistics = folder.json(f"{inner}statistics.json")
+    has_numbers = folder.has(f"{inner}embodiment_id.json")
+    numbers = folder.json(f"{inner}embodiment_id.json") if has_numbers else USUAL_EMBODIMENTS
     tag = _embodiment([tag for tag in settings["modality_configs"] if statistics.get(tag)], card)
     modalities = settings["modality_configs"][tag]
     _refuse_other_encodings(settings, modalities)
@@ -41,7 +45,7 @@ def read_native(folder: Folder, config: Mapping[str, Any], card: Card) -> GrootR
         bool(settings.get("use_percentiles")),
         bool(settings.get("use_relative_action")),
     )
-    shape = read_shape(folder, config, _number(folder.json("embodiment_id.json"), tag))
+    shape = read_shape(folder, config, _number(numbers, tag))
     H = min(shape.horizon, len(modalities["action"]["delta_indices"]))
     processor = settings.get("model_name") or config.get("model_name", BACKBONE)
     return GrootRecipe(

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from vlatune.config import Settings, read_toml, shipped, whole
+from vlatune.config import Settings, read_toml, shipped, spelled, whole
 from vlatune.errors import choose, unknown
 from vlatune.flow.noise import Noise
 from vlatune.flow.solvers import MAX_N, SOLVERS
@@ -41,7 +41,7 @@ Listed = BeforeValidator(_listed)
 Distinct = AfterValidator(lambda values: tuple(dict.fromkeys(values)))
 Solver = Annotated[str, AfterValidator(lambda name: choose("solver", name, SOLVERS))]
 NoiseName = Annotated[str, AfterValidator(lambda text: str(Noise.parse(text)))]
-Text = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+Text = Annotated[str, BeforeValidator(spelled)]
 
 
 class GridOptions(Settings):
@@ -93,4 +93,4 @@ def _beside(file: Path, name: str) -> str:
     """`name` as a path from the grid file's folder, where something of that name lies there."""
     target = name.rpartition(":")[0] if names_class(name) else name
     is_local = name not in shipped("backends") and os.path.exists(file.parent / target)  # noqa: PTH110
-    return str(file.parent / name) if is_local else name
+    return os.path.join(file.parent, name) if is_local else name  # noqa: PTH118  keeps "./"

@@ -107,5 +107,7 @@ def _answers(policy: Backend, obs: Observation) -> Array:
 
 
 def _agree(policy: Backend, before: Array, now: Array) -> bool:
-    rounding = 1e-4 if is_exact(policy) and policy.dtype == torch.float32 else 5e-2
-    return bool(np.abs(now - before).max() <= rounding * np.abs(before).max() + 1e-6)
+    """Within rounding, and without the gripper: rounding can flip one that is open or shut."""
+    rounding = 5e-2 if policy.dtype != torch.float32 else 1e-4 if is_exact(policy) else 1e-3
+    gaps = np.delete(np.abs(now - before), policy.spec.gripper, axis=2)
+    return bool(gaps.max(initial=0) <= rounding * np.abs(before).max() + 1e-6)

@@ -1,5 +1,6 @@
 """Episodes in progress on one worker: simulators and schedulers, with no policy and no I/O."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from vlatune.flow.solvers import Depth
 from vlatune.spec import Array, Observation
 
 STEP_COST = 3  # of a simulator step, in network evaluations
+# An old scene is a reference cycle around native memory, whose size the collector cannot see.
+EPISODES_BETWEEN_COLLECTIONS = 64
 
 
 class Job(NamedTuple):
@@ -127,6 +130,7 @@ class Lanes:
         self._idle = [brief.make_env()]
         self._waiting: defaultdict[Depth, list[Rollout]] = defaultdict(list)
         self._asked: list[list[Rollout]] = []
+        self._uncollected = 0
 
     def advance(self, answers: Sequence[Array], jobs: Sequence[Job]) -> Round:
         """Execute the chunks that answer the last requests, start `jobs`, and ask again."""
@@ -138,6 +142,10 @@ class Lanes:
                     self._idle.append(rollout.env)
                 else:
                     self._waiting[rollout.job.setting.depth].append(rollout)
+        self._uncollected += len(records)
+        if self._uncollected >= EPISODES_BETWEEN_COLLECTIONS:
+            self._uncollected = 0
+            gc.collect()
         for job in jobs:
             env = self._idle.pop() if self._idle else self._brief.make_env()
             self._waiting[job.setting.depth].append(Rollout(job, env, self._brief))

@@ -4,7 +4,7 @@ import itertools
 import logging
 import queue
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from types import TracebackType
 from typing import Self
@@ -87,34 +87,47 @@ class Runner:
                     raise report
                 yield report
 
-    def _drive(self, slot: int, fresh: list[Job], jobs: Iterator[Job]) -> Iterator[list[Record]]:
-        running = set(fresh)
+    def _drive(self, slot: int, hand: list[Job], jobs: Iterator[Job]) -> Iterator[list[Record]]:
+        lanes, backlog = self._lanes, deque(hand)
+        running: dict[Job, None] = {}  # an ordered set
         attempts: Counter[Job] = Counter()
         answers: list[Array] = []
-        while running and not self._closed:
-            try:
-                requests, records, underway = self._workers[slot].advance(answers, fresh)
-            except WorkerLostError as lost:
-                attempts.update(running)
-                self._replace(slot, lost, max(attempts[job] for job in running))
-                answers, fresh = [], list(running)
-                continue
-            self._underway[slot] = underway
-            yield records
-            running.difference_update(record.job for record in records)
-            answers = self._batcher.answer(requests)
+        while not self._closed:
+            free = max(lanes - len(running), 0)
+            fresh = [backlog.popleft() for _ in range(min(free, len(backlog)))]
             with self._lock:
-                fresh = list(itertools.islice(jobs, self._lanes - len(running)))
-            running.update(fresh)
+                fresh += itertools.islice(jobs, free - len(fresh))
+            running |= dict.fromkeys(fresh)
+            if not running:
+                return
+            try:
+                requests, records, self._underway[slot] = self._workers[slot].advance(
+                    answers, fresh
+                )
+            except WorkerLostError as lost:
+                # Only an episode that ran alone is to blame. Fewer lanes close in on it, and let
+                # the others finish between the crashes of a flaky simulator.
+                first = next(iter(running))
+                attempts[first] += len(running) == 1
+                self._replace(slot, lost, first, attempts[first])
+                backlog.extendleft(reversed(running))
+                lanes, running, answers = max(len(running) // 2, 1), {}, []
+                continue
+            yield records
+            for record in records:
+                del running[record.job]
+            lanes = min(lanes + len(records), self._lanes)
+            answers = self._batcher.answer(requests)
 
-    def _replace(self, slot: int, lost: WorkerLostError, attempts: int) -> None:
+    def _replace(self, slot: int, lost: WorkerLostError, job: Job, attempts: int) -> None:
         with self._lock:
             if self._closed:
                 return
             if attempts >= MAX_ATTEMPTS:
                 raise RunError(
-                    f"An episode could not finish in {attempts} attempts: its worker {lost}. "
-                    "It is not counted. Fix the simulator, then run the same command to resume."
+                    f"Episode {job.episode.index} of {job.episode.task} could not finish in "
+                    f"{attempts} attempts: its worker {lost}. It is not counted. Fix the "
+                    "simulator, then run the same command to resume."
                 )
             log.warning("A worker %s. Its episodes start again on a new one.", lost)
             self._workers[slot].close()

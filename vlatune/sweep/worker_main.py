@@ -1,6 +1,7 @@
 """A worker process: it answers the driver's messages with `Lanes`, and dies with the driver."""
 
 import fcntl
+import gc
 import os
 import pickle
 import signal
@@ -31,6 +32,7 @@ def serve(channel: socket.socket) -> None:
             from vlatune.sweep.rollout import Lanes
 
             lanes = Lanes(pickle.load(inbox))
+            gc.freeze()  # later collections skip everything that was imported
             channel.sendall(pickle.dumps(None))
             while True:
                 channel.sendall(pickle.dumps(lanes.advance(*pickle.load(inbox))))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from vlatune.backends.trained import MANIFEST, WEIGHTS, Manifest, save
+from vlatune.config import spelled
 from vlatune.envs.fit import require_fit
 from vlatune.envs.registry import find_env
 from vlatune.errors import InputError
@@ -51,7 +52,12 @@ def train(options: TrainOptions, progress: Callable[[int, float], None]) -> dict
         "data_sha256": demos.sha256,
     }
     save(folder, manifest.model_copy(update={"training": training}), network)
-    return {"model": str(folder), "family": options.family, "parameters": parameters, **training}
+    return {
+        "model": spelled(folder),
+        "family": options.family,
+        "parameters": parameters,
+        **training,
+    }
 
 
 def _describe_policy(options: TrainOptions, demos: Demos) -> Manifest:

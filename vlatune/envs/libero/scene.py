@@ -7,6 +7,7 @@ pinned, and tests/test_libero.py compares the result with the stock environment.
 import contextlib
 import logging
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -33,6 +34,8 @@ def import_libero(assets: Path, renderer: str) -> None:
     """Import it with no question asked, and nothing written to the home folder."""
     os.environ["MUJOCO_GL"] = renderer
     os.environ.setdefault("LP_NUM_THREADS", "0")  # software rendering: each core has its own worker
+    if not re.fullmatch(r"\d+(,\d+)*", os.environ.get("CUDA_VISIBLE_DEVICES", "0")):
+        del os.environ["CUDA_VISIBLE_DEVICES"]  # robosuite reads it as indices, and fails on a UUID
     if "libero.libero" not in sys.modules:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.yaml").write_text("{}")

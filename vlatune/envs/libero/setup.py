@@ -15,6 +15,7 @@ from vlatune.envs.libero.protocols import PROTOCOLS, STANDARD_SUITES, STORED_STA
 from vlatune.errors import InputError, choose
 
 PINNED = {"hf-libero": "0.1.6", "robosuite": "1.4.0", "mujoco": "3.3.7"}
+ACTIONS = "change in end effector position and rotation, then gripper (-1 open, +1 closed)"
 ASSETS_REPOSITORY = "lerobot/libero-assets"
 ASSET_FOLDERS = (
     "articulated_objects",
@@ -49,7 +50,7 @@ def libero_env(suite: str, protocol_name: str | None, assets: str | None) -> Nam
         tasks=tuple(tasks),
         episodes=STORED_STARTS,
         starts=STORED_STARTS if protocol.stored_starts else None,
-        action_meaning="change in end effector position and rotation, then gripper (-1 open, +1 closed)",
+        action_meaning=ACTIONS,
         gripper=(6,),
         packages=tuple(PINNED),
         worker_gb=2.0,
