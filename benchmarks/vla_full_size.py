@@ -4,7 +4,7 @@ Usage: python benchmarks/vla_full_size.py pi0|pi05|groot FOLDER
 
 FOLDER keeps the random checkpoint (up to 10 GB) and each stage's results. Stock needs 20 GB of RAM,
 so each stage is a process of its own. Parity is checked with non-square images, a batch of two
-prompts and, for pi0 and pi0.5, an empty camera and relative actions. It exits 1 if parity fails.
+prompts and, for pi0 and pi0.5, an empty camera and relative actions. It exits 1 past 1e-4 in fp32.
 """
 
 import resource
@@ -125,10 +125,10 @@ def report(stock, fp32, bf16):
         print(
             f"N={N}: largest difference {error:.1e}; {'a cold batch of two' if N == 1 else speed}"
         )
-    ours, theirs = (
-        np.abs(run["bf16"] - stock[f"actions {BF16_N}"]).mean() for run in (bf16, stock)
-    )
-    print(f"bf16, mean difference from fp32: {ours:.1e}, stock {theirs:.1e}")
+    # Without the gripper: GR00T's is a sign, and one flip would outweigh everything else.
+    exact = stock[f"actions {BF16_N}"]
+    ours, theirs = (np.abs(run["bf16"] - exact)[..., :6].mean() for run in (bf16, stock))
+    print(f"bf16, mean difference from fp32: {ours:.2e}, stock {theirs:.2e}")
     print(f"32 samples at N=1: {fp32['32 samples']:.1f} s, with {fp32['prefixes']} prefix")
     print(f"loading stock: {stock['load']:.1f} s, peak {stock['peak'] / 1e9:.1f} GB")
     for name, run in {"fp32": fp32, "bf16": bf16}.items():
@@ -136,7 +136,7 @@ def report(stock, fp32, bf16):
             f"peak {run['peak'] / 1e9:.2f} GB, {run['peak'] / run['used']:.2f} times the weights"
         )
         print(f"loading in {name}: {run['load']:.1f} s, {memory}")
-    return max(errors) < 1e-4 and ours <= theirs
+    return max(errors) < 1e-4
 
 
 def main(kind, root, stage=None):

@@ -17,9 +17,7 @@ WRAPPERS = re.compile(r"^(base_model\.model\.)?(model\.|_groot_model\.)?")  # pe
 
 def open_tensors(path: Path) -> Any:
     try:
-        # Not memory-mapped: a converted tensor would then be resident twice, and a training run
-        # that saves over the file would change a policy under way.
-        return safetensors.safe_open(path, "pt", backend="pread")
+        return safetensors.safe_open(path, "pt")
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot read {path}: {error}. Copy or download it again.") from None
 
@@ -27,10 +25,15 @@ def open_tensors(path: Path) -> Any:
 class Weights:
     def __init__(self, source: str, files: Iterable[Path]) -> None:
         self.source = source
-        self._places: dict[str, tuple[Any, str]] = {}
-        for file in map(open_tensors, files):
-            keys = file.keys()
-            self._places |= {WRAPPERS.sub("", key): (file, key) for key in keys}
+        self._places: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
+        for path in files:
+            file = open_tensors(path)
+            for key in file.keys():  # noqa: SIM118  not a dict
+                self._places[WRAPPERS.sub("", key)] = (
+                    path,
+                    key,
+                    tuple(file.get_slice(key).get_shape()),
+                )
         self._unread = set(self._places)
 
     @staticmethod
@@ -51,8 +54,7 @@ class Weights:
             raise InputError(
                 f"{self.source} lacks the tensor {name}. The checkpoint is incomplete."
             )
-        file, key = self._places[name]
-        return tuple(file.get_slice(key).get_shape())
+        return self._places[name][2]
 
     def count(self, prefix: str, at_least: int = 1) -> int:
         """How many numbered layers there are under `prefix`, by the highest number."""
@@ -60,14 +62,16 @@ class Weights:
         return max([at_least, *(int(number[1]) + 1 for number in numbers if number)])
 
     def read(self, name: str, *shape: int) -> Tensor:
+        """A view of the file. Copy what is kept: a training run may save over the file."""
         if (found := self.shape(name)) != shape:
             raise InputError(
                 f"{self.source}: the tensor {name} has the shape {list(found)}, and the rest of "
                 f"the checkpoint calls for {list(shape)}."
             )
         self._unread.discard(name)
-        file, key = self._places[name]
-        return file.get_tensor(key)
+        path, key, _ = self._places[name]
+        # Mapped anew for each tensor, so that its pages stop counting as memory once it is dropped.
+        return open_tensors(path).get_tensor(key)
 
     def finish(self, unused: str = "(?!)") -> int:
         """Refuse an unread tensor that the pattern `unused` does not match; count those it does."""

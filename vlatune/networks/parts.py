@@ -5,14 +5,18 @@ small layers at either end stay in float32.
 """
 
 import contextlib
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from vlatune.checkpoints.weights import Weights
+
+ALIGNMENT = 64  # bytes, as torch aligns its own
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
@@ -52,24 +56,22 @@ class Loader:
         return Loader(self.weights, self.device, torch.float32)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return self.weights.read(name, *shape).to(self.device, self.dtype)
+        return self._stacked({name: shape[0]}, *shape[1:])
 
     def linear(self, name: str, inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
         return self.fused({name: outputs}, inputs, bias)
 
     def fused(self, outputs: Mapping[str, int], inputs: int, bias: bool = True) -> nn.Linear:
         """Several layers on one input as one layer, their outputs side by side."""
-
-        def gather(part: str, *rest: int) -> Tensor:
-            pieces = [self.tensor(f"{name}.{part}", n, *rest) for name, n in outputs.items()]
-            return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-
-        return linear_from(gather("weight", inputs), gather("bias") if bias else None)
+        weight = self._stacked({f"{name}.weight": n for name, n in outputs.items()}, inputs)
+        biases = {f"{name}.bias": n for name, n in outputs.items()}
+        return linear_from(weight, self._stacked(biases) if bias else None)
 
     def table(self, name: str, width: int) -> nn.Parameter:
         """A word table. A look-up loses nothing, so one stored in 16 bits stays in them."""
         words = self.weights.read(name, self.weights.shape(name)[0], width)
-        return frozen(words.to(self.device, words.dtype if words.itemsize == 2 else self.dtype))
+        dtype = words.dtype if words.itemsize == 2 else self.dtype
+        return frozen(_empty(words.shape, dtype, self.device).copy_(words))
 
     def fill(self, module: nn.Module, prefix: str) -> Any:
         """Give a module that was built on the meta device its parameters."""
@@ -78,3 +80,20 @@ class Loader:
             for name, empty in list(owner.named_parameters(recurse=False)):
                 setattr(owner, name, frozen(loader.tensor(f"{path}.{name}", *empty.shape)))
         return module.eval()
+
+    def _stacked(self, rows: Mapping[str, int], *rest: int) -> Tensor:
+        """The named tensors, one under another, each converted straight into its place."""
+        whole = _empty((sum(rows.values()), *rest), self.dtype, self.device)
+        for name, place in zip(rows, whole.split(list(rows.values())), strict=True):
+            place.copy_(self.weights.read(name, *place.shape))
+        return whole
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    # NumPy asks the kernel for huge pages and torch does not. Page faults are most of a load.
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)

@@ -14,7 +14,7 @@ def statistic(values: Any) -> Tensor:
     tensor = torch.as_tensor(values, dtype=torch.float32)
     if not tensor.numel() or not tensor.isfinite().all():
         raise InputError("Its statistics are empty, NaN or infinite. Compute them again.")
-    return torch.atleast_1d(tensor)
+    return torch.atleast_1d(tensor).clone()
 
 
 class Scaling(nn.Module):
