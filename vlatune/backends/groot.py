@@ -51,7 +51,7 @@ class GrootBackend(VlaBackend):
 
     def views(self, obs: Observation) -> Tensor:
         views = [self.recipe.view(obs.images[name], self.device) for name in self.spec.cameras]
-        views = [resize_bytes(view, *self._fit(*view.shape[2:]), "bicubic") for view in views]
+        views = [resize_bytes(view, self._fit(*view.shape[2:]), "bicubic") for view in views]
         if len({view.shape for view in views}) > 1:
             raise InputError("This checkpoint's cameras must all have the same aspect ratio.")
         return torch.stack(views, dim=1)

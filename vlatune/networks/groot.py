@@ -165,7 +165,8 @@ class GrootNetwork(nn.Module):
         with precision(x.device, self.dtype):
             block: DitBlock
             for index, block in enumerate(self.blocks):  # type: ignore[assignment]
-                normed = F.layer_norm(tokens, width, *timing.modulation[index].unbind())
+                scale, shift = timing.modulation[index].unbind()
+                normed = F.layer_norm(tokens, width, scale, shift)
                 if index % 2:
                     attended = block.attend_self(normed.flatten(0, 1))
                 else:  # all samples of an observation query its one memory
@@ -177,7 +178,8 @@ class GrootNetwork(nn.Module):
                 tokens = tokens + block.mlp(
                     F.layer_norm(tokens, width, eps=self.shape.dit_norm_eps)
                 )
-        out = F.layer_norm(tokens[:, :, 1:], width, *timing.modulation[-1].unbind(), eps=1e-6)
+        scale, shift = timing.modulation[-1].unbind()
+        out = F.layer_norm(tokens[:, :, 1:], width, scale, shift, eps=1e-6)
         return -self.action_out(self.project_out(out))
 
     def _reads_text(self, block: int) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -144,7 +144,7 @@ class PiNetwork(nn.Module):
         return self.action_out(out[:, :, -self.horizon :])
 
 
-def _siglip(loader: Loader) -> nn.Module:
+def _siglip(loader: Loader) -> Any:
     from transformers import SiglipVisionConfig, SiglipVisionModel
 
     shape, name = loader.weights.shape, f"{VISION}.vision_model"

@@ -107,7 +107,8 @@ class QwenBackbone(nn.Module):
                 block.attn.qkv(block.norm1(x)).unflatten(2, (3, block.attn.num_heads, -1)).unbind(2)
             )
             q, k = rotate(q, grid.cos, grid.sin), rotate(k, grid.cos, grid.sin)
-            attended = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (q, k, v)))
+            q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+            attended = F.scaled_dot_product_attention(q, k, v)
             x = x + block.attn.proj(attended.transpose(1, 2).flatten(2))
             x = x + block.mlp(block.norm2(x))
             if index in mergers:

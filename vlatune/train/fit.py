@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from vlatune.errors import RunError
 from vlatune.networks.mlp import FlowMlp
+from vlatune.spec import Array
 from vlatune.train.demos import Demos
 
 BATCH = 256
@@ -28,7 +28,7 @@ def flow_loss(network: FlowMlp, state: Tensor, chunk: Tensor) -> Tensor:
 def fit(network: FlowMlp, demos: Demos, horizon: int, steps: int) -> Iterator[float]:
     """Train `network` in place, from torch's global generator, and yield each step's loss."""
 
-    def examples(rows: np.ndarray) -> tuple[Tensor, Tensor]:
+    def examples(rows: Array) -> tuple[Tensor, Tensor]:
         state, chunk = demos.state[rows], demos.chunks(rows, horizon)
         return network.frame.augment(torch.from_numpy(state), torch.from_numpy(chunk))
 

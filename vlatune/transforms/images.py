@@ -17,13 +17,13 @@ def to_device(frames: Array, device: torch.device) -> Tensor:
     return torch.tensor(np.ascontiguousarray(frames), device=device).permute(0, 3, 1, 2)
 
 
-def resize_bytes(images: Tensor, height: int, width: int, mode: str) -> Tensor:
+def resize_bytes(images: Tensor, size: tuple[int, int], mode: str) -> Tensor:
     """Antialiased, from uint8 to uint8. Only the CPU has that kernel; elsewhere it is rounded."""
-    if images.shape[2:] == (height, width):
+    if images.shape[2:] == size:
         return images
     if images.device.type == "cpu":
-        return F.interpolate(images, (height, width), mode=mode, antialias=True)
-    resized = F.interpolate(images.float(), (height, width), mode=mode, antialias=True)
+        return F.interpolate(images, size, mode=mode, antialias=True)
+    resized = F.interpolate(images.float(), size, mode=mode, antialias=True)
     return resized.clamp(0, 255).round().to(torch.uint8)
 
 
@@ -45,7 +45,7 @@ class Letterbox:
         ratio = max(images.shape[2:]) / self.side
         height, width = (max(int(length / ratio), 1) for length in images.shape[2:])
         if self.antialias:
-            images = resize_bytes(images, height, width, "bilinear")
+            images = resize_bytes(images, (height, width), "bilinear")
         elif images.shape[2:] != (height, width):
             images = F.interpolate(images.float(), (height, width), mode="bilinear")
         return pad_to_square(images, self.side)
@@ -67,10 +67,10 @@ class CentreCrop:
                 np.stack([self._by_area(frame) for frame in self._boxed(frames)]), device
             )
         images = resize_bytes(
-            to_device(self._boxed(frames), device), self.edge, self.edge, "bicubic"
+            to_device(self._boxed(frames), device), (self.edge, self.edge), "bicubic"
         )
         kept = _middle(self.edge, round(self.edge * self.fraction))
-        return resize_bytes(images[:, :, kept, kept], *self.target, "bicubic")
+        return resize_bytes(images[:, :, kept, kept], self.target, "bicubic")
 
     def _boxed(self, frames: Array) -> Array:
         if not self.letterbox:

@@ -46,7 +46,7 @@ def require_length(prompt: str, count: int, limit: int, unit: str = "tokens") ->
         )
 
 
-def pad_rows(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+def pad_rows(rows: Sequence[Sequence[int] | Array], device: torch.device) -> tuple[Tensor, Tensor]:
     """Rows of unequal length as one tensor [B, L], padded on the right, and which are real."""
     lengths = np.array([len(row) for row in rows])
     real = np.arange(-(-max(lengths.max(), 1) // BUCKET) * BUCKET) < lengths[:, None]
