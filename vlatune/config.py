@@ -1,6 +1,7 @@
 """Settings that users write, in a TOML file or as options, checked against a pydantic model."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from numbers import Integral
@@ -21,10 +22,12 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, values: Any) -> Any:
+    def _refuse_unknown_or_blank_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, Mapping) else ():
             if key not in cls.model_fields:
                 raise unknown("key", key, cls.model_fields)
+            if key != "prompt" and isinstance(values[key], str) and not values[key].strip():
+                raise InputError(f"{key} is empty. Give it a value, or leave it out.")
         return values
 
     @classmethod
@@ -71,13 +74,19 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path} is over the limit of 1 MB for a TOML file.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        values = tomllib.loads(text)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Text needs plain quotes.") from None
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1] if number else text[-80:]
+        raise InputError(f"{path} is not valid TOML: {error}, in {line!a:.100}.") from None
+    if not values:
+        raise InputError(f"{path} has no keys in it. Check that it was saved.")
+    return values
 
 
 def shipped(folder: str) -> dict[str, Path]:

@@ -25,7 +25,7 @@ def require_fit(policy: PolicySpec, env: NamedEnv, renames: Mapping[str, str]) -
         f"its {fact} is {theirs!r} and the environment's is {ours!r}"
         for key, fact in FACTS.items()
         if None not in (theirs := getattr(policy, key), ours := getattr(env.spec, key))
-        and str(theirs).casefold() != str(ours).casefold()
+        and str(theirs).casefold().split() != str(ours).casefold().split()
         and theirs != ours
     ]
     absent = [name for name in cameras.values() if name not in env.spec.cameras]
