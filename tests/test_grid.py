@@ -199,12 +199,14 @@ def test_check_tries_the_default_policy_and_its_simulator():
 
 
 def test_each_task_has_its_successes_and_their_steps():
-    result = line_grid()
-    near, far = result.cells[0].tasks
-    steps = [row[5] for row in stored_episodes(result.run) if row[1] == "near" and row[3]]
-    assert (near.task, near.episodes, near.successes) == ("near", 6, len(steps))
-    assert near.steps_to_success == pytest.approx(np.mean(steps))
-    assert (far.successes, far.steps_to_success) == (0, None)
+    result = line_grid(N=[1, 2])
+    shallow, deep = result.cells
+    assert shallow.tasks[1].steps_to_success is None  # 12 steps of 0.3 fall short of the far goal
+    rows = [row for row in stored_episodes(result.run) if json.loads(row[0])["N"] == 2]
+    for task, name in zip(deep.tasks, ["near", "far"], strict=True):
+        steps = [row[5] for row in rows if row[1] == name and row[3]]
+        assert (task.task, task.episodes, task.successes) == (name, 6, len(steps))
+        assert task.steps_to_success == pytest.approx(np.mean(steps))
 
 
 def test_a_change_to_a_module_that_an_environment_imports_is_never_pooled():
