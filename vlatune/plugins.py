@@ -1,7 +1,8 @@
-"""Users' own classes, named as `file.py:Name` or `module:Name`."""
+"""Code from outside: users' classes (`file.py:Name` or `module:Name`) and optional packages."""
 
 import hashlib
 import importlib
+import importlib.metadata
 import inspect
 import re
 import sys
@@ -55,6 +56,14 @@ def source_hash(cls: type) -> str:
     return hashlib.sha256(
         b"".join(sorted(sources.values())) + cls.__qualname__.encode()
     ).hexdigest()
+
+
+def installed_version(package: str) -> str:
+    """The version of an optional package, or "none"."""
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "none"
 
 
 def _import_module(name: str) -> ModuleType:

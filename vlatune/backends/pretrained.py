@@ -1,7 +1,5 @@
 """From a folder of pi0, pi0.5 or GR00T files to a policy."""
 
-import importlib.metadata
-
 import torch
 
 from vlatune.backends.groot import GrootBackend
@@ -16,15 +14,13 @@ from vlatune.layouts import groot, lerobot_pi, openpi
 from vlatune.layouts.detect import detect
 from vlatune.layouts.recipe import GrootRecipe, PiRecipe
 from vlatune.networks.parts import Loader
+from vlatune.plugins import installed_version
 
 TRANSFORMERS = ("5.4.", "5.5.")
 
 
 def require_extra() -> None:
-    try:
-        found = importlib.metadata.version("transformers")
-    except importlib.metadata.PackageNotFoundError:
-        found = "none"
+    found = installed_version("transformers")
     if not found.startswith(TRANSFORMERS):
         raise InputError(
             f"pi0, pi0.5 and GR00T need transformers 5.4 or 5.5 (found: {found}). "

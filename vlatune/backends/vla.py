@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vlatune.backends.base import ModelInput
 from vlatune.backends.flow import FlowBackend
@@ -42,7 +42,8 @@ class VlaBackend(FlowBackend):
         self.tokenizer = load_tokenizer(recipe.tokenizer)  # first: it fails far sooner
         self.network: Any = build()
         self.device, self.dtype = self.network.action_in.weight.device, self.network.dtype
-        self._decoding = nn.ModuleList([recipe.actions, *recipe.action_steps]).to(self.device)
+        for step in (recipe.actions, *recipe.action_steps):
+            step.to(self.device)
         self._timing = functools.lru_cache(CACHED_TIMES)(self.network.timing)
         H, s, N = (recipe.knobs[knob][0] for knob in "HsN")
         self.origins = {knob: origin for knob, (_, origin) in recipe.knobs.items()}

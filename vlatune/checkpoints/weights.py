@@ -49,6 +49,10 @@ class Weights:
     def names(self) -> list[str]:
         return list(self._places)
 
+    def tied(self, name: str, twin: str) -> str:
+        """`name`, unless the tensor was saved only under the name of the `twin` it is tied to."""
+        return twin if name not in self and twin in self else name
+
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._places:
             raise InputError(
@@ -56,10 +60,10 @@ class Weights:
             )
         return self._places[name][2]
 
-    def count(self, prefix: str, at_least: int = 1) -> int:
+    def count(self, prefix: str) -> int:
         """How many numbered layers there are under `prefix`, by the highest number."""
         numbers = (re.match(rf"{re.escape(prefix)}\.(\d+)\.", name) for name in self._places)
-        return max([at_least, *(int(number[1]) + 1 for number in numbers if number)])
+        return max((int(number[1]) + 1 for number in numbers if number), default=1)
 
     def read(self, name: str, *shape: int) -> Tensor:
         """A view of the file. Copy what is kept: a training run may save over the file."""

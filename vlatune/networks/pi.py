@@ -41,9 +41,7 @@ class PiNetwork(nn.Module):
         self.horizon, self.periods, self.dtype = horizon, periods, loader.dtype
         self.adaptive = is_pi05(weights)
 
-        words = f"{LANGUAGE}.embed_tokens.weight"
-        if words not in weights and f"{PALIGEMMA}.lm_head.weight" in weights:
-            words = f"{PALIGEMMA}.lm_head.weight"  # tied, and saved under this name only
+        words = weights.tied(f"{LANGUAGE}.embed_tokens.weight", f"{PALIGEMMA}.lm_head.weight")
         self.words = loader.table(words, weights.shape(words)[-1])  # the largest, so the first
         self.prefix = GemmaPrefix(loader, LANGUAGE)
         if (depth := weights.count(f"{EXPERT}.layers")) != self.prefix.depth:

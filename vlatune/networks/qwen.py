@@ -35,9 +35,7 @@ class QwenBackbone(nn.Module):
         self.image_token, self.width = config.image_token_id, text.hidden_size
         self.patch, self.merge = vision.patch_size, vision.spatial_merge_size
 
-        words = f"{LANGUAGE}.embed_tokens.weight"
-        if words not in weights and "backbone.model.lm_head.weight" in weights:
-            words = "backbone.model.lm_head.weight"  # tied, and saved under this name only
+        words = weights.tied(f"{LANGUAGE}.embed_tokens.weight", "backbone.model.lm_head.weight")
         self.words = loader.table(words, self.width)
         stored = weights.count(f"{LANGUAGE}.layers")
         depth = min(stored, most_layers)

@@ -1,7 +1,6 @@
 """`vlatune check`: everything that a sweep relies on, tried once and put in words."""
 
 import contextlib
-import re
 import time
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -19,6 +18,7 @@ from vlatune.sweep.options import GridOptions
 from vlatune.sweep.pairing import load_policy, pair
 from vlatune.sweep.plan import Plan
 from vlatune.sweep.probe import first_contact
+from vlatune.sweep.protocol import file_label
 from vlatune.sweep.rollout import Job
 from vlatune.sweep.worker import Worker, WorkerLostError
 
@@ -78,8 +78,9 @@ def _try_policy(
     if text is not None:
         yield "text", repr(text)
     if images:
-        name = re.sub(r"\W+", "-", Path(options.model).name).strip("-")[:40]
-        path = Path(options.out or "reports").expanduser() / f"check_{name}.png"
+        path = (
+            Path(options.out or "reports").expanduser() / f"check_{file_label(options.model)}.png"
+        )
         _save_side_by_side(list(images.values()), path)
         yield "picture", f"{path} shows what the model sees, left to right: {', '.join(images)}"
     first = np.array2string(chunk[0, 0], precision=3, suppress_small=True, max_line_width=1000)

@@ -30,11 +30,15 @@ def protocol_of(pairing: Pairing, seed: int) -> dict[str, Any]:
     }
 
 
+def file_label(name: str) -> str:
+    """A model's or an environment's name, fit for a file's."""
+    return re.sub(r"\W+", "-", Path(name).name).strip("-")[:40]
+
+
 def default_folder(model: str, env: str, protocol: Mapping[str, Any]) -> Path:
     """The same for the same protocol, so that a command resumes, and new for any other."""
     digest = hashlib.sha256(json.dumps(protocol, sort_keys=True).encode()).hexdigest()
-    names = (re.sub(r"\W+", "-", Path(name).name).strip("-")[:40] for name in (model, env))
-    return Path("reports", "_".join([*names, digest[:10]]))
+    return Path("reports", f"{file_label(model)}_{file_label(env)}_{digest[:10]}")
 
 
 def versions() -> dict[str, str]:

@@ -13,6 +13,7 @@ from vlatune.envs.base import EnvSpec, NamedEnv
 from vlatune.envs.libero.env import CAMERAS, Libero, Task
 from vlatune.envs.libero.protocols import PROTOCOLS, STANDARD_SUITES, STORED_STARTS, SUITES
 from vlatune.errors import InputError, choose
+from vlatune.plugins import installed_version
 
 PINNED = {"hf-libero": "0.1.6", "robosuite": "1.4.0", "mujoco": "3.3.7"}
 ACTIONS = "change in end effector position and rotation, then gripper (-1 open, +1 closed)"
@@ -91,10 +92,7 @@ def pick_renderer() -> str:
 
 def _require_pinned_versions() -> None:
     for package, wanted in PINNED.items():
-        try:
-            found = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            found = "none"
+        found = installed_version(package)
         if found != wanted:
             raise InputError(
                 f"LIBERO needs {package} {wanted} (found: {found}). "
