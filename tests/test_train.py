@@ -10,11 +10,11 @@ import torch
 from helpers import TESTS, run_cli, run_json
 
 import vlatune
+from vlatune.data.demos import Demos
+from vlatune.data.sources import read_demos
 from vlatune.networks.frames import PushTFrame
-from vlatune.train.demos import Demos
 from vlatune.train.options import TrainOptions
 from vlatune.train.run import train
-from vlatune.train.sources import read_demos
 
 DATASET = TESTS / "fixtures/lerobot_dataset"
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from vlatune.envs.base import EnvSpec as EnvSpec
     from vlatune.envs.base import Episode as Episode
     from vlatune.envs.base import Step as Step
+    from vlatune.envs.registry import make_env as make_env
     from vlatune.errors import InputError as InputError
     from vlatune.errors import RunError as RunError
     from vlatune.spec import Observation as Observation
@@ -29,6 +30,7 @@ _HOMES = {
     "EnvSpec": "envs.base",
     "Episode": "envs.base",
     "Step": "envs.base",
+    "make_env": "envs.registry",
     "InputError": "errors",
     "RunError": "errors",
     "Observation": "spec",

@@ -3,16 +3,24 @@
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    model_validator,
+)
 
 from vlatune.errors import InputError, unknown
 
 MAX_FILE_BYTES = 1_000_000
+MAX_LISTED = 1000
 
 
 class Settings(BaseModel):
@@ -68,6 +76,32 @@ def spelled(name: Any) -> Any:
     if not isinstance(name, os.PathLike):
         return name
     return os.fspath(name) if os.sep in os.fspath(name) else f".{os.sep}{os.fspath(name)}"
+
+
+def _listed(value: Any) -> list[Any]:
+    """One value, several, or a comma list, as a list."""
+    if isinstance(value, str):
+        value = [part.strip() for part in value.split(",") if part.strip()]
+    values = list(value) if isinstance(value, Iterable) else [value]
+    if not 1 <= len(values) <= MAX_LISTED:
+        raise ValueError(f"give from 1 to the limit of {MAX_LISTED:,} values, not {len(values):,}.")
+    return values
+
+
+def _pairs(value: Any) -> Any:
+    """A table, or text such as `top=image,hand=wrist_image`."""
+    if not isinstance(value, str):
+        return value
+    pairs = [[name.strip() for name in part.split("=")] for part in _listed(value)]
+    if any(len(pair) != 2 for pair in pairs):
+        raise ValueError(f"write {value!r} as POLICY=ENV, with commas between cameras.")
+    return dict(pairs)
+
+
+Listed = BeforeValidator(_listed)
+Distinct = AfterValidator(lambda values: tuple(dict.fromkeys(values)))
+Renames = Annotated[dict[str, str], BeforeValidator(_pairs)]
+Text = Annotated[str, BeforeValidator(spelled)]
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -2,19 +2,24 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from vlatune.backends.base import ModelInput
 from vlatune.backends.flow import FlowBackend
 from vlatune.checkpoints.folder import Folder
 from vlatune.config import Settings
-from vlatune.errors import InputError
-from vlatune.networks.mlp import FlowMlp, MlpShape
-from vlatune.spec import Observation, PolicySpec
+from vlatune.errors import InputError, unknown
+from vlatune.networks.eye import SIDE
+from vlatune.networks.mlp import FlowMlp, MlpShape, Senses
+from vlatune.spec import Array, Observation, PolicySpec
+from vlatune.transforms.images import thumbnail
 
 FORMAT = 1
 MANIFEST, WEIGHTS = "policy.json", "model.safetensors"
@@ -38,14 +43,35 @@ def save(folder: Path, manifest: Manifest, network: FlowMlp) -> None:
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
 
+def tidy(prompt: str) -> str:
+    return " ".join(prompt.casefold().split())
+
+
+def senses_of(
+    shape: MlpShape, state: Array, frames: Mapping[str, Iterable[Array]], prompts: Sequence[str]
+) -> Senses:
+    """The one way from observations to the network's input, in training and afterwards."""
+    views = np.empty((len(state), len(shape.cameras), SIDE, SIDE, 3), np.uint8)
+    for camera, name in enumerate(shape.cameras):
+        for row, frame in enumerate(frames[name]):
+            views[row, camera] = thumbnail(frame, SIDE)
+    ids = np.zeros(len(state), np.int64)
+    if known := {prompt: number for number, prompt in enumerate(shape.prompts)}:
+        for row, prompt in enumerate(prompts):
+            if tidy(prompt) not in known:
+                raise unknown("prompt", prompt, known, "; this policy was trained on no others")
+            ids[row] = known[tidy(prompt)]
+    return Senses(*map(torch.from_numpy, (state, views, ids)))
+
+
 class TrainedPolicy(FlowBackend):
     def __init__(
         self, folder: Folder, device: torch.device | None, dtype: torch.dtype | None
     ) -> None:
         manifest = _read_manifest(folder)
-        shape = manifest.network
+        self.shape = shape = manifest.network
         self.spec = PolicySpec(
-            **shape.model_dump(include={"horizon", "action_dim", "state_dim"}),
+            **shape.model_dump(include={"horizon", "action_dim", "state_dim", "cameras"}),
             **manifest.model_dump(exclude={"format", "family", "network", "training"}),
         )
         self.origins = dict.fromkeys("HsN", MANIFEST)
@@ -77,14 +103,22 @@ class TrainedPolicy(FlowBackend):
         }
 
     def encode(self, obs: Observation) -> tuple[Tensor, Tensor]:
-        state = torch.from_numpy(obs.state).to(self.device)
-        return state, self.network.encode(state)
+        senses = Senses(*(part.to(self.device) for part in self._senses(obs)))
+        return senses.state, self.network.encode(senses)
 
     def velocity(self, context: tuple[Tensor, Tensor], x: Tensor, t: Tensor) -> Tensor:
         return self.network.velocity(context[1], x, t)
 
     def decode(self, context: tuple[Tensor, Tensor], x: Tensor) -> Tensor:
         return self.network.denormalise(context[0], x)
+
+    def model_input(self, obs: Observation) -> ModelInput:
+        _, views, prompt = self._senses(obs)
+        text = self.shape.prompts[int(prompt[0])] if self.shape.prompts else None
+        return ModelInput(dict(zip(self.shape.cameras, views[0].numpy(), strict=True)), text)
+
+    def _senses(self, obs: Observation) -> Senses:
+        return senses_of(self.shape, obs.state, obs.images, obs.prompt or [""] * len(obs))
 
 
 def _read_manifest(folder: Folder) -> Manifest:

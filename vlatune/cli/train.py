@@ -15,12 +15,15 @@ def train(
     out: Annotated[str, option("--out", "DIR", "A folder for the policy.")],
     family: Annotated[Text, option("--family", "NAME", "The kind of policy: flow.")] = None,
     env: Annotated[Text, option("--env", "NAME", ENV_HELP)] = None,
+    camera: Annotated[
+        Text, option("--camera", "LIST", "The cameras to learn from, or none. Default: all.")
+    ] = None,
     horizon: Annotated[Text, option("--horizon", "H", "Actions in a chunk. Default: 24.")] = None,
     steps: Annotated[Text, option("--steps", "COUNT", "Training steps. Default: 20000.")] = None,
     seed: Annotated[Text, option("--seed", "NUMBER", "Default: 0.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Train a small policy on demonstrations of states and actions."""
+    """Train a small policy on demonstrations."""
     given = {
         key: value for key, value in locals().items() if key != "as_json" and value is not None
     }

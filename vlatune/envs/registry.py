@@ -35,6 +35,11 @@ def find_env(name: str, protocol: str | None = None, assets: str | None = None) 
     return NamedEnv(name, own.spec, functools.partial(_make_own, name), identity)
 
 
+def make_env(name: str, *, protocol: str | None = None, assets: str | None = None) -> Environment:
+    """Anything that `--env` takes, started in this process."""
+    return find_env(name, protocol, assets).make()
+
+
 def _make_own(name: str) -> Environment:
     return _own_class(name)()
 

@@ -1,6 +1,6 @@
 """The small flow network that `vlatune train` fits."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from pydantic import Field
@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vlatune.config import Settings
+from vlatune.networks.eye import FEATURES, Eyes
 from vlatune.networks.frames import Frame, PushTFrame
 
 TIME_FREQUENCIES = 8
+PROMPT_FEATURES = 16
 
 
 class MlpShape(Settings):
@@ -21,6 +23,16 @@ class MlpShape(Settings):
     anchored: tuple[int, ...] = ()  # see Frame
     width: int = Field(256, ge=1, le=4096)
     blocks: int = Field(3, ge=1, le=64)
+    cameras: tuple[str, ...] = ()
+    prompts: tuple[str, ...] = ()  # the instructions that it tells apart; it reads no language
+
+
+class Senses(NamedTuple):
+    """A batch of observations, as the network takes them."""
+
+    state: Tensor  # [B, D]
+    views: Tensor  # uint8 [B, cameras, SIDE, SIDE, 3]
+    prompt: Tensor  # [B], into the shape's prompts
 
 
 class Standardiser(nn.Module):
@@ -56,7 +68,7 @@ class Block(nn.Module):
 
 
 class FlowMlp(nn.Module):
-    """A state encoder that runs once a chunk, and a residual MLP that runs once an evaluation."""
+    """An encoder that runs once a chunk, and a residual MLP that runs once an evaluation."""
 
     frequencies: Tensor
 
@@ -67,6 +79,9 @@ class FlowMlp(nn.Module):
         width, chunk = shape.width, shape.horizon * shape.action_dim
         self.feature_units = Standardiser(features)
         self.action_units = Standardiser(shape.horizon, shape.action_dim)
+        self.eyes = Eyes(shape.cameras)
+        self.prompts = nn.Embedding(len(shape.prompts), PROMPT_FEATURES) if shape.prompts else None
+        features += FEATURES * len(shape.cameras) + PROMPT_FEATURES * bool(shape.prompts)
         self.encoder = nn.Sequential(
             *(nn.Linear(features, width), nn.SiLU()),
             *(nn.Linear(width, width), nn.SiLU()),
@@ -87,9 +102,14 @@ class FlowMlp(nn.Module):
     def denormalise(self, state: Tensor, x: Tensor) -> Tensor:
         return self.frame.to_world(state, self.action_units.undo(x))
 
-    def encode(self, state: Tensor) -> Tensor:
-        features = self.feature_units(self.frame.features(state))
-        return self.encoder(features.to(self.output.weight.dtype))
+    def encode(self, senses: Senses) -> Tensor:
+        dtype = self.output.weight.dtype
+        features = [self.feature_units(self.frame.features(senses.state)).to(dtype)]
+        if self.eyes:
+            features += self.eyes(senses.views, dtype)
+        if self.prompts:
+            features.append(self.prompts(senses.prompt).to(dtype))
+        return self.encoder(torch.cat(features, dim=1))
 
     def velocity(self, encoded: Tensor, x: Tensor, t: Tensor) -> Tensor:
         phases = t[:, None] * self.frequencies
@@ -98,5 +118,5 @@ class FlowMlp(nn.Module):
 
     def set_precision(self, dtype: torch.dtype) -> None:
         """Convert the layers only: in bf16, positions would lose whole pixels."""
-        for layers in (self.encoder, self.input, self.blocks, self.output):
+        for layers in (self.eyes, self.encoder, self.input, self.blocks, self.output):
             layers.to(dtype)

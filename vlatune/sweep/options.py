@@ -1,13 +1,13 @@
 """What a user asks of a grid, from a file, from options, or from both."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from vlatune.config import Settings, read_toml, shipped, spelled, whole
+from vlatune.config import Distinct, Listed, Renames, Settings, Text, read_toml, shipped, whole
 from vlatune.errors import choose, unknown
 from vlatune.flow.noise import Noise
 from vlatune.flow.solvers import MAX_N, SOLVERS
@@ -17,31 +17,8 @@ MAX_CELLS = 1000
 MAX_WORKERS = 256
 
 
-def _listed(value: Any) -> list[Any]:
-    """One value, several, or a comma list, as a list."""
-    if isinstance(value, str):
-        value = [part.strip() for part in value.split(",") if part.strip()]
-    values = list(value) if isinstance(value, Iterable) else [value]
-    if not 1 <= len(values) <= MAX_CELLS:
-        raise ValueError(f"give from 1 to the limit of {MAX_CELLS:,} values, not {len(values):,}.")
-    return values
-
-
-def _pairs(value: Any) -> Any:
-    """A table, or text such as `top=image,hand=wrist_image`."""
-    if not isinstance(value, str):
-        return value
-    pairs = [[name.strip() for name in part.split("=")] for part in _listed(value)]
-    if any(len(pair) != 2 for pair in pairs):
-        raise ValueError(f"write {value!r} as POLICY=ENV, with commas between cameras.")
-    return dict(pairs)
-
-
-Listed = BeforeValidator(_listed)
-Distinct = AfterValidator(lambda values: tuple(dict.fromkeys(values)))
 Solver = Annotated[str, AfterValidator(lambda name: choose("solver", name, SOLVERS))]
 NoiseName = Annotated[str, AfterValidator(lambda text: str(Noise.parse(text)))]
-Text = Annotated[str, BeforeValidator(spelled)]
 
 
 class GridOptions(Settings):
@@ -57,7 +34,7 @@ class GridOptions(Settings):
     episodes: Annotated[int, whole(1, 1_000_000)] | None = None
     seed: Annotated[int, whole(0, 2**32 - 1)] = 0
     prompt: str | None = Field(None, max_length=10_000)
-    camera: Annotated[dict[str, str], BeforeValidator(_pairs)] = Field(default_factory=dict)
+    camera: Renames = Field(default_factory=dict)
     protocol: str | None = None
     assets: Text | None = None
     workers: Annotated[int, whole(1, MAX_WORKERS)] | None = None

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from vlatune.config import Settings, whole
+from vlatune.config import Distinct, Listed, Settings, whole
 from vlatune.errors import choose
 
 
@@ -13,6 +13,7 @@ class TrainOptions(Settings):
     out: str
     family: Annotated[str, AfterValidator(lambda name: choose("family", name, ["flow"]))] = "flow"
     env: str | None = None
+    camera: Annotated[tuple[str, ...], Listed, Distinct] | None = None
     horizon: Annotated[int, whole(1, 1000)] = 24
     steps: Annotated[int, whole(1, 10_000_000)] = 20_000
     seed: Annotated[int, whole(0, 2**32 - 1)] = 0

@@ -10,17 +10,18 @@ from typing import Any
 
 import torch
 
-from vlatune.backends.trained import MANIFEST, WEIGHTS, Manifest, save
+from vlatune.backends.trained import MANIFEST, WEIGHTS, Manifest, save, tidy
 from vlatune.config import spelled
+from vlatune.data.demos import Demos
+from vlatune.data.sources import read_demos
 from vlatune.envs.fit import require_fit
 from vlatune.envs.registry import find_env
 from vlatune.errors import InputError
 from vlatune.networks.mlp import FlowMlp, MlpShape
 from vlatune.spec import PolicySpec
-from vlatune.train.demos import Demos
+from vlatune.train.examples import Examples
 from vlatune.train.fit import fit
 from vlatune.train.options import TrainOptions
-from vlatune.train.sources import read_demos
 
 DEFAULT_S, DEFAULT_N = 8, 10
 
@@ -31,6 +32,7 @@ def train(options: TrainOptions, progress: Callable[[int, float], None]) -> dict
     """Fit and save a policy, calling `progress(steps done, loss)`; return what `--json` prints."""
     demos = read_demos(options.data)
     manifest = _describe_policy(options, demos)
+    examples = Examples(demos, manifest.network)
     folder = _claim(Path(options.out).expanduser())
     recent: collections.deque[float] = collections.deque(maxlen=200)
     with torch.random.fork_rng(devices=[]):
@@ -38,10 +40,11 @@ def train(options: TrainOptions, progress: Callable[[int, float], None]) -> dict
         network = FlowMlp(manifest.network)
         parameters = sum(weight.numel() for weight in network.parameters())
         log.info(
-            "Fitting %s parameters to %s steps in %s episodes",
-            *(f"{count:,}" for count in (parameters, len(demos), len(demos.episode_ends))),
+            "Fitting %s parameters to %s steps in %s episodes, with the cameras: %s",
+            *(f"{count:,}" for count in (parameters, len(examples), len(demos.episode_ends))),
+            ", ".join(manifest.network.cameras) or "none",
         )
-        for done, loss in enumerate(fit(network, demos, options.horizon, options.steps), start=1):
+        for done, loss in enumerate(fit(network, examples, options.steps), start=1):
             recent.append(loss)
             progress(done, statistics.fmean(recent))
     training = {
@@ -61,7 +64,11 @@ def train(options: TrainOptions, progress: Callable[[int, float], None]) -> dict
 
 
 def _describe_policy(options: TrainOptions, demos: Demos) -> Manifest:
+    if not demos.action.size:
+        raise InputError(f"{options.data} has no actions to learn from.")
+    cameras = tuple(demos.cameras) if options.camera is None else options.camera
     sizes: dict[str, Any] = {
+        "cameras": () if [name.lower() for name in cameras] == ["none"] else cameras,
         "horizon": options.horizon,
         "state_dim": demos.state.shape[1],
         "action_dim": demos.action.shape[1],
@@ -76,7 +83,9 @@ def _describe_policy(options: TrainOptions, demos: Demos) -> Manifest:
         require_fit(PolicySpec(**sizes, **stated), env, {})
         stated |= {"env": env.name, "action_meaning": env.spec.action_meaning}
         stated["rate_hz"] = env.spec.rate_hz or demos.rate_hz
-    if stated.get("env") == "pusht":
+    if len(prompts := sorted(set(map(tidy, demos.prompts)))) > 1:
+        sizes["prompts"] = prompts
+    if stated.get("env") == "pusht" and not sizes["cameras"]:  # mirroring would belie the frames
         network = MlpShape.parse({**sizes, "frame": "pusht"})
     else:
         network = MlpShape.parse({**sizes, "anchored": demos.anchored_dimensions()})

@@ -27,6 +27,13 @@ def resize_bytes(images: Tensor, size: tuple[int, int], mode: str) -> Tensor:
     return resized.clamp(0, 255).round().to(torch.uint8)
 
 
+def thumbnail(frame: Array, side: int) -> Array:
+    """A small policy's view of one frame: [side, side, 3], squeezed if it was not square."""
+    import cv2
+
+    return cv2.resize(np.ascontiguousarray(frame), (side, side), interpolation=cv2.INTER_AREA)
+
+
 def pad_to_square(images: Tensor, side: int) -> Tensor:
     """Centred, with black."""
     rows, columns = side - images.shape[2], side - images.shape[3]

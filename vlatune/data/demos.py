@@ -1,0 +1,107 @@
+"""Demonstrations: what a robot saw and did, step by step, in episodes."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from vlatune.errors import InputError
+from vlatune.spec import Array, Observation
+
+Camera = Callable[[Array], Iterator[Array]]  # rising steps -> each one's frame, uint8 [H, W, 3]
+
+
+@dataclass(frozen=True, eq=False)
+class Demos:
+    """Frames stay on disk until they are asked for."""
+
+    state: Array  # [T, D], held as float32
+    action: Array  # [T, A], likewise; A is 0 where only observations were recorded
+    episode_ends: Array  # [E], one past each episode's last step
+    rate_hz: float | None = None
+    prompts: Sequence[str] = ("",)
+    prompt_ids: Array | None = None  # [T], into `prompts`
+    cameras: Mapping[str, Camera] = field(default_factory=dict)
+    frame_steps: Array | None = None  # where only some steps have frames
+
+    def __post_init__(self) -> None:
+        for name in ("state", "action"):
+            values = getattr(self, name)
+            if values.dtype.kind not in "fiub" or values.ndim not in (1, 2) or not len(values):
+                raise InputError(
+                    f"{name} must be real numbers of shape [steps, size], "
+                    f"not {values.dtype} {list(values.shape)}."
+                )
+            with np.errstate(over="ignore"):
+                values = np.ascontiguousarray(values[:, None] if values.ndim == 1 else values, "f4")
+            if not (sound := np.isfinite(values).all(axis=1)).all():
+                raise InputError(f"{name} is NaN or infinite at step {sound.argmin()}. Remove it.")
+            object.__setattr__(self, name, values)
+        steps, ends = len(self.state), self.episode_ends.ravel()
+        if len(self.action) != steps:
+            raise InputError(
+                f"state has {steps} steps and action {len(self.action)}; they must agree."
+            )
+        if not rises(ends, 1, steps) or ends[-1] != steps:
+            raise InputError(
+                "episode_ends must be whole numbers that rise, each one past an episode's last "
+                f"step, and end at the number of steps, {steps}."
+            )
+        object.__setattr__(self, "episode_ends", ends.astype(np.int64))
+
+    def __len__(self) -> int:
+        return len(self.state)
+
+    def steps_seen_by(self, cameras: Sequence[str]) -> Array:
+        """The steps at which `cameras` all have a frame."""
+        for name in cameras:
+            if name not in self.cameras:
+                raise InputError(
+                    f"The data has no camera {name!r}; it has {', '.join(self.cameras) or 'none'}. "
+                    "Name another with --camera."
+                )
+        return (
+            self.frame_steps if cameras and self.frame_steps is not None else np.arange(len(self))
+        )
+
+    def observations(self, rows: Array, cameras: Mapping[str, str]) -> Observation:
+        """At rising `rows`. `cameras` holds the policy's name for each, and the data's."""
+        images = {ours: np.stack(list(self.cameras[name](rows))) for ours, name in cameras.items()}
+        return Observation(self.state[rows], images, self.prompts_at(rows))
+
+    def prompts_at(self, rows: Array) -> list[str]:
+        ids = np.zeros_like(rows) if self.prompt_ids is None else self.prompt_ids[rows]
+        return [self.prompts[number] for number in ids]
+
+    def steps_left(self, rows: Array) -> Array:
+        """In each row's episode, counting that row."""
+        return self.episode_ends[np.searchsorted(self.episode_ends, rows, side="right")] - rows
+
+    def chunks(self, rows: Array, horizon: int) -> Array:
+        """The actions [B, H, A] from each of `rows` on. At an episode's end, the last repeats."""
+        ahead = np.minimum(np.arange(horizon), self.steps_left(rows)[:, None] - 1)
+        return self.action[rows[:, None] + ahead]
+
+    def anchored_dimensions(self) -> tuple[int, ...]:
+        """Action dimensions that follow the state's of the same index, as position targets do."""
+        shared = min(self.state.shape[1], self.action.shape[1])
+        action = self.action[:, :shared].astype(np.float64)
+        offset = action - self.state[:, :shared]
+        return tuple(np.flatnonzero(offset.std(axis=0) < action.std(axis=0) / 2).tolist())
+
+    @cached_property
+    def sha256(self) -> str:
+        """Of the states, actions and episodes."""
+        digest = hashlib.sha256()
+        for values in (self.state, self.action, self.episode_ends):
+            digest.update(values.data)
+        return digest.hexdigest()
+
+
+def rises(steps: Array, low: int, high: int) -> bool:
+    """Whether `steps` are whole numbers that rise, from `low` at least to `high` at most."""
+    if steps.dtype.kind not in "fiu" or not steps.size or (steps != np.floor(steps)).any():
+        return False
+    return bool(low <= steps[0] and steps[-1] <= high and (steps[1:] > steps[:-1]).all())
