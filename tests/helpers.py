@@ -45,3 +45,10 @@ def wait_for(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
+
+
+def count_episodes(folder):
+    try:
+        return len(stored_episodes(folder))
+    except sqlite3.OperationalError:  # not made yet
+        return 0

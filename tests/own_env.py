@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 
 import vlatune
@@ -72,4 +73,45 @@ class Flaky(Line):
     def reset(self, episode, cameras):
         if next(self.resets) == 40:
             os._exit(1)
+        return super().reset(episode, cameras)
+
+
+class Car(vlatune.GymEnvironment):
+    spec = vlatune.EnvSpec(state_dim=2, action_dim=1, max_steps=200, cameras=("side",))
+
+    def make(self, task):
+        return gymnasium.make("MountainCarContinuous-v0", render_mode="rgb_array")
+
+    def succeeded(self, reward, terminated, info):
+        return terminated
+
+
+class Unjudged(Car):
+    succeeded = vlatune.GymEnvironment.succeeded
+
+
+class GymPushT(vlatune.GymEnvironment):
+    spec = vlatune.EnvSpec(state_dim=2, action_dim=2, max_steps=300, cameras=("pixels",))
+
+    def make(self, task):
+        return gymnasium.make("gym_pusht:gym_pusht/PushT-v0", obs_type="pixels_agent_pos")
+
+
+class Fickle(Car):
+    """Gives other rewards in every process."""
+
+    def step(self, action, cameras):
+        return super().step(action, cameras)._replace(reward=os.getpid())
+
+
+class Gated(Line):
+    """Once the sweep is on, episode 1 moves only while the policy is busy with episode 0."""
+
+    spec = dataclasses.replace(Line.spec, timeout_s=120)
+
+    def reset(self, episode, cameras):
+        if episode.index == 1 and Path("sweeping").exists():
+            while not Path("computing").exists():
+                time.sleep(0.01)
+            Path("stepped").touch()
         return super().reset(episode, cameras)

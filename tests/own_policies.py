@@ -92,3 +92,10 @@ class Still(Gaussian):
 
     spec = vlatune.PolicySpec(horizon=110, action_dim=7, s=110, N=1, cameras=("top", "image2"))
     mean, sigma = 0.0, 0.01
+
+
+class Swinging(Gaussian):
+    """Pushes a car the way that it is already rolling."""
+
+    def encode(self, obs):
+        return torch.from_numpy(obs.state[:, 1:, None]).sign()

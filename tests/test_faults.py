@@ -2,13 +2,12 @@
 
 import os
 import signal
-import sqlite3
 import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
-from helpers import COMMAND, LINE, own, run_cli, stored_episodes, wait_for
+from helpers import COMMAND, LINE, count_episodes, own, run_cli, stored_episodes, wait_for
 
 import vlatune
 
@@ -46,13 +45,6 @@ def start():
         process.stderr.close()
 
 
-def has_episodes():
-    try:
-        return bool(stored_episodes("run"))
-    except sqlite3.OperationalError:
-        return False
-
-
 def is_gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -81,7 +73,7 @@ def test_threads_do_not_share_what_a_policy_keeps_on_self():
 )
 def test_a_stopped_sweep_resumes_to_the_same_bits(start, undisturbed, signal_number, status):
     driver = start({**SWEEP, "workers": 2})
-    wait_for(has_episodes)
+    wait_for(lambda: count_episodes("run"))
     workers = driver.children(recursive=True)
     driver.send_signal(signal_number)
     assert "Traceback" not in driver.communicate()[1]
@@ -94,7 +86,7 @@ def test_a_stopped_sweep_resumes_to_the_same_bits(start, undisturbed, signal_num
 
 def test_a_killed_push_t_worker_changes_nothing(start, undisturbed):
     driver = start({**SWEEP, "workers": 1})
-    wait_for(has_episodes)
+    wait_for(lambda: count_episodes("run"))
     driver.children()[0].kill()
     assert "Its episodes start again" in driver.communicate()[1]
     assert driver.returncode == 0
@@ -120,7 +112,7 @@ def test_an_episode_that_always_crashes_stops_the_run_and_is_not_a_failure():
     fault = {"FAULT": "raise", "FAULT_MARK": "mark", "FAULT_ALWAYS": "1"}
     done = run_cli("grid", "--out", "run", "--workers", 1, *as_arguments(LINE_SWEEP), **fault)
     assert done.returncode == 1
-    assert "Episode 5 of near could not finish in 5 attempts" in done.stderr
+    assert "Episode 5 of near at s=2 N=2 could not finish in 5 attempts" in done.stderr
     assert "the renderer broke" in done.stderr
     assert [row[2] for row in stored_episodes("run")] == [0, 1, 2, 3, 4]
 

@@ -8,11 +8,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import LINE, ROOT, own, run_cli, run_json, stored_episodes
-from own_policies import Gaussian, Seeing
+from helpers import LINE, ROOT, own, run_cli, run_json, stored_episodes, wait_for
+from own_policies import Gaussian, Large, Seeing
 
 import vlatune
+from vlatune.control.scheduler import Setting
+from vlatune.flow.solvers import Depth
+from vlatune.sweep.forecast import costs, in_words
 from vlatune.sweep.options import GridOptions
+from vlatune.sweep.pace import Pace
 from vlatune.sweep.store import open_store
 
 
@@ -33,7 +37,8 @@ def test_the_bare_command_sweeps_the_recipe_and_prints_a_table():
     assert "100 episodes a cell" in done.stdout
     assert "Interaction (s 8 to 24, N 10 to 2)" in done.stdout
     assert "s = 8, 12, 24 (the default, H/2 and H)" in done.stderr
-    assert "600/600 episodes" in done.stderr
+    assert "600 episodes to run" in done.stderr.partition("Expected time: ")[0]
+    assert "600/600 episodes" in done.stderr.partition("Expected time: ")[2]
     assert len(list(Path("reports").glob("pusht_pusht_*/run.sqlite"))) == 1
 
 
@@ -96,6 +101,28 @@ def test_a_large_policy_shares_batches_between_depths_and_gives_the_same_episode
     assert len(pairs) == 48
     for ours, theirs in pairs:
         assert np.frombuffer(ours[7], "<f4") == pytest.approx(np.frombuffer(theirs[7], "<f4"))
+
+
+def test_other_simulators_step_while_the_policy_computes():
+    class Slow(Large):
+        def encode(self, obs):
+            if Path("sweeping").exists():
+                Path("computing").touch()
+                wait_for(Path("stepped").exists, seconds=60)
+            return super().encode(obs)
+
+    env, options = LINE.replace(":Line", ":Gated"), {"s": 4, "N": 2, "episodes": 2, "workers": 2}
+    vlatune.grid(model=Slow(), env=env, progress=lambda _: Path("sweeping").touch(), **options)
+    assert Path("stepped").exists()
+
+
+def test_the_expected_time_follows_the_size_and_the_knobs():
+    pace, chunk_s = Pace(reset_s=1, step_s=0.01, render_s=0.2), {Depth(2, "euler"): 0.1}
+    counts = {Setting(5, 2): 100, Setting(20, 2): 50}
+    simulating, computing = 100 * (1 + 2 + 40 * 0.2) + 50 * (1 + 2 + 10 * 0.2), 450
+    assert costs(counts, 200, pace, chunk_s) == pytest.approx((simulating, computing))
+    words = [in_words(seconds) for seconds in (59, 1800, 90_000)]
+    assert words == ["under a minute", "about 30 minutes", "about 25 hours"]
 
 
 def test_more_episodes_and_cells_reuse_what_is_stored():

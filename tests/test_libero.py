@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("libero")
     ],
 )
 def test_states_and_images_are_stocks_whatever_ran_before(suite, number, protocol):
-    named, actions = find_env(f"libero:{suite}", protocol), wandering(30)
+    named, actions = find_env(f"libero:{suite}", protocol=protocol), wandering(30)
     episode = vlatune.Episode(named.spec.tasks[number], 2, 0)
     with closing(named.make()) as env:
         env.reset(episode._replace(task=named.spec.tasks[9]), ("image",))
@@ -118,7 +118,7 @@ def test_a_worker_loads_no_torch_and_writes_nothing_home(tmp_path, monkeypatch):
         ({"protocol": "gr00t"}, "Did you mean 'groot'"),
         ({"assets": "."}, "not LIBERO's assets folder"),
         ({"env": "libero:10"}, "Unknown environment 'libero:10'"),
-        ({"env": "pusht", "protocol": "openpi"}, "are for LIBERO"),
+        ({"env": "pusht", "protocol": "openpi"}, "is for libero and robotwin"),
     ],
 )
 def test_bad_input(options, message):

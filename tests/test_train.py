@@ -12,6 +12,7 @@ from helpers import TESTS, run_cli, run_json
 import vlatune
 from vlatune.data.demos import Demos
 from vlatune.data.sources import read_demos
+from vlatune.data.video import write_video
 from vlatune.networks.frames import PushTFrame
 from vlatune.train.options import TrainOptions
 from vlatune.train.run import train
@@ -49,6 +50,32 @@ def test_a_trained_policy_reaches_both_modes_in_the_datas_units():
     assert chunks[..., 1] == pytest.approx(7, abs=1e-3)
 
 
+def test_a_policy_learns_what_only_its_camera_and_its_prompt_show():
+    generator = np.random.default_rng(0)
+    side, word = generator.integers(2, size=(2, 200))
+    frames = generator.integers(60, size=(200, 24, 32, 3), dtype=np.uint8)
+    frames[side == 1, :, 16:] += 150
+    np.savez(
+        "seen.npz",
+        state=generator.normal(size=(400, 1)),
+        action=np.repeat(np.stack([side, word], axis=1), 2, axis=0),
+        episode_ends=np.arange(1, 201) * 2,
+        prompt=np.array(["Go down", "go up"])[word],
+        top=frames,
+        frame_steps=np.arange(200) * 2 + 1,
+    )
+    train_here(data="seen.npz", horizon=1, steps=120)
+    policy, rows = vlatune.load("policy"), [side.argmin(), side.argmax()] * 2
+    prompts = ["go down"] * 2 + ["Go  up"] * 2
+    obs = vlatune.Observation(np.zeros((4, 1)), {"top": frames[rows]}, prompts)
+    actions = policy.sample(obs, 4, noise=np.zeros((4, 1, 2)))[:, 0]
+    assert actions == pytest.approx(np.array([[0, 0], [1, 0], [0, 1], [1, 1]]), abs=0.25)
+    with pytest.raises(vlatune.InputError, match="Unknown prompt 'go left'"):
+        policy.sample(vlatune.Observation(obs.state, obs.images, ["go left"] * 4))
+    train_here(data="seen.npz", camera="None", out="blind")
+    assert vlatune.load("blind").spec.cameras == ()
+
+
 def test_the_seed_decides_the_weights():
     data = write_forks()
     for out, seed in [("a", 1), ("b", 1), ("c", 2)]:
@@ -69,8 +96,34 @@ def test_a_data_set_that_lerobot_wrote():
     assert demos.state.tolist() == [[episode, step, 7, 8, step / 2] for episode, step in steps]
     assert demos.action.tolist() == [[10 * episode, -step] for episode, step in steps]
     assert (demos.episode_ends.tolist(), demos.rate_hz) == ([4, 10, 13], 10)
-    train_here(data=str(DATASET), env="PushT")
-    assert vlatune.grid(model="policy", s=24, N=1, episodes=2).cells[0].episodes == 2
+    assert demos.prompts_at(np.array([0, 4, 12])) == ["count", "count on", "count"]
+    train_here(data=str(DATASET), camera="none", out="told")
+    assert vlatune.load("told").shape.prompts == ("count", "count on")
+
+
+@pytest.mark.parametrize("rows", [range(13), [1, 3, 9, 12], [11]])
+def test_the_frames_of_a_data_set_that_lerobot_wrote(rows):
+    obs = read_demos(str(DATASET)).observations(np.array(rows), {"a": "film", "b": "still"})
+    colours = np.stack([40 + 80 * obs.state[:, 0], 20 + 40 * obs.state[:, 1]], axis=1)
+    assert obs.images["a"][:, 8, 8, :2] == pytest.approx(colours, abs=6)
+    assert np.array_equal(obs.images["b"][:, 8, 8, :2], colours)
+
+
+def test_a_version_2_data_set_has_a_video_for_each_episode():
+    folder = shutil.copytree(DATASET, Path("data"))
+    info = json.loads((folder / "meta/info.json").read_text())
+    info["video_path"] = "videos/chunk-{episode_chunk:03d}/{video_key}/{episode_index}.mp4"
+    (folder / "meta/info.json").write_text(json.dumps(info))
+    tasks = [json.dumps({"task_index": number, "task": f"task {number}"}) for number in (0, 1)]
+    (folder / "meta/tasks.jsonl").write_text("\n".join(tasks))
+    (videos := folder / "videos/chunk-000/observation.images.film").mkdir(parents=True)
+    write_video(videos / "1.mp4", [np.full((16, 16, 3), 40 * k, np.uint8) for k in range(6)], 10)
+    demos = read_demos("data")
+    obs = demos.observations(np.array([5, 9]), {"film": "film"})
+    assert obs.images["film"].mean(axis=(1, 2, 3)) == pytest.approx([40, 200], abs=4)
+    assert obs.prompt == ["task 1"] * 2
+    with pytest.raises(vlatune.InputError, match=r"Cannot read the video .*0\.mp4"):
+        demos.observations(np.array([0]), {"film": "film"})
 
 
 def test_a_data_set_with_missing_steps_is_refused():
@@ -105,11 +158,15 @@ def test_push_t_is_as_symmetric_as_the_augmentation_assumes():
         ({"action": np.zeros((5, 2))}, "state has 2400 steps and action 5"),
         ({"state": np.full((2400, 2), np.nan)}, "NaN or infinite at step 0"),
         ({"state": np.array([{}] * 2400)}, "arrays of numbers"),
+        ({"action": None, "episode_ends": None}, "no actions"),
+        ({"top": np.zeros((5, 4, 4, 3), "u1")}, "'top' has 5 frames for 2400 steps"),
+        ({"top": np.zeros((2400, 3, 4, 4), "u1")}, r"must be uint8 RGB of shape \[frames, H, W, 3"),
+        ({"prompt": np.array(["a", "b"])}, "one in all, one an episode or one a step"),
         ({"episode_ends": np.arange(600) * 4}, "end at the number of steps, 2400"),
     ],
 )
 def test_bad_data_is_refused(changes, message):
-    with pytest.raises(vlatune.InputError, match=f"forks.npz: .*{message}"):
+    with pytest.raises(vlatune.InputError, match=f"forks.npz.*{message}"):
         train_here(data=write_forks(**changes))
     assert not Path("policy").exists()
 

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from vlatune.envs.base import Environment as Environment
     from vlatune.envs.base import EnvSpec as EnvSpec
     from vlatune.envs.base import Episode as Episode
+    from vlatune.envs.base import Start as Start
     from vlatune.envs.base import Step as Step
+    from vlatune.envs.gym import GymEnvironment as GymEnvironment
     from vlatune.envs.registry import make_env as make_env
     from vlatune.errors import InputError as InputError
     from vlatune.errors import RunError as RunError
@@ -29,7 +31,9 @@ _HOMES = {
     "Environment": "envs.base",
     "EnvSpec": "envs.base",
     "Episode": "envs.base",
+    "Start": "envs.base",
     "Step": "envs.base",
+    "GymEnvironment": "envs.gym",
     "make_env": "envs.registry",
     "InputError": "errors",
     "RunError": "errors",

@@ -48,7 +48,7 @@ class Settings(BaseModel):
             fault = error.errors()[0]
             key = ".".join(part for part in fault["loc"] if isinstance(part, str))
             if fault["type"] == "missing":
-                cause = f"The key {key!r} is missing. Add it."
+                cause = f"The key {key!r} is missing. Add it." if source else f"Give --{key}."
             elif fault["type"] == "value_error":
                 cause = f"{key}: {fault['ctx']['error']}" if key else str(fault["ctx"]["error"])
             else:
@@ -121,6 +121,11 @@ def read_toml(path: Path) -> dict[str, Any]:
     if not values:
         raise InputError(f"{path} has no keys in it. Check that it was saved.")
     return values
+
+
+def cache_folder() -> Path:
+    """For what is slow to compute and safe to delete."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "vlatune"
 
 
 def shipped(folder: str) -> dict[str, Path]:

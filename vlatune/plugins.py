@@ -66,6 +66,13 @@ def installed_version(package: str) -> str:
         return "none"
 
 
+def require_package(package: str, purpose: str, extra: str) -> None:
+    if installed_version(package) == "none":
+        raise InputError(
+            f"{purpose} needs {package}. In vlatune's folder, run: pip install '.[{extra}]'"
+        )
+
+
 def _import_module(name: str) -> ModuleType:
     _search_also(Path.cwd())
     return importlib.import_module(name)

@@ -1,5 +1,6 @@
 """`vlatune check` and `vlatune grid` on a VLA, and downloads through the real hub client."""
 
+import dataclasses
 import hashlib
 import json
 import shutil
@@ -15,6 +16,7 @@ from helpers import TESTS, run_cli, run_json, stored_episodes
 
 import vlatune
 from vlatune.checkpoints.cards import Card
+from vlatune.envs.libero.protocols import PROTOCOLS
 from vlatune.sweep import preflight
 from vlatune.sweep.options import GridOptions
 
@@ -199,3 +201,14 @@ def test_the_groot_card_has_a_checkpoint_for_each_suite():
     assert card.checkpoint_for("libero:goal").endswith("/libero_goal")
     with pytest.raises(vlatune.InputError, match="environment for this card: 'libero:all'"):
         vlatune.grid(model="groot", env="libero:all")
+
+
+@pytest.mark.parametrize("name", ["pi0", "pi05", "groot libero"])
+def test_each_family_sweeps_on_libero(libero, checkpoint, monkeypatch, name):
+    brief = dataclasses.replace(PROTOCOLS["openpi"], limits={"long": 9})  # 520 would take minutes
+    monkeypatch.setitem(PROTOCOLS, "openpi", brief)
+    options = {"env": "libero:long", "tasks": 2, "s": [5, 8], "N": 2, "episodes": 1, "workers": 1}
+    rows = stored_episodes(vlatune.grid(model=checkpoint(name), **options).run)
+    assert [row[5:7] for row in rows] == [(9, 2), (9, 2)]
+    five, eight = (np.frombuffer(row[7], "<f4").reshape(9, 7) for row in rows)
+    assert np.isclose(five, eight, atol=1e-4).all(axis=1).tolist() == [True] * 5 + [False] * 4

@@ -1,40 +1,14 @@
 """`vlatune check`."""
 
 import json
-from typing import Annotated
 
 from vlatune.cli.console import command
-from vlatune.cli.options import (
-    Assets,
-    Camera,
-    Device,
-    Dtype,
-    Env,
-    Json,
-    Model,
-    Prompt,
-    Protocol,
-    Tasks,
-    Text,
-    option,
-)
+from vlatune.cli.options import ENV, MODEL, Json, takes
 
 
-def check(
-    model: Model = None,
-    env: Env = None,
-    tasks: Tasks = None,
-    prompt: Prompt = None,
-    camera: Camera = None,
-    protocol: Protocol = None,
-    assets: Assets = None,
-    device: Device = None,
-    dtype: Dtype = None,
-    out: Annotated[Text, option("--out", "DIR", "For the picture. Default: reports/.")] = None,
-    as_json: Json = False,
-) -> None:
+@takes(*MODEL, *ENV, out=("DIR", "For the picture. Default: reports/."))
+def check(as_json: Json = False, **given: str | None) -> None:
     """Try the checkpoint, the device and the simulator once, and say what was found."""
-    given = {key: value for key, value in locals().items() if key != "as_json"}
     with command("Nothing was changed.") as output:
         from vlatune.sweep.options import GridOptions
 

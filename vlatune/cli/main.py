@@ -7,9 +7,11 @@ import typer
 from vlatune.cli.check import check
 from vlatune.cli.grid import grid
 from vlatune.cli.train import train
+from vlatune.cli.video import video
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None)
 app.command()(grid)
+app.command()(video)
 app.command()(check)
 app.command()(train)
 

@@ -1,33 +1,76 @@
-"""Options that several commands take. All arrive as text, and are checked as a file's keys are."""
+"""Each option's name and help, once. All arrive as text, and are checked as a file's keys are."""
 
-from typing import Annotated, Any
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
 import typer
 
-Text = str | None
+Command = TypeVar("Command", bound=Callable[..., None])
+Help = tuple[str, str]  # what stands for the value, and a sentence or two
 
+SHARED: dict[str, Help] = {
+    "model": ("NAME", "A card, a checkpoint folder, a hub id or file.py:Name. Default: pusht."),
+    "device": ("NAME", "cpu, cuda, cuda:1 or mps."),
+    "dtype": ("NAME", "fp32 or bf16. Default: bf16 for a VLA on a GPU."),
+    "env": (
+        "NAME",
+        "pusht, libero:spatial, :object, :goal, :long, :90, :all, robotwin or file.py:Name. "
+        "Default: the card's.",
+    ),
+    "tasks": ("LIST", "Names or indices. Default: all."),
+    "prompt": ("TEXT", "The instruction, if the environment has none."),
+    "camera": ("LIST", "POLICY=ENV, for each camera whose names differ."),
+    "protocol": ("NAME", "LIBERO's: openpi, lerobot or groot. RoboTwin's: easy or hard."),
+    "assets": ("DIR", "LIBERO's assets. Default: from the hub."),
+    "checkout": ("DIR", "Your RoboTwin folder."),
+    "python": ("FILE", "Your RoboTwin interpreter."),
+    "s": ("LIST", "Actions run from each chunk. Default: the model's, H/2, H."),
+    "N": ("LIST", "Solver steps. Default: 2 and the model's."),
+    "solver": ("LIST", "euler, midpoint or heun. Default: euler."),
+    "noise": ("LIST", "fresh, frozen or scaled:0.5. Default: fresh."),
+    "episodes": ("COUNT", "Per task and cell. Default: the benchmark's."),
+    "seed": ("NUMBER", "Of the starts and the noise. Default: 0."),
+    "workers": ("COUNT", "Simulator processes. Default: as the cores and memory allow."),
+    "ray": ("ADDRESS", "Run on this Ray cluster: HOST:PORT, or auto."),
+    "out": ("DIR", "The run's folder. Default: under reports/."),
+}
+MODEL = ("model", "device", "dtype")
+ENV = ("env", "tasks", "prompt", "camera", "protocol", "assets", "checkout", "python")
+KNOBS = ("s", "N", "solver", "noise")
+SWEEP = (*MODEL, *ENV, *KNOBS, "episodes", "seed", "workers", "ray", "out")
 
-def option(name: str, metavar: str, help: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=help, show_default=False)
-
-
-MODEL_HELP = "A card, a checkpoint folder, a hub id or file.py:Name. Default: pusht."
-Model = Annotated[Text, option("--model", "NAME", MODEL_HELP)]
-ENV_HELP = (
-    "pusht, libero:spatial, :object, :goal, :long, :90, :all or file.py:Name. Default: the card's."
-)
-Env = Annotated[Text, option("--env", "NAME", ENV_HELP)]
-Camera = Annotated[
-    Text, option("--camera", "LIST", "POLICY=ENV, for each camera whose names differ.")
-]
-Protocol = Annotated[Text, option("--protocol", "NAME", "LIBERO's: openpi, lerobot or groot.")]
-Assets = Annotated[Text, option("--assets", "DIR", "LIBERO's assets. Default: from the hub.")]
-Tasks = Annotated[Text, option("--tasks", "LIST", "Names or indices. Default: all.")]
-Prompt = Annotated[
-    Text, option("--prompt", "TEXT", "The instruction, if the environment has none.")
-]
-Device = Annotated[Text, option("--device", "NAME", "cpu, cuda, cuda:1 or mps.")]
-Dtype = Annotated[
-    Text, option("--dtype", "NAME", "fp32 or bf16. Default: bf16 for a VLA on a GPU.")
-]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
+GridFile = Annotated[
+    str | None,
+    typer.Argument(
+        help="A grid file, or the name of one that ships. Options override it.", show_default=False
+    ),
+]
+
+
+def takes(*shared: str, **own: Help) -> Callable[[Command], Command]:
+    """Give a command these options. They reach its `**given` as text, or None if left out."""
+
+    def add_options(command: Any) -> Any:
+        *named, _ = inspect.signature(command).parameters.values()
+        helps = {name: SHARED[name] for name in shared} | own
+        added = [_parameter(name, *help) for name, help in helps.items()]
+        named = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in named]
+        command.__signature__ = inspect.Signature([*added, *named])
+        command.__annotations__ = {one.name: one.annotation for one in (*added, *named)}
+        return command
+
+    return add_options
+
+
+def stated(given: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _parameter(name: str, metavar: str, help: str) -> inspect.Parameter:
+    flag = f"--{name.replace('_', '-')}"
+    option = typer.Option(flag, metavar=metavar, help=help, show_default=False)
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, option]
+    )

@@ -2,35 +2,27 @@
 
 import json
 import shlex
-from typing import Annotated
 
 from vlatune.cli.console import command
-from vlatune.cli.options import Json, Text, option
-
-ENV_HELP = "The environment that the data came from. pusht adds that task's geometry."
+from vlatune.cli.options import Json, stated, takes
 
 
-def train(
-    data: Annotated[str, option("--data", "PATH", "An .npz, or a LeRobot folder or hub id.")],
-    out: Annotated[str, option("--out", "DIR", "A folder for the policy.")],
-    family: Annotated[Text, option("--family", "NAME", "The kind of policy: flow.")] = None,
-    env: Annotated[Text, option("--env", "NAME", ENV_HELP)] = None,
-    camera: Annotated[
-        Text, option("--camera", "LIST", "The cameras to learn from, or none. Default: all.")
-    ] = None,
-    horizon: Annotated[Text, option("--horizon", "H", "Actions in a chunk. Default: 24.")] = None,
-    steps: Annotated[Text, option("--steps", "COUNT", "Training steps. Default: 20000.")] = None,
-    seed: Annotated[Text, option("--seed", "NUMBER", "Default: 0.")] = None,
-    as_json: Json = False,
-) -> None:
+@takes(
+    data=("PATH", "An .npz, or a LeRobot folder or hub id. Required."),
+    out=("DIR", "A folder for the policy. Required."),
+    family=("NAME", "The kind of policy: flow."),
+    env=("NAME", "The environment that the data came from. pusht adds that task's geometry."),
+    camera=("LIST", "The cameras to learn from, or none. Default: all."),
+    horizon=("H", "Actions in a chunk. Default: 24."),
+    steps=("COUNT", "Training steps. Default: 20000."),
+    seed=("NUMBER", "Default: 0."),
+)
+def train(as_json: Json = False, **given: str | None) -> None:
     """Train a small policy on demonstrations."""
-    given = {
-        key: value for key, value in locals().items() if key != "as_json" and value is not None
-    }
     with command("Nothing was saved.") as output:
         from vlatune.train.options import TrainOptions
 
-        options = TrainOptions.parse(given)
+        options = TrainOptions.parse(stated(given))
 
         from vlatune.report.progress import progress_bar
         from vlatune.train import run

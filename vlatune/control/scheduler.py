@@ -1,7 +1,7 @@
 """What decides the next action. It has no clock, thread or I/O: its caller supplies the time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
 
@@ -20,6 +20,11 @@ class Setting:
     N: int
     solver: str = "euler"
     noise: str = "fresh"
+
+    def __str__(self) -> str:
+        """s and N, and each other knob that is not at its default."""
+        changed = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
+        return " ".join(f"{knob}={getattr(self, knob)}" for knob in changed)
 
     @cached_property
     def depth(self) -> Depth:

@@ -11,12 +11,21 @@ from vlatune.spec import Array
 STARTS_PER_SEED = 1_000_000
 
 
+class Start(NamedTuple):
+    """One that a benchmark has vetted."""
+
+    number: int  # among all candidates, refused ones included
+    prompt: str
+    notes: str = ""  # whatever else the environment needs at its reset
+
+
 class Episode(NamedTuple):
     """One trial, fixed before anything runs and the same in every cell."""
 
     task: str
     index: int  # type: ignore[assignment]  # hides tuple.index
     seed: int
+    vetted: Start | None = None
 
     @property
     def start(self) -> int:
@@ -47,12 +56,14 @@ class EnvSpec:
     tasks: tuple[str, ...] = ("default",)
     episodes: int = 100  # default, per task and cell
     starts: int | None = None  # where a task has only so many, later episodes repeat them
+    vets_starts: bool = False  # see Environment.vet
     action_meaning: str | None = None
     rate_hz: float | None = None
     gripper: tuple[int, ...] = ()  # for a policy that does not say
     packages: tuple[str, ...] = ()  # runs on other versions of these are never pooled
     lanes: int = 1  # instances that one worker may keep open side by side
     worker_gb: float = 0.3  # a worker's memory
+    most_workers: int = 256  # by default, on one machine
     timeout_s: float = 120.0  # a worker silent for this long is replaced
 
 
@@ -78,6 +89,13 @@ class Environment(ABC):
             if step.success or step.failure:
                 break
         return steps
+
+    def vet(self, task: str, seed: int, number: int) -> Start | str:
+        """With `spec.vets_starts`: candidate `number` as a start, or the reason to refuse it."""
+        raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027  most hold nothing that outlives their process
+        """Release the simulator."""
 
 
 @dataclass(frozen=True)

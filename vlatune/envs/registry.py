@@ -1,29 +1,46 @@
 """From anything that `--env` takes to an environment."""
 
 import functools
+from pathlib import Path
+from typing import Any
 
 from vlatune.envs.base import Environment, EnvSpec, NamedEnv
 from vlatune.envs.libero.protocols import SUITES
 from vlatune.envs.libero.setup import libero_env
+from vlatune.envs.options import EnvOptions
 from vlatune.envs.pusht import PushT
+from vlatune.envs.robotwin.setup import robotwin_env
 from vlatune.errors import InputError, choose
 from vlatune.plugins import import_class, names_class, source_hash
 
-BUILT_IN = ("pusht", *(f"libero:{suite}" for suite in (*SUITES, "all")))
+BUILT_IN = ("pusht", *(f"libero:{suite}" for suite in (*SUITES, "all")), "robotwin")
+KEYS_BY_BENCHMARK = {
+    "libero": ("protocol", "assets"),
+    "robotwin": ("protocol", "checkout", "python"),
+}
 
 
 def canonical_name(name: str) -> str:
     name = name.strip()
-    is_own = names_class(name) and not name.lower().startswith("libero:")
+    is_own = names_class(name) and not name.lower().startswith(("libero:", "robotwin:"))
     return name if is_own else choose("environment", name, BUILT_IN, "; or give file.py:Name")
 
 
-def find_env(name: str, protocol: str | None = None, assets: str | None = None) -> NamedEnv:
-    name = canonical_name(name)
-    if name.startswith("libero:"):
-        return libero_env(name.removeprefix("libero:"), protocol, assets)
-    if protocol or assets:
-        raise InputError(f"--protocol and --assets are for LIBERO, and not for {name}.")
+def benchmark(name: str) -> str:
+    return canonical_name(name).partition(":")[0]
+
+
+def find_env(name: str, **options: Any) -> NamedEnv:
+    """`options` are those of `EnvOptions`."""
+    name, asked = canonical_name(name), EnvOptions.parse(options)
+    for key in asked.model_dump(exclude_none=True):
+        if key not in KEYS_BY_BENCHMARK.get(benchmark(name), ()):
+            owners = [owner for owner, keys in KEYS_BY_BENCHMARK.items() if key in keys]
+            raise InputError(f"--{key} is for {' and '.join(owners)}, and not for {name}.")
+    if benchmark(name) == "libero":
+        return libero_env(name.removeprefix("libero:"), asked.protocol, asked.assets)
+    if name == "robotwin":
+        return robotwin_env(asked.protocol, asked.checkout, asked.python)
     if name == "pusht":
         return NamedEnv(name, PushT.spec, PushT)
     own = import_class(name, Environment)
@@ -32,12 +49,17 @@ def find_env(name: str, protocol: str | None = None, assets: str | None = None) 
             f"{name} needs `spec = vlatune.EnvSpec(state_dim, action_dim, max_steps)`."
         )
     identity = {"env": f"{own.__name__} {source_hash(own)}"}  # by its text, wherever it lies
-    return NamedEnv(name, own.spec, functools.partial(_make_own, name), identity)
+    return NamedEnv(name, own.spec, functools.partial(_make_own, from_anywhere(name)), identity)
 
 
-def make_env(name: str, *, protocol: str | None = None, assets: str | None = None) -> Environment:
-    """Anything that `--env` takes, started in this process."""
-    return find_env(name, protocol, assets).make()
+def from_anywhere(name: str) -> str:
+    """The same environment's name, whatever the working folder."""
+    return str(Path(name).expanduser().absolute()) if ".py:" in name else name
+
+
+def make_env(name: str, **options: Any) -> Environment:
+    """Anything that `--env` takes, started in this process. `options` are as a grid's."""
+    return find_env(name, **options).make()
 
 
 def _make_own(name: str) -> Environment:

@@ -1,5 +1,6 @@
 """A grid's closing table."""
 
+from collections.abc import Mapping, Sequence
 from typing import TextIO
 
 from rich import box
@@ -9,21 +10,28 @@ from rich.table import Table
 from vlatune.sweep.results import CellResult, GridResult
 
 
+def plain_console(output: TextIO) -> Console:
+    # Wider than any table: a narrow terminal should wrap the lines, and never cut a figure.
+    return Console(file=output, width=400, markup=False, highlight=False, emoji=False)
+
+
+def table_of(rows: Sequence[Mapping[str, str]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for name in rows[0]:
+        table.add_column(name, justify="right")
+    for row in rows:
+        table.add_row(*row.values())
+    return table
+
+
 def print_grid(result: GridResult, output: TextIO) -> None:
     rows = [_columns(cell) for cell in result.cells]
     fixed = [knob for knob in ("solver", "noise") if len({row[knob] for row in rows}) == 1]
     shown = [name for name in rows[0] if name not in fixed]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for name in shown:
-        table.add_column(name, justify="right")
-    for row in rows:
-        table.add_row(*(row[name] for name in shown))
-
-    # Wider than any table: a narrow terminal should wrap the lines, and never cut a figure.
-    console = Console(file=output, width=200, markup=False, highlight=False, emoji=False)
+    console = plain_console(output)
     shared = [f"{knob} {rows[0][knob]}" for knob in fixed]
     console.out(", ".join([f"{result.cells[0].episodes:,} episodes a cell", *shared]))
-    console.print(table)
+    console.print(table_of([{name: row[name] for name in shown} for row in rows]))
     console.out()
     if found := result.interaction:
         (short, long), (shallow, deep), (low, high) = found.s, found.N, found.ci

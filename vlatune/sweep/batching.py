@@ -27,6 +27,12 @@ def is_exact(policy: Backend) -> bool:
     return torch.device(policy.device).type == "cpu" and not policy.spec.large
 
 
+def batch_size(policy: Backend) -> int:
+    if is_exact(policy):
+        return 8 if policy.spec.cameras else 64
+    return 4 if torch.device(policy.device).type == "cpu" else 32
+
+
 @contextlib.contextmanager
 def batching(policy: Backend) -> Iterator[Batcher]:
     """The batcher that suits `policy`, with torch set up for it."""
@@ -49,7 +55,7 @@ class PaddedBatcher:
     """
 
     def __init__(self, policy: Backend) -> None:
-        self.size = 8 if policy.spec.cameras else 64
+        self.size = batch_size(policy)
         self._policy = policy
         self._local = threading.local()
 
@@ -72,7 +78,7 @@ class SharedBatcher:
     """For a large policy or a GPU: one call at a time, on all the requests that have gathered."""
 
     def __init__(self, policy: Backend) -> None:
-        self.size = 4 if torch.device(policy.device).type == "cpu" else 32
+        self.size = batch_size(policy)
         self._policy = policy
         self._pending: list[tuple[Request, Future[Array]]] = []
         self._turn = threading.Lock()

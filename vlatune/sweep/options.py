@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from vlatune.config import Distinct, Listed, Renames, Settings, Text, read_toml, shipped, whole
+from vlatune.envs.options import EnvOptions
 from vlatune.errors import choose, unknown
 from vlatune.flow.noise import Noise
 from vlatune.flow.solvers import MAX_N, SOLVERS
@@ -15,29 +16,38 @@ from vlatune.plugins import names_class
 
 MAX_CELLS = 1000
 MAX_WORKERS = 256
+PATH_KEYS = ("assets", "checkout", "python")
 
 
 Solver = Annotated[str, AfterValidator(lambda name: choose("solver", name, SOLVERS))]
 NoiseName = Annotated[str, AfterValidator(lambda text: str(Noise.parse(text)))]
 
 
-class GridOptions(Settings):
+Tasks = Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Listed] | None
+Workers = Annotated[int, whole(1, MAX_WORKERS)] | None
+
+
+class Axes(Settings):
+    """Values for each knob of a `Setting`."""
+
+    s: Annotated[tuple[Annotated[int, whole(1, 100_000)], ...], Listed, Distinct] | None = None
+    N: Annotated[tuple[Annotated[int, whole(1, MAX_N)], ...], Listed, Distinct] | None = None
+    solver: Annotated[tuple[Solver, ...], Listed, Distinct] | None = None
+    noise: Annotated[tuple[NoiseName, ...], Listed, Distinct] | None = None
+
+
+class GridOptions(Axes, EnvOptions):
     """The keys of a grid file. None leaves the choice to the model or the environment."""
 
     model: Text = "pusht"
     env: str | None = None
-    tasks: Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Listed] | None = None
-    s: Annotated[tuple[Annotated[int, whole(1, 100_000)], ...], Listed, Distinct] | None = None
-    N: Annotated[tuple[Annotated[int, whole(1, MAX_N)], ...], Listed, Distinct] | None = None
-    solver: Annotated[tuple[Solver, ...], Listed, Distinct] = ("euler",)
-    noise: Annotated[tuple[NoiseName, ...], Listed, Distinct] = ("fresh",)
+    tasks: Tasks = None
     episodes: Annotated[int, whole(1, 1_000_000)] | None = None
     seed: Annotated[int, whole(0, 2**32 - 1)] = 0
     prompt: str | None = Field(None, max_length=10_000)
     camera: Renames = Field(default_factory=dict)
-    protocol: str | None = None
-    assets: Text | None = None
-    workers: Annotated[int, whole(1, MAX_WORKERS)] | None = None
+    workers: Workers = None
+    ray: str | None = None
     device: Annotated[str, BeforeValidator(str)] | None = None
     dtype: str | None = None
     out: Text | None = None
@@ -50,9 +60,15 @@ class GridOptions(Settings):
             path = _find(Path(file).expanduser())
             values = read_toml(path)
             cls.parse(values, path)
-            for key in values.keys() & {"model", "env", "assets"}:
+            for key in values.keys() & {"model", "env", *PATH_KEYS}:
                 values[key] = _beside(path, values[key].strip())
         return cls.parse(values | {key: value for key, value in given.items() if value is not None})
+
+    def env_options(self) -> dict[str, Any]:
+        """Those for `find_env`, with paths that hold from any working folder."""
+        given = self.model_dump(include=set(EnvOptions.model_fields), exclude_none=True)
+        paths = {key: Path(given[key]).expanduser() for key in PATH_KEYS if key in given}
+        return given | {key: str(path.absolute()) for key, path in paths.items() if path.exists()}
 
 
 def _find(path: Path) -> Path:

@@ -8,7 +8,7 @@ from vlatune.backends.base import Backend
 from vlatune.backends.loading import load
 from vlatune.envs.base import NamedEnv
 from vlatune.envs.fit import require_fit
-from vlatune.envs.registry import canonical_name, find_env
+from vlatune.envs.registry import benchmark, canonical_name, find_env, from_anywhere
 from vlatune.sweep.options import GridOptions
 from vlatune.sweep.rollout import Brief
 
@@ -18,6 +18,7 @@ class Pairing(NamedTuple):
     env: NamedEnv
     cameras: dict[str, str]  # the policy's name for each, and the environment's
     prompt: str
+    env_arguments: dict[str, str]  # with which `find_env` gives it again
 
     def brief(self, batch: int) -> Brief:
         return Brief(self.env.make, self.cameras, self.policy.spec.noise_shape, self.prompt, batch)
@@ -30,10 +31,14 @@ def load_policy(options: GridOptions, loaded: Backend | None = None) -> Backend:
 
 def pair(policy: Backend, options: GridOptions) -> Pairing:
     name = canonical_name(options.env or policy.spec.env or "pusht")
-    usual = policy.spec.protocol if name.startswith("libero:") else None
-    env = find_env(name, options.protocol or usual, options.assets)
+    env_options = options.env_options()
+    if policy.spec.protocol and benchmark(name) == benchmark(policy.spec.env or "libero:all"):
+        env_options.setdefault("protocol", policy.spec.protocol)
+    env = find_env(name, **env_options)
     cameras = require_fit(policy.spec, env, options.camera)
     if env.spec.gripper and not policy.spec.gripper:
         policy = copy.copy(policy)
         policy.spec = dataclasses.replace(policy.spec, gripper=env.spec.gripper)
-    return Pairing(policy, env, cameras, options.prompt or "")
+    return Pairing(
+        policy, env, cameras, options.prompt or "", {"name": from_anywhere(name), **env_options}
+    )

@@ -1,7 +1,7 @@
 """Every episode of a grid, fixed before any of them runs."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -32,8 +32,8 @@ class Plan:
         axes = (
             sorted(options.s or {policy.s, max(H // 2, 1), H}),
             sorted(options.N or {2, policy.N}),
-            options.solver,
-            options.noise,
+            options.solver or [Setting.solver],
+            options.noise or [Setting.noise],
         )
         if axes[0][-1] > H:
             raise InputError(
@@ -45,7 +45,7 @@ class Plan:
             raise InputError(
                 f"The grid is over the limit of {MAX_CELLS:,} cells. Sweep fewer values."
             )
-        tasks = dict.fromkeys(_task(name, env) for name in options.tasks or env.tasks)
+        tasks = dict.fromkeys(task_named(name, env) for name in options.tasks or env.tasks)
         plan = cls(
             tuple(itertools.starmap(Setting, cells)),
             tuple(tasks),
@@ -69,23 +69,26 @@ class Plan:
         task, index = np.indices((len(self.tasks), self.episodes)).reshape(2, -1)
         return task * self.distinct_starts + index % self.distinct_starts
 
-    def jobs(self, missing: Mapping[Setting, Array]) -> Iterator[Job]:
+    def jobs(
+        self, missing: Mapping[Setting, Array], episode: Callable[[str, int], Episode]
+    ) -> Iterator[Job]:
         """The episodes marked in each cell's mask [tasks, episodes].
 
         Cells of one depth run together, since they share batches. The deepest go first, so that
         the last, half-empty batches are cheap ones.
         """
-        depths = sorted(dict.fromkeys(cell.depth for cell in self.cells), key=lambda d: -d.nfe)
-        groups = [[cell for cell in self.cells if cell.depth == depth] for depth in depths]
+        depths = sorted(dict.fromkeys(cell.depth for cell in missing), key=lambda d: -d.nfe)
+        groups = [[cell for cell in missing if cell.depth == depth] for depth in depths]
+        episodes = next(iter(missing.values())).shape[1]
         for row, task in enumerate(self.tasks):
-            for first, group in itertools.product(range(0, self.episodes, BLOCK), groups):
-                block = range(first, min(first + BLOCK, self.episodes))
+            for first, group in itertools.product(range(0, episodes, BLOCK), groups):
+                block = range(first, min(first + BLOCK, episodes))
                 for index, cell in itertools.product(block, group):
                     if missing[cell][row, index]:
-                        yield Job(cell, Episode(task, index, self.seed))
+                        yield Job(cell, episode(task, index))
 
 
-def _task(name: str, env: EnvSpec) -> str:
+def task_named(name: str, env: EnvSpec) -> str:
     if name not in env.tasks and name.isdecimal() and int(name[:30]) < len(env.tasks):
         return env.tasks[int(name)]
     return choose("task", name, env.tasks, f"; or an index up to {len(env.tasks) - 1}")

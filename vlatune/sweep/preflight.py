@@ -1,6 +1,5 @@
 """`vlatune check`: everything that a sweep relies on, tried once and put in words."""
 
-import contextlib
 import time
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -11,15 +10,17 @@ import torch
 from vlatune.backends.base import Backend
 from vlatune.backends.placement import dtype_name
 from vlatune.control.scheduler import Setting
-from vlatune.envs.base import Episode
 from vlatune.errors import InputError, RunError
 from vlatune.spec import Array, Observation
+from vlatune.sweep.crew import Crew
 from vlatune.sweep.options import GridOptions
 from vlatune.sweep.pairing import load_policy, pair
 from vlatune.sweep.plan import Plan
 from vlatune.sweep.probe import first_contact
 from vlatune.sweep.protocol import file_label
+from vlatune.sweep.replay import side_by_side
 from vlatune.sweep.rollout import Job
+from vlatune.sweep.starts import Starts
 from vlatune.sweep.worker import Worker, WorkerLostError
 
 Finding = tuple[str, str]
@@ -38,8 +39,11 @@ def check(options: GridOptions) -> Iterator[Finding]:
     pairing = pair(policy, options)
     env = pairing.env
     task = Plan.make(options, policy.spec, env.spec).tasks[0]
-    job = Job(Setting(policy.spec.s, policy.spec.N), Episode(task, 0, options.seed))
-    with contextlib.closing(Worker(pairing.brief(batch=1), env.spec.timeout_s)) as worker:
+    brief, starts = pairing.brief(batch=1), Starts(env.spec, options.seed, {})
+    with Crew(lambda _: Worker(brief, env.spec.timeout_s), 1) as crew:
+        starts.extend(crew, task, 1)
+        job = Job(Setting(policy.spec.s, policy.spec.N), starts.episode(task, 0))
+        worker = crew.worker(0)
         try:
             (request,) = worker.advance([], [job]).requests
             chunk = yield from _try_policy(policy, request.obs, options)
@@ -99,10 +103,8 @@ def _test_pattern(policy: Backend, prompt: str) -> Observation:
 def _save_side_by_side(images: list[Array], path: Path) -> None:
     import cv2
 
-    height = max(len(image) for image in images)
-    row = np.hstack([np.pad(image, ((0, height - len(image)), (0, 0), (0, 0))) for image in images])
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(cv2.imencode(".png", row[..., ::-1])[1].tobytes())
+        path.write_bytes(cv2.imencode(".png", side_by_side(images)[..., ::-1])[1].tobytes())
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,19 +24,28 @@ LARGE_EPISODES, LARGE_OBSERVATIONS = 2, 8  # each call of a large policy is dear
 CAMERA_KEY = "images/"
 
 
-def probe_observations(
-    store: Store, policy: Backend, runner: Runner, task: str, seed: int
-) -> Observation:
-    """Observations that the policy meets at its default setting, gathered once for a run.
+class Probe(NamedTuple):
+    obs: Observation  # that the policy meets at its default setting
+    actions: Array  # its answers to them
+    steps: float  # the mean length of those episodes
 
-    Its answers to them are stored too. They expose a change that no hash sees, such as other
-    weights behind a user's unchanged class.
+
+def probe_episodes(policy: Backend) -> int:
+    return LARGE_EPISODES if policy.spec.large else EPISODES
+
+
+def probe_policy(
+    store: Store, policy: Backend, runner: Runner, episodes: Sequence[Episode]
+) -> Probe:
+    """Gathered once for a run.
+
+    The stored answers expose a change that no hash sees, such as other weights behind a user's
+    unchanged class.
     """
     stored = store.arrays("probe")
     if stored is None:
-        obs = _gather(policy, runner, task, seed)
-        images = {CAMERA_KEY + name: frames for name, frames in obs.images.items()}
-        arrays = {"state": obs.state, "prompt": np.array(obs.prompt), **images}
+        count = LARGE_OBSERVATIONS if policy.spec.large else OBSERVATIONS
+        obs, steps = gather(policy, runner, episodes, count)
         actions = _answers(policy, obs)
         if not _agree(policy, actions[:1], _answers(policy, obs.take(np.arange(1)))):
             raise InputError(
@@ -43,8 +53,10 @@ def probe_observations(
                 "asked again, alone. Put its dropout and batch norm in eval mode, and let it "
                 "draw no random numbers of its own."
             )
-        store.put_arrays("probe", {**arrays, "actions": actions})
-        return obs
+        images = {CAMERA_KEY + name: frames for name, frames in obs.images.items()}
+        arrays = {"state": obs.state, "prompt": np.array(obs.prompt), **images}
+        store.put_arrays("probe", {**arrays, "actions": actions, "steps": steps})
+        return Probe(obs, actions, steps)
     images = {name: stored.get(CAMERA_KEY + name, np.empty(0)) for name in policy.spec.cameras}
     obs = Observation(stored["state"], images, stored["prompt"].tolist())
     if not _agree(policy, stored["actions"], _answers(policy, obs)):
@@ -52,7 +64,7 @@ def probe_observations(
             "the policy gives other actions for the same observations and noise, so its weights "
             "or its code have changed"
         )
-    return obs
+    return Probe(obs, stored["actions"], float(stored["steps"]))
 
 
 def measure(store: Store, policy: Backend, obs: Observation, cells: Sequence[Setting]) -> None:
@@ -88,16 +100,17 @@ def spread_key(cell: Setting) -> str:
     return f"spread N={cell.N} {cell.solver} scale={cell.noise_mode.scale}"
 
 
-def _gather(policy: Backend, runner: Runner, task: str, seed: int) -> Observation:
+def gather(
+    policy: Backend, runner: Runner, episodes: Sequence[Episode], count: int
+) -> tuple[Observation, float]:
+    """Up to `count` observations, evenly spaced along `episodes`, and the episodes' mean steps."""
     default = Setting(policy.spec.s, policy.spec.N)
-    episodes, count = (
-        (LARGE_EPISODES, LARGE_OBSERVATIONS) if policy.spec.large else (EPISODES, OBSERVATIONS)
-    )
-    jobs = [Job(default, Episode(task, k, seed), keep_observations=True) for k in range(episodes)]
+    jobs = [Job(default, episode, keep_observations=True) for episode in episodes]
     with first_contact():
-        seen = {r.job: r.observations for records in runner.run(jobs) for r in records}
-    obs = Observation.join([part for job in jobs if (part := seen[job])])
-    return obs.take(np.unique(np.linspace(0, len(obs) - 1, count).astype(int)))
+        played = {record.job: record for records in runner.run(jobs) for record in records}
+    obs = Observation.join([part for job in jobs if (part := played[job].observations)])
+    rows = np.unique(np.linspace(0, len(obs) - 1, count).astype(int))
+    return obs.take(rows), float(np.mean([len(record.rewards) for record in played.values()]))
 
 
 def _answers(policy: Backend, obs: Observation) -> Array:

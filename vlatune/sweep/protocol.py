@@ -17,7 +17,7 @@ from vlatune.sweep.pairing import Pairing
 
 def protocol_of(pairing: Pairing, seed: int) -> dict[str, Any]:
     """Everything, besides the cell and the episode, that an outcome depends on."""
-    policy, env, cameras, prompt = pairing
+    policy, env, cameras, prompt, _ = pairing
     return {
         "checkpoint": policy.checkpoint_hash(),
         "horizon": policy.spec.horizon,

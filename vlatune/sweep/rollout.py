@@ -3,7 +3,7 @@
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,9 @@ class Job(NamedTuple):
     setting: Setting
     episode: Episode
     keep_observations: bool = False
+
+    def __str__(self) -> str:
+        return f"Episode {self.episode.index} of {self.episode.task} at {self.setting}"
 
 
 class Record(NamedTuple):
@@ -59,10 +62,10 @@ class Brief(NamedTuple):
     """What a worker needs to know of the run."""
 
     make_env: Callable[[], Environment]
-    cameras: Mapping[str, str]  # the policy's name for each, and the environment's
-    noise_shape: tuple[int, ...]
-    prompt: str  # for an environment that gives none
-    batch: int  # the most rows in a request
+    cameras: Mapping[str, str] = {}  # the policy's name for each, and the environment's
+    noise_shape: tuple[int, ...] = ()
+    prompt: str = ""  # for an environment that gives none
+    batch: int = 1  # the most rows in a request
 
 
 class Rollout:
@@ -71,7 +74,7 @@ class Rollout:
     def __init__(self, job: Job, env: Environment, brief: Brief) -> None:
         self.job, self.env, self._names = job, env, brief.cameras
         self._cameras = tuple(dict.fromkeys(brief.cameras.values()))
-        task, index, seed = job.episode
+        task, index, seed, _ = job.episode
         noise = job.setting.noise_mode.draws(brief.noise_shape, seed, task, index)
         self.scheduler = Scheduler(job.setting, noise)
         self.now = env.reset(job.episode, self._cameras)
@@ -152,6 +155,10 @@ class Lanes:
         underway = sum(rollout.work_done for group in self._waiting.values() for rollout in group)
         self._asked = self._next_batches()
         return Round([self._request(rollouts) for rollouts in self._asked], records, underway)
+
+    def run_errand(self, errand: Callable[[Environment, Any], Any], item: Any) -> Any:
+        """Work other than an episode. It comes only while no episode is running."""
+        return errand(self._idle[-1], item)
 
     def _next_batches(self) -> list[list[Rollout]]:
         """Every full batch or, failing that, the fullest. A part batch costs as much as a full."""

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import fcntl
+import functools
 import io
 import json
 import sqlite3
@@ -18,6 +19,7 @@ from vlatune.errors import InputError, RunError
 from vlatune.spec import Array
 from vlatune.sweep.rollout import Record
 
+FILE = "run.sqlite"
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"vlat")
 SCHEMA = f"""
@@ -56,7 +58,7 @@ class Store:
     def require_protocol(self, protocol: Mapping[str, Any]) -> None:
         """Refuse a run that holds episodes of another protocol. An empty one takes this one."""
         stored = self.fact("protocol") or {}
-        if not self._db.execute("SELECT 1 FROM episodes LIMIT 1").fetchone():
+        if not self.has_episodes():
             with self._db:
                 self._db.execute("DELETE FROM facts")
                 self._db.execute("DELETE FROM arrays")
@@ -67,6 +69,9 @@ class Store:
             if stored.get(key) != protocol.get(key)
         ]:
             raise self.differs("; ".join(changes))
+
+    def has_episodes(self) -> bool:
+        return self._db.execute("SELECT 1 FROM episodes LIMIT 1").fetchone() is not None
 
     def differs(self, how: str) -> InputError:
         return InputError(
@@ -113,6 +118,17 @@ class Store:
                 getattr(found, name)[row, stored["episode"]] = stored[name]
         return found
 
+    def listing(self) -> Iterator[tuple[Setting, str, int, bool]]:
+        """(cell, task, episode, success) of every episode, the lowest indices first."""
+        query = "SELECT cell, task, episode, success FROM episodes ORDER BY episode, task, cell"
+        for cell, task, episode, success in self._db.execute(query):
+            yield _cell_of(cell), task, episode, bool(success)
+
+    def traces(self, cell: Setting, task: str, episode: int) -> tuple[bytes, bytes]:
+        """An episode's actions and rewards, as stored."""
+        query = "SELECT actions, rewards FROM episodes WHERE cell = ? AND task = ? AND episode = ?"
+        return self._db.execute(query, (_cell_key(cell), task, episode)).fetchone()
+
     def fact(self, name: str) -> Any:
         row = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
         return row and json.loads(row[0])
@@ -134,7 +150,7 @@ class Store:
 @contextlib.contextmanager
 def open_store(folder: Path) -> Iterator[Store]:
     """The run in `folder`, made if it is new, and closed to other writers meanwhile."""
-    path = folder / "run.sqlite"
+    path = folder / FILE
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -161,17 +177,42 @@ def open_store(folder: Path) -> Iterator[Store]:
             ) from error
 
 
-def _prepare(database: sqlite3.Connection, path: Path) -> None:
+@contextlib.contextmanager
+def read_store(folder: Path) -> Iterator[Store]:
+    """The run in `folder` as it stands now, even while a command is writing to it."""
+    folder = folder.parent if folder.name == FILE else folder
+    if not (path := folder / FILE).is_file():
+        raise InputError(f"{folder} is not a run: it has no {FILE}. Give a grid's --out folder.")
+    try:
+        address = f"{path.absolute().as_uri()}?mode=ro"
+        with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
+            database.execute("BEGIN")  # one snapshot for every query
+            store = Store(folder, database)
+            if _is_new(database, path) or not store.has_episodes():
+                raise InputError(f"{folder} holds no episodes yet.")
+            yield store
+    except sqlite3.Error as error:
+        raise InputError(f"Cannot read {path}: {error}.") from None
+
+
+def _is_new(database: sqlite3.Connection, path: Path) -> bool:
+    """Refuses a file that is neither new nor a store of this format."""
     (owner,) = database.execute("PRAGMA application_id").fetchone()
     (version,) = database.execute("PRAGMA user_version").fetchone()
-    is_new = not database.execute("SELECT 1 FROM sqlite_master").fetchall()
-    if not is_new and owner != APPLICATION_ID:
-        raise InputError(f"{path} is not a vlatune run. Choose another --out.")
-    if not is_new and version != FORMAT:
+    if not database.execute("SELECT 1 FROM sqlite_master").fetchall():
+        return True
+    if owner != APPLICATION_ID:
+        raise InputError(f"{path} is not a vlatune run. Choose another folder.")
+    if version != FORMAT:
         raise InputError(
             f"{path} has format {version}, and this vlatune reads format {FORMAT}. "
-            "Upgrade vlatune, or choose another --out."
+            "Upgrade vlatune, or choose another folder."
         )
+    return False
+
+
+def _prepare(database: sqlite3.Connection, path: Path) -> None:
+    is_new = _is_new(database, path)
     # A commit then survives a killed process without waiting for the disk.
     database.execute("PRAGMA journal_mode = WAL")
     database.execute("PRAGMA synchronous = NORMAL")
@@ -181,3 +222,8 @@ def _prepare(database: sqlite3.Connection, path: Path) -> None:
 
 def _cell_key(cell: Setting) -> str:
     return json.dumps(dataclasses.asdict(cell))
+
+
+@functools.cache
+def _cell_of(key: str) -> Setting:
+    return Setting(**json.loads(key))

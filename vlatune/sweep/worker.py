@@ -49,11 +49,14 @@ class Worker:
             )
 
     def advance(self, answers: Sequence[Array], jobs: Sequence[Job]) -> Round:
-        """`Lanes.advance`, in the worker."""
+        return self.call("advance", answers, jobs)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """That method of the worker's `Lanes`."""
         if self._brief is not None:
             self._call(self._brief, self._timeout_s * START_TIMEOUTS)
             self._brief = None
-        return self._call((answers, jobs), self._timeout_s)
+        return self._call((method, *arguments), self._timeout_s)
 
     def kill(self) -> None:
         """End the process and its children. Any thread may call this, to end a call under way."""
@@ -81,6 +84,6 @@ class Worker:
             status = self._process.returncode
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             raise WorkerLostError(f"died ({cause})") from None
-        if isinstance(reply, str):
-            raise WorkerLostError(f"raised {reply}")
+        if isinstance(reply, Exception):
+            raise reply
         return reply

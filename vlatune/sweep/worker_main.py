@@ -9,7 +9,9 @@ import socket
 import sys
 import threading
 
-from vlatune.errors import describe
+from vlatune.errors import InputError, describe
+from vlatune.sweep.rollout import Lanes
+from vlatune.sweep.worker import WorkerLostError
 
 
 def die_with_driver(lifeline: int) -> None:
@@ -29,15 +31,16 @@ def die_with_driver(lifeline: int) -> None:
 def serve(channel: socket.socket) -> None:
     with channel.makefile("rb") as inbox:
         try:
-            from vlatune.sweep.rollout import Lanes
-
             lanes = Lanes(pickle.load(inbox))
             gc.freeze()  # later collections skip everything that was imported
             channel.sendall(pickle.dumps(None))
             while True:
-                channel.sendall(pickle.dumps(lanes.advance(*pickle.load(inbox))))
+                method, *arguments = pickle.load(inbox)
+                channel.sendall(pickle.dumps(getattr(lanes, method)(*arguments)))
+        except InputError as error:  # another attempt would not help
+            channel.sendall(pickle.dumps(InputError(str(error))))
         except Exception as error:
-            channel.sendall(pickle.dumps(describe(error)))
+            channel.sendall(pickle.dumps(WorkerLostError(f"raised {describe(error)}")))
 
 
 if __name__ == "__main__":

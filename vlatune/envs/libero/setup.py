@@ -54,7 +54,7 @@ def libero_env(suite: str, protocol_name: str | None, assets: str | None) -> Nam
         action_meaning=ACTIONS,
         gripper=(6,),
         packages=tuple(PINNED),
-        worker_gb=2.0,
+        worker_gb=2.2,
     )
     renderer = pick_renderer()
     make = functools.partial(Libero, spec, tasks, protocol, _find_assets(assets), renderer)

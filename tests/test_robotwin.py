@@ -1,0 +1,112 @@
+"""RoboTwin's protocol, on a stand-in checkout. docs/robotwin.md says what ran on the real one."""
+
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from helpers import TESTS, run_json, stored_episodes
+
+import vlatune
+
+INSTALL = {"env": "robotwin", "checkout": TESTS / "fixtures/robotwin", "python": sys.executable}
+
+
+class LeftArm(vlatune.FlowBackend):
+    """Raises the left arm's joints by one a step."""
+
+    spec = vlatune.PolicySpec(horizon=2, action_dim=14, s=2, N=1, cameras=("cam_left_wrist",))
+
+    def encode(self, obs):
+        shade = obs.images["cam_left_wrist"][:, 0, 0, 0]
+        assert shade.tolist() == np.minimum(obs.state[:, 0] * 255 // 4, 255).tolist()
+        assert all(prompt.startswith("unseen") for prompt in obs.prompt)
+        return torch.from_numpy(obs.state)
+
+    def velocity(self, state, x, t):
+        return x
+
+    def decode(self, state, x):
+        return state[:, None] + torch.tensor([[1.0], [2]]) * (torch.arange(14) < 7)
+
+
+@pytest.fixture(autouse=True)
+def calls(tmp_path, monkeypatch):
+    monkeypatch.setenv("CALLS", str(tmp_path / "calls"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+
+    def read(kind):
+        events = map(json.loads, (tmp_path / "calls").read_text().splitlines())
+        return [tuple(event[1:]) for event in events if event[0] == kind]
+
+    return read
+
+
+def sweep(**options):
+    return vlatune.grid(
+        model=LeftArm(), **{**INSTALL, "s": [1, 2], "N": 1, "episodes": 4, **options}
+    )
+
+
+def test_cells_share_vetted_seeds_and_instructions(calls):
+    result = sweep(workers=2, out="run")
+    played = set(calls("episode"))
+    assert sorted(row[:3] for row in played) == [
+        (task, "demo_clean", seed)
+        for task in ("lift", "stack")
+        for seed in (100_003, 100_004, 100_008, 100_009)
+    ]
+    assert {row[4] for row in played} == {1}  # the clutter's limits never drift
+    assert set(Counter(calls("expert")).values()) == {1}
+    assert set(calls("picture")) == {("left_camera",)}
+    # The expert's choice of arm decides success: the left on odd seeds. `stack` runs out of steps.
+    outcomes = {row[1:4] + row[5:6] for row in stored_episodes("run")}
+    lifts = {("lift", 0, 1, 3), ("lift", 1, 0, 6), ("lift", 2, 0, 6), ("lift", 3, 1, 3)}
+    assert outcomes == lifts | {("stack", index, 0, 2) for index in range(4)}
+    assert result.protocol["protocol"] == "easy"
+    assert not psutil.Process().children(recursive=True)
+
+    Path("calls").unlink()
+    assert stored_episodes(sweep(workers=1, out="again").run) == stored_episodes("run")
+    assert set(calls("episode")) == played
+    assert {seed % 5 for _, seed in calls("expert")} == {2}  # only errors are tried again
+    (video,) = run_json("video", "run", "--tasks", 0, "--episodes", 3, "--s", 1)["videos"]
+    assert video.endswith("s=1_N=1_lift_3_solved.mp4")
+
+
+def test_hard_and_the_seed_choose_other_scenes(calls):
+    sweep(protocol="Hard", seed=1, tasks="lift", s=2, episodes=1)
+    assert min(calls("episode"))[:3] == ("lift", "demo_randomized", 200_003)
+
+
+def test_missing_assets_are_an_error_and_never_a_skipped_seed(monkeypatch):
+    monkeypatch.setenv("BROKEN", "assets")
+    with pytest.raises(vlatune.InputError, match=r"FileNotFoundError: bottle.*assets"):
+        sweep()
+
+
+def test_the_search_for_seeds_ends_if_none_will_do(monkeypatch):
+    monkeypatch.setenv("BROKEN", "scene")
+    with pytest.raises(vlatune.RunError, match=r"in a row were refused.*KeyError"):
+        sweep()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"checkout": None}, "Name its folder with --checkout"),
+        ({"checkout": "."}, "not a RoboTwin 2.0 checkout"),
+        ({"python": "no/such/python"}, "no program"),
+        ({"python": "false"}, "not RoboTwin's interpreter"),
+        ({"protocol": "herd"}, "Did you mean 'hard'"),
+        ({"env": "pusht"}, "--checkout is for robotwin"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(vlatune.InputError, match=message):
+        sweep(**options)

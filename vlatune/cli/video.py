@@ -1,0 +1,35 @@
+"""`vlatune video`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from vlatune.cli.console import command
+from vlatune.cli.options import KNOBS, Json, stated, takes
+
+
+@takes(
+    "tasks",
+    "workers",
+    **{knob: ("LIST", f"Only cells with this {knob}.") for knob in KNOBS},
+    episodes=("LIST", "Only the episodes with these indices."),
+    outcome=("NAME", "failed, solved or any. Default: failed, or any with --episodes."),
+    limit=("COUNT", "The most videos to make. Default: 8."),
+    camera=("LIST", "The environment's cameras, side by side. Default: its first."),
+)
+def video(
+    run: Annotated[str, typer.Argument(help="A run's folder.", show_default=False)],
+    as_json: Json = False,
+    **given: str | None,
+) -> None:
+    """Film episodes of a stored run, by replaying their actions."""
+    with command("Finished videos are kept.") as output:
+        from vlatune.report.progress import progress_bar
+        from vlatune.sweep.videos import VideoOptions, make_videos
+
+        options = VideoOptions.parse({"run": run, **stated(given)})
+        with progress_bar() as show:
+            paths = make_videos(options, lambda done, of: show(done / of, f"{done}/{of} videos"))
+        files = list(map(str, paths))
+        print(json.dumps({"videos": files}) if as_json else "\n".join(files), file=output)

@@ -1,0 +1,50 @@
+"""A stored episode played again for the camera. This runs in a worker."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from vlatune.data.video import write_video
+from vlatune.envs.base import Environment, Episode
+from vlatune.errors import InputError
+from vlatune.spec import Array
+
+USUAL_RATE_HZ = 20.0  # where the environment states none
+
+
+class Take(NamedTuple):
+    episode: Episode
+    actions: bytes  # float32 [steps, A]
+    rewards: bytes  # float64 [steps]
+    cameras: tuple[str, ...]
+    path: Path
+
+    def __str__(self) -> str:
+        return f"The video {self.path.name}"
+
+
+def film(env: Environment, take: Take) -> None:
+    write_video(take.path, _frames(env, take), env.spec.rate_hz or USUAL_RATE_HZ)
+
+
+def _frames(env: Environment, take: Take) -> Iterator[Array]:
+    rewards = np.frombuffer(take.rewards, "<f8")
+    actions = np.frombuffer(take.actions, "<f4").reshape(len(rewards), -1).copy()
+    yield side_by_side(list(env.reset(take.episode, take.cameras).images.values()))
+    for count, (action, reward) in enumerate(zip(actions, rewards, strict=True), start=1):
+        step = env.step(action, take.cameras)
+        if not np.isclose(step.reward, reward):
+            raise InputError(
+                f"{take} would not show what was measured: at step {count} the reward is "
+                f"{step.reward:g}, and it was {reward:g}. The simulator does not repeat itself."
+            )
+        yield side_by_side(list(step.images.values()))
+
+
+def side_by_side(images: list[Array]) -> Array:
+    height = max(len(image) for image in images)
+    return np.hstack(
+        [np.pad(image, ((0, height - len(image)), (0, 0), (0, 0))) for image in images]
+    )

@@ -1,0 +1,59 @@
+"""Where a run's simulators and policy calls go: this machine, or a cluster."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from vlatune.backends.base import Backend
+from vlatune.envs.base import EnvSpec
+from vlatune.sweep.batching import Batcher, batching, is_exact
+from vlatune.sweep.crew import Hand
+from vlatune.sweep.pairing import Pairing
+from vlatune.sweep.worker import Worker
+
+MAX_POLICY_THREADS = 8  # past this they mostly wait for the GIL
+
+
+class Site(NamedTuple):
+    batcher: Batcher
+    hire: Callable[[int], Hand]  # for a seat, counted from 0
+    seats: int  # the workers that suit it
+    cores: int
+    policy_copies: int  # that can compute at once
+
+
+def cores_here() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)  # Linux only
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def workers_a_core(policy: Backend | None) -> int:
+    """Beside a GPU, a second simulator steps while the first waits for its chunk."""
+    return 1 if policy is None or torch.device(policy.device).type == "cpu" else 2
+
+
+def seats_for(policy: Backend | None, env: EnvSpec, cores: int, free_bytes: float) -> int:
+    """The workers that suit one machine."""
+    if policy and is_exact(policy) and env.lanes > 1:
+        cores = min(cores, MAX_POLICY_THREADS)
+    room = max(int(free_bytes / 1e9 / env.worker_gb), 1)
+    return min(cores * workers_a_core(policy), room, env.most_workers)
+
+
+def seats_here(policy: Backend | None, env: EnvSpec) -> int:
+    return seats_for(policy, env, cores_here(), psutil.virtual_memory().available)
+
+
+@contextlib.contextmanager
+def this_machine(pairing: Pairing) -> Iterator[Site]:
+    policy, env, cores = pairing.policy, pairing.env.spec, cores_here()
+    with batching(policy) as batcher:
+        brief = pairing.brief(batcher.size)
+        copies = min(cores, MAX_POLICY_THREADS) if is_exact(policy) else 1
+        yield Site(
+            batcher, lambda _: Worker(brief, env.timeout_s), seats_here(policy, env), cores, copies
+        )

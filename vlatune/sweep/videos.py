@@ -1,0 +1,109 @@
+"""`vlatune video`: chosen episodes of a stored run, filmed by replaying their actions."""
+
+import dataclasses
+import itertools
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from vlatune.config import Distinct, Listed, Text, whole
+from vlatune.control.scheduler import Setting
+from vlatune.envs.base import NamedEnv
+from vlatune.envs.registry import find_env
+from vlatune.errors import InputError, choose
+from vlatune.sweep.crew import Crew
+from vlatune.sweep.options import Axes, Tasks, Workers
+from vlatune.sweep.plan import task_named
+from vlatune.sweep.replay import Take, film
+from vlatune.sweep.rollout import Brief
+from vlatune.sweep.site import seats_here
+from vlatune.sweep.starts import Starts
+from vlatune.sweep.store import Store, read_store
+from vlatune.sweep.worker import Worker
+
+FOLDER = "videos"
+OUTCOMES = {"failed": (False,), "solved": (True,), "any": (False, True)}
+REPLAY_TIMEOUTS = 10  # a replay renders every step
+
+
+class VideoOptions(Axes):
+    run: Text
+    tasks: Tasks = None
+    episodes: Annotated[tuple[Annotated[int, whole(0, 10**6)], ...], Listed] | None = None
+    outcome: Annotated[str, AfterValidator(lambda o: choose("outcome", o, OUTCOMES))] | None = None
+    limit: Annotated[int, whole(1, 10_000)] = 8
+    camera: Annotated[tuple[str, ...], Listed, Distinct] | None = None
+    workers: Workers = None
+
+
+def make_videos(options: VideoOptions, progress: Callable[[int, int], None]) -> list[Path]:
+    """Write them into the run's folder, calling `progress(done, total)`."""
+    with read_store(Path(options.run).expanduser()) as store:
+        env = stored_env(store)
+        if not env.spec.cameras:
+            raise InputError(f"{env.name} has no camera to film with.")
+        names = options.camera or env.spec.cameras[:1]
+        cameras = tuple(choose("camera", name, env.spec.cameras) for name in names)
+        takes = list(itertools.islice(_takes(store, env, options, cameras), options.limit))
+    if not takes:
+        raise InputError(
+            f"No episode in {options.run} matches. Try --outcome any, or leave out a choice."
+        )
+    try:
+        takes[0].path.parent.mkdir(exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write to {options.run}: {error.strerror}.") from None
+    workers = min(options.workers or seats_here(None, env.spec), len(takes))
+    timeout_s = env.spec.timeout_s * REPLAY_TIMEOUTS
+    progress(0, len(takes))
+    with Crew(lambda _: Worker(Brief(env.make), timeout_s), workers) as crew:
+        by_task = sorted(takes, key=lambda take: take.episode.task)
+        for done, _ in enumerate(crew.each(film, by_task), start=1):
+            progress(done, len(takes))
+    return [take.path for take in takes]
+
+
+def stored_env(store: Store) -> NamedEnv:
+    """The run's environment, if it is still the same."""
+    env, protocol = find_env(**store.fact("env")), store.fact("protocol")
+    for key, value in env.protocol().items():
+        if key != "renderer" and protocol.get(key) != value:
+            raise InputError(
+                f"{store.folder} cannot be replayed here: its {key} was {protocol.get(key)!r}, "
+                f"and is now {value!r}."
+            )
+    return env
+
+
+def _takes(
+    store: Store, env: NamedEnv, options: VideoOptions, cameras: tuple[str, ...]
+) -> Iterator[Take]:
+    """The earliest episodes first, so that a few videos cover many cells and tasks."""
+    outcomes = OUTCOMES[options.outcome or ("any" if options.episodes else "failed")]
+    tasks = [task_named(name, env.spec) for name in options.tasks or env.spec.tasks]
+    starts = Starts.stored(env.spec, store)
+    for cell, task, index, success in store.listing():
+        if (
+            success in outcomes
+            and task in tasks
+            and index in (options.episodes or (index,))
+            and _matches(cell, options)
+        ):
+            name = f"{cell} {_task_label(task)} {index} {'solved' if success else 'failed'}"
+            path = store.folder.absolute() / FOLDER / (re.sub("[ :]", "_", name) + ".mp4")
+            yield Take(starts.episode(task, index), *store.traces(cell, task, index), cameras, path)
+
+
+def _matches(cell: Setting, options: VideoOptions) -> bool:
+    knobs = dataclasses.asdict(cell).items()
+    return all(value in (getattr(options, knob) or (value,)) for knob, value in knobs)
+
+
+def _task_label(task: str) -> str:
+    """Fit for a file's name, and never the same for two tasks."""
+    label = re.sub(r"\W", "-", task, flags=re.ASCII)[:120]
+    return label if label == task else f"{label}-{zlib.crc32(task.encode()):08x}"
