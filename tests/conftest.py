@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 
@@ -10,6 +11,13 @@ pytest.register_assert_rewrite("helpers")
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_reports():
+    """A page takes a second to draw, and the commands' own tests draw enough of them."""
+    with mock.patch("vlatune.api.refresh_report"):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,15 +1,20 @@
+import contextlib
 import json
 import os
 import sqlite3
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 LINE = f"{TESTS / 'own_env.py'}:Line"
+RIGHTMOST = LINE.replace(":Line", ":rightmost")
 COMMAND = [sys.executable, "-m", "vlatune"]
 
 
@@ -36,7 +41,9 @@ def stored_episodes(folder):
         "SELECT cell, task, episode, success, reward, steps, replans, actions, rewards "
         "FROM episodes ORDER BY cell, task, episode"
     )
-    with closing(sqlite3.connect(f"file:{folder}/run.sqlite?mode=ro", uri=True)) as database:
+    with contextlib.closing(
+        sqlite3.connect(f"file:{folder}/run.sqlite?mode=ro", uri=True)
+    ) as database:
         return database.execute(query).fetchall()
 
 
@@ -52,3 +59,25 @@ def count_episodes(folder):
         return len(stored_episodes(folder))
     except sqlite3.OperationalError:  # not made yet
         return 0
+
+
+@contextlib.contextmanager
+def serving(*arguments, **variables):
+    """`vlatune serve` on free loopback ports. Yields its process and its addresses."""
+    command = [*COMMAND, "serve", "--port=0", "--groot-port=0", "--json", *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as log:
+        process = psutil.Popen(
+            command, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | variables
+        )
+
+        def read_log():
+            return os.pread(log.fileno(), 10**7, 0).decode()
+
+        try:
+            ready = process.stdout.readline()
+            assert ready, read_log()
+            yield SimpleNamespace(process=process, log=read_log, **json.loads(ready))
+        finally:
+            if process.poll() is None:
+                process.kill()
+            process.communicate()

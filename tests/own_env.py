@@ -18,7 +18,7 @@ class Line(vlatune.Environment):
     """Walk along a line to x = 3. $FAULT makes episode 5 go wrong, once or $FAULT_ALWAYS."""
 
     spec = vlatune.EnvSpec(
-        state_dim=2, action_dim=1, max_steps=12, tasks=("near", "far"), episodes=6, timeout_s=2
+        state_dim=2, action_dim=1, max_steps=12, tasks=("near", "far"), episodes=6, timeout_s=5
     )
 
     def reset(self, episode, cameras):
@@ -115,3 +115,21 @@ class Gated(Line):
                 time.sleep(0.01)
             Path("stepped").touch()
         return super().reset(episode, cameras)
+
+
+class Coins(vlatune.Environment):
+    """Solved with a chance that depends on how the first action is spread, and so on N."""
+
+    spec = vlatune.EnvSpec(
+        1, 1, max_steps=1, tasks=("<script>x</script>", "=1+1"), starts=50, lanes=256
+    )
+
+    def reset(self, episode, cameras):
+        return vlatune.Step(np.zeros(1))
+
+    def step(self, action, cameras):
+        return vlatune.Step(np.zeros(1), float(action[0]), success=abs(action[0] - 0.3) < 0.2)
+
+
+def rightmost(candidates, state, plan):
+    return candidates[:, -1, 0]

@@ -2,7 +2,10 @@
 
 import dataclasses
 import os
+import time
+from pathlib import Path
 
+import numpy as np
 import torch
 
 import vlatune
@@ -99,3 +102,51 @@ class Swinging(Gaussian):
 
     def encode(self, obs):
         return torch.from_numpy(obs.state[:, 1:, None]).sign()
+
+
+class Tube(Gaussian):
+    """Moves 1 a step along x. Each sample is shifted by 2 z across, by more along, and grips."""
+
+    spec = vlatune.PolicySpec(4, 3, s=3, N=1, gripper=(2,), action_kind="position")
+
+    def velocity(self, mean, x, t):
+        return 0 * x
+
+    def decode(self, context, x):
+        steps = torch.arange(4.0)[:, None] * torch.tensor([1.0, 0, 0])
+        return steps + x[:, :1] * torch.tensor([50.0, 2, 1000])
+
+
+class Echo(Gaussian):
+    """Its actions show what it was given: the state, each camera's corner, the prompt's length."""
+
+    def encode(self, obs):
+        if any(prompt == "fail" for prompt in obs.prompt):
+            raise KeyError("a secret of the server's")
+        if obs.prompt[0].startswith("wait"):
+            Path("waiting").touch()
+            while not Path(obs.prompt[0]).exists():
+                time.sleep(0.01)
+        seen = sum(
+            w * obs.images[name][:, 0, -1, 1] / 1.0 for w, name in enumerate(self.spec.cameras, 1)
+        )
+        told = np.array([len(prompt) for prompt in obs.prompt])
+        rows = [obs.state[:, : self.spec.action_dim], seen + 0 * told, told, obs.state[:, -1]]
+        rows = [np.broadcast_to(row.reshape(len(obs), -1), rows[0].shape) for row in rows]
+        return torch.tensor(np.stack(rows, axis=1), dtype=torch.float32)
+
+    def decode(self, shown, x):
+        return shown
+
+
+class LiberoEcho(Echo):
+    spec = vlatune.PolicySpec(4, 7, s=2, N=2, cameras=("image", "image2"), state_dim=8, large=True)
+
+
+class DroidEcho(Echo):
+    cameras = ("exterior_image_1_left", "wrist_image_left")
+    spec = vlatune.PolicySpec(4, 8, s=2, N=2, cameras=cameras, state_dim=8)
+
+
+class AlohaEcho(Echo):
+    spec = vlatune.PolicySpec(4, 14, s=2, N=2, cameras=("cam_high", "left_camera"), state_dim=14)

@@ -12,7 +12,7 @@ from helpers import LINE, ROOT, own, run_cli, run_json, stored_episodes, wait_fo
 from own_policies import Gaussian, Large, Seeing
 
 import vlatune
-from vlatune.control.scheduler import Setting
+from vlatune.control.setting import Call, Setting
 from vlatune.flow.solvers import Depth
 from vlatune.sweep.forecast import costs, in_words
 from vlatune.sweep.options import GridOptions
@@ -40,6 +40,7 @@ def test_the_bare_command_sweeps_the_recipe_and_prints_a_table():
     assert "600 episodes to run" in done.stderr.partition("Expected time: ")[0]
     assert "600/600 episodes" in done.stderr.partition("Expected time: ")[2]
     assert len(list(Path("reports").glob("pusht_pusht_*/run.sqlite"))) == 1
+    assert "s=8 N=2" in next(Path("reports").glob("*/report.html")).read_text()
 
 
 def test_json_is_alone_on_standard_output():
@@ -117,7 +118,7 @@ def test_other_simulators_step_while_the_policy_computes():
 
 
 def test_the_expected_time_follows_the_size_and_the_knobs():
-    pace, chunk_s = Pace(reset_s=1, step_s=0.01, render_s=0.2), {Depth(2, "euler"): 0.1}
+    pace, chunk_s = Pace(reset_s=1, step_s=0.01, render_s=0.2), {Call(Depth(2, "euler")): 0.1}
     counts = {Setting(5, 2): 100, Setting(20, 2): 50}
     simulating, computing = 100 * (1 + 2 + 40 * 0.2) + 50 * (1 + 2 + 10 * 0.2), 450
     assert costs(counts, 200, pace, chunk_s) == pytest.approx((simulating, computing))

@@ -4,7 +4,7 @@ from scipy import stats
 
 from vlatune.analysis.conclusions import interaction, verdict
 from vlatune.analysis.intervals import contrast, inflation, success_rate
-from vlatune.control.scheduler import Setting
+from vlatune.control.setting import Setting
 
 SIGNS = (1, -1, -1, 1)
 

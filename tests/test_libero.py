@@ -93,14 +93,16 @@ def test_a_sweep_maps_cameras_and_reports_each_task():
 def test_a_worker_loads_no_torch_and_writes_nothing_home(tmp_path, monkeypatch):
     import psutil
 
-    from vlatune.control.scheduler import Setting
+    from vlatune.control.setting import Setting
     from vlatune.sweep.rollout import Brief, Job
     from vlatune.sweep.worker import Worker
 
     named = find_env("libero:goal")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("LIBERO_CONFIG_PATH", raising=False)
-    with closing(Worker(Brief(named.make, {"top": "image"}, (1, 7), "", 1), 120)) as worker:
+    with closing(
+        Worker(Brief(named.make, vlatune.PolicySpec(1, 7, 1, 1), {"top": "image"}), 120)
+    ) as worker:
         job = Job(Setting(1, 1), vlatune.Episode(named.spec.tasks[0], 0, 0))
         (request,) = worker.advance([], [job]).requests
         assert request.obs.images["top"].shape == (1, 224, 224, 3)

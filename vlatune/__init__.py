@@ -7,6 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vlatune.api import grid as grid
+    from vlatune.api import spread as spread
+    from vlatune.api import tune as tune
     from vlatune.backends.base import Backend as Backend
     from vlatune.backends.flow import FlowBackend as FlowBackend
     from vlatune.backends.loading import load as load
@@ -19,10 +22,12 @@ if TYPE_CHECKING:
     from vlatune.envs.registry import make_env as make_env
     from vlatune.errors import InputError as InputError
     from vlatune.errors import RunError as RunError
+    from vlatune.serve.client import Client as Client
     from vlatune.spec import Observation as Observation
     from vlatune.spec import PolicySpec as PolicySpec
-    from vlatune.sweep.grid import grid as grid
     from vlatune.sweep.results import GridResult as GridResult
+    from vlatune.sweep.spread import SpreadResult as SpreadResult
+    from vlatune.sweep.tune import TuneResult as TuneResult
 
 _HOMES = {
     "Backend": "backends.base",
@@ -39,7 +44,12 @@ _HOMES = {
     "RunError": "errors",
     "Observation": "spec",
     "PolicySpec": "spec",
-    "grid": "sweep.grid",
+    "grid": "api",
+    "spread": "api",
+    "tune": "api",
+    "Client": "serve.client",
+    "SpreadResult": "sweep.spread",
+    "TuneResult": "sweep.tune",
     "GridResult": "sweep.results",
 }
 __all__ = list(_HOMES)

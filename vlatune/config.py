@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from vlatune.errors import InputError, unknown
+from vlatune.plugins import names_class
 
 MAX_FILE_BYTES = 1_000_000
 MAX_LISTED = 1000
@@ -121,6 +122,13 @@ def read_toml(path: Path) -> dict[str, Any]:
     if not values:
         raise InputError(f"{path} has no keys in it. Check that it was saved.")
     return values
+
+
+def beside(file: Path, name: str) -> str:
+    """`name` as a path from the file's folder, where something of that name lies there."""
+    target = name.rpartition(":")[0] if names_class(name) else name
+    is_local = name not in shipped("backends") and os.path.exists(file.parent / target)  # noqa: PTH110
+    return os.path.join(file.parent, name) if is_local else name  # noqa: PTH118  keeps "./"
 
 
 def cache_folder() -> Path:

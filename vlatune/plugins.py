@@ -17,16 +17,22 @@ def names_class(text: str) -> bool:
     return re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d]\w*", text) is not None
 
 
+def from_anywhere(name: str) -> str:
+    """`file.py:Name` with its full path, and any other name as it is."""
+    return str(Path(name).expanduser().absolute()) if ".py:" in name else name
+
+
+def import_function(text: str) -> Any:
+    where, name, module = _import_named(text)
+    functions = {key: value for key, value in vars(module).items() if callable(value)}
+    if name not in functions:
+        raise unknown(f"function in {where}:", name, functions)
+    return functions[name]
+
+
 def import_class(text: str, base: type) -> Any:
     """The subclass of `base` that `text` names."""
-    where, _, name = text.rpartition(":")
-    is_file = where.endswith(".py")
-    if is_file and not Path(where).expanduser().is_file():
-        raise InputError(f"There is no file {where}. Check the path in {text!r}.")
-    try:
-        module = _import_file(Path(where).expanduser()) if is_file else _import_module(where)
-    except Exception as error:
-        raise InputError(f"Importing {where} failed with {describe(error)}") from error
+    where, name, module = _import_named(text)
     classes = {key: value for key, value in vars(module).items() if inspect.isclass(value)}
     if name not in classes:
         raise unknown(f"class in {where}:", name, classes)
@@ -38,8 +44,8 @@ def import_class(text: str, base: type) -> Any:
     return classes[name]
 
 
-def source_hash(cls: type) -> str:
-    """SHA-256 of the file that defines `cls`, and of the user's own files that it imports."""
+def source_hash(cls: Any) -> str:
+    """SHA-256 of the file that defines a class or function, and of own files that it imports."""
     sources: dict[Path, bytes] = {}
     pending = [sys.modules.get(cls.__module__)]
     while pending:
@@ -54,7 +60,7 @@ def source_hash(cls: type) -> str:
             elif isinstance(value, type | FunctionType):
                 pending.append(sys.modules.get(value.__module__))
     return hashlib.sha256(
-        b"".join(sorted(sources.values())) + cls.__qualname__.encode()
+        b"".join(sorted(sources.values())) + getattr(cls, "__qualname__", "").encode()
     ).hexdigest()
 
 
@@ -71,6 +77,20 @@ def require_package(package: str, purpose: str, extra: str) -> None:
         raise InputError(
             f"{purpose} needs {package}. In vlatune's folder, run: pip install '.[{extra}]'"
         )
+
+
+def _import_named(text: str) -> tuple[str, str, ModuleType]:
+    if not names_class(text):
+        raise InputError(f"Write {text!r} as file.py:name or module:name.")
+    where, _, name = text.rpartition(":")
+    is_file = where.endswith(".py")
+    if is_file and not Path(where).expanduser().is_file():
+        raise InputError(f"There is no file {where}. Check the path in {text!r}.")
+    try:
+        module = _import_file(Path(where).expanduser()) if is_file else _import_module(where)
+    except Exception as error:
+        raise InputError(f"Importing {where} failed with {describe(error)}") from error
+    return where, name, module
 
 
 def _import_module(name: str) -> ModuleType:

@@ -1,16 +1,34 @@
 """What a policy sees, and what it states about itself."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vlatune.errors import InputError
+from vlatune.errors import InputError, unknown
 
 Array: TypeAlias = NDArray[Any]
+# A target is held by repeating it; a change or a velocity, by sending zeros.
+ACTION_KINDS = ("position", "delta")
+# What an environment or a profile supplies where a policy's spec is silent.
+ROBOT_FACTS = ("state_dim", "rate_hz", "action_kind", "gripper")
+LIBERO_ACTIONS = "change in end effector position and rotation, then gripper (-1 open, +1 closed)"
+_SAME_CAMERAS = {
+    "image2": "wrist_image",  # lerobot's name, and LIBERO's
+    "cam_high": "head_camera",  # ALOHA's, and RoboTwin's
+    "cam_left_wrist": "left_camera",
+    "cam_right_wrist": "right_camera",
+}
+CAMERA_ALIASES = _SAME_CAMERAS | {theirs: ours for ours, theirs in _SAME_CAMERAS.items()}
+
+
+def camera_among(name: str, offered: Container[str]) -> str:
+    """`name` or, if only that is offered, the other usual name of the same camera."""
+    other = CAMERA_ALIASES.get(name, name)
+    return other if name not in offered and other in offered else name
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +70,11 @@ class Observation:
     def __len__(self) -> int:
         return len(self.state)
 
+    def shapes(self) -> tuple[Any, ...]:
+        """Equal for observations that can be joined."""
+        images = sorted((name, frames.shape[1:]) for name, frames in self.images.items())
+        return self.state.shape[1], self.prompt is None, *images
+
     def take(self, rows: Array) -> Self:
         """The observations at `rows`, which may repeat."""
         return type(self)(
@@ -71,6 +94,14 @@ class Observation:
         )
 
 
+class Groups(NamedTuple):
+    """The names and sizes of the state's and the action's parts, as GR00T's clients send them."""
+
+    state: Mapping[str, int]
+    action: Mapping[str, int]
+    has_libero_gripper: bool = False  # on the wire it is 1 for open and 0 for closed
+
+
 @dataclass(frozen=True)
 class PolicySpec:
     """A policy's shapes, its default knobs and the meaning of its actions."""
@@ -85,9 +116,12 @@ class PolicySpec:
     state_dim: int | None = None
     action_meaning: str | None = None  # compared with the environment's where both state it
     rate_hz: float | None = None  # likewise
+    action_kind: str | None = None  # one of ACTION_KINDS
     gripper: tuple[int, ...] = ()  # action dimensions that spread leaves out
     latent_shape: tuple[int, int] | None = None  # where the flow runs on a padded chunk
     large: bool = False  # too costly to run in padded batches, or once on each core
+    groups: Groups | None = field(default=None, hash=False)
+    fixed: Mapping[str, str] = field(default_factory=dict, hash=False)  # knobs it lacks, and why
 
     def __post_init__(self) -> None:
         for name in ("horizon", "action_dim", "s", "N"):
@@ -102,6 +136,9 @@ class PolicySpec:
             raise InputError(f"PolicySpec's cameras must be a tuple: ({self.cameras!r},).")
         if not set(self.gripper) <= set(range(self.action_dim)):
             raise InputError(f"PolicySpec's gripper must hold indices below {self.action_dim}.")
+        if self.action_kind not in (None, *ACTION_KINDS):
+            raise unknown("action_kind", str(self.action_kind), ACTION_KINDS)
+        object.__setattr__(self, "gripper", tuple(self.gripper))
         object.__setattr__(self, "cameras", tuple(self.cameras))
 
     @property

@@ -18,7 +18,7 @@ import vlatune
 from vlatune.checkpoints.cards import Card
 from vlatune.envs.libero.protocols import PROTOCOLS
 from vlatune.sweep import preflight
-from vlatune.sweep.options import GridOptions
+from vlatune.sweep.options import RunOptions
 
 ARM = f"{TESTS / 'own_env.py'}:Arm"
 COMMIT = "0123456789abcdef" * 2 + "01234567"
@@ -190,7 +190,7 @@ def test_every_shipped_card_is_valid():
 @pytest.mark.usefixtures("libero")
 @pytest.mark.parametrize("name", ["pi0", "pi05", "groot libero"])
 def test_each_family_runs_on_libero_as_it_is(name, checkpoint):
-    findings = dict(preflight.check(GridOptions(model=str(checkpoint(name)), env="libero:long")))
+    findings = dict(preflight.check(RunOptions(model=str(checkpoint(name)), env="libero:long")))
     assert "alphabet soup" in findings["text"]
     assert "ran a chunk" in findings["simulator"]
 

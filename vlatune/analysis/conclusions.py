@@ -5,13 +5,13 @@ Each cell's outcomes are in the same order of episodes, and `starts` numbers eac
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from vlatune.analysis.intervals import contrast
-from vlatune.control.scheduler import Setting
+from vlatune.control.setting import Setting
 from vlatune.spec import Array
 
 
@@ -23,24 +23,29 @@ class Interaction:
     ci: tuple[float, float]
     s: tuple[int, int]  # shortest, longest
     N: tuple[int, int]  # shallow, deep
-    solver: str
-    noise: str
+    where: str  # the values of any other knobs that were swept
 
 
 def interaction(
     successes: Mapping[Setting, Array], starts: Array | None = None
 ) -> Interaction | None:
-    """From the four corners, with Euler and fresh noise if swept, or else the first listed."""
-    base = min(successes, key=lambda cell: (cell.solver != "euler", cell.noise != "fresh"))
-    short, long = min(cell.s for cell in successes), max(cell.s for cell in successes)
-    shallow, deep = min(cell.N for cell in successes), max(cell.N for cell in successes)
-    if short == long or shallow == deep:
+    """From the four corners, with the other knobs as near their usual values as were swept."""
+    families: dict[Setting, dict[tuple[int, int], Setting]] = {}
+    for cell in sorted(successes, key=lambda cell: (cell.unusual_knobs, bool(cell.delay))):
+        delay = 0 if cell.is_measured else cell.delay
+        family = dataclasses.replace(cell, s=0, N=0, delay=delay)
+        families.setdefault(family, {})[cell.s, cell.N] = cell
+    base, cells = next(iter(families.items()))
+    (short, *_, long), (shallow, *_, deep) = (sorted(axis * 2) for axis in zip(*cells, strict=True))
+    corners = [cells[s, N] for s in (long, short) for N in (shallow, deep) if (s, N) in cells]
+    if len(set(corners)) < 4 or not len(successes[corners[0]]):
         return None
-    corners = [dataclasses.replace(base, s=s, N=N) for s in (long, short) for N in (shallow, deep)]
     value, low, high = contrast(
         np.stack([successes[cell] for cell in corners]), (1, -1, -1, 1), starts=starts
     )
-    return Interaction(value, (low, high), (short, long), (shallow, deep), base.solver, base.noise)
+    return Interaction(
+        value, (low, high), (short, long), (shallow, deep), label(base, list(families))
+    )
 
 
 def verdict(successes: Mapping[Setting, Array], starts: Array | None = None) -> str:
@@ -66,19 +71,15 @@ def verdict(successes: Mapping[Setting, Array], starts: Array | None = None) -> 
         if cell != leader
         and contrast(np.stack([successes[leader], outcomes]), (1, -1), pairs, starts).low <= 0
     ]
-    name = _label(leader, list(successes))
+    name = label(leader, list(successes))
     if not rivals:
         return f"{name} succeeds more often than every other cell."
-    others = (
-        _label(rivals[0], list(successes)) if len(rivals) == 1 else f"{len(rivals)} other cells"
-    )
+    others = label(rivals[0], list(successes)) if len(rivals) == 1 else f"{len(rivals)} other cells"
     return f"{unsure} the leader, {name}, from {others}."
 
 
-def _label(cell: Setting, cells: list[Setting]) -> str:
+def label(cell: Setting, cells: Sequence[Setting]) -> str:
     """The knobs that set `cell` apart within the grid."""
-    return " ".join(
-        f"{knob}={value}"
-        for knob, value in dataclasses.asdict(cell).items()
-        if any(getattr(other, knob) != value for other in cells)
-    )
+    knobs, others = cell.knobs(), [other.knobs() for other in cells]
+    varied = [knob for knob in knobs if any(other[knob] != knobs[knob] for other in others)]
+    return " ".join(f"{knob}={knobs[knob] or str(knobs[knob]).lower()}" for knob in varied)

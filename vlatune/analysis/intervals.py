@@ -2,7 +2,7 @@
 
 import math
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ def _z(comparisons: int = 1) -> float:
 
 def inflation(values: Array, starts: Array | None) -> float:
     """How many episodes count as one, where those with one number in `starts` are alike."""
-    if starts is None or len(sizes := np.bincount(starts)) == len(values):
+    if starts is None or (sizes := np.bincount(starts)).max() == 1:
         return 1.0
     gaps = values - values.mean()
     if not gaps.any():  # nothing shows that repeats differ, so assume that they never do
@@ -63,3 +63,53 @@ def contrast(
     low = max(min(centre, value) - reach, -pairs)
     high = min(max(centre, value) + reach, pairs)
     return Estimate(value, float(low), float(high))
+
+
+def across(values: Array) -> Estimate | None:
+    """Student's interval for the mean of a few independent values, such as one for each task."""
+    if len(values) < 2:
+        return None
+    reach = _t(len(values) - 1) * values.std(ddof=1) / math.sqrt(len(values))
+    return Estimate(*(float(values.mean() + side) for side in (0, -reach, reach)))
+
+
+class Bootstrap:
+    """Intervals for means over observations, from resampling the episodes that they came from."""
+
+    RESAMPLES = 1000
+    FEWEST_EPISODES = 8  # with fewer, the observations themselves are resampled
+
+    def __init__(self, episodes: Array) -> None:
+        groups = np.unique(episodes, return_inverse=True)[1]
+        self._groups = (
+            groups if groups.max() + 1 >= self.FEWEST_EPISODES else np.arange(len(groups))
+        )
+        count = self._groups.max() + 1
+        resamples = np.random.default_rng(0).multinomial(count, [1 / count] * count, self.RESAMPLES)
+        self._weights = np.vstack([np.ones(count), resamples])
+
+    def mean(self, values: Array, over: Array | None = None) -> tuple[Any, Any]:
+        """The mean of `values` [M, ...], or its ratio to that of `over`, and its interval.
+
+        NaN is left out. Either is None where nothing is left to give it.
+        """
+        known = ~np.isnan(values)
+        sums = np.zeros((2, self._weights.shape[1], *values.shape[1:]))
+        np.add.at(sums[0], self._groups, np.where(known, values, 0))
+        np.add.at(sums[1], self._groups, known * (1 if over is None else over))
+        top, bottom = self._weights @ sums[0], self._weights @ sums[1]
+        if not bottom[0].all():
+            return None, None
+        (value, *resampled) = top / np.where(bottom > 0, bottom, np.nan)
+        if (count := self._weights.shape[1]) < 2:
+            return value.tolist(), None
+        # Percentiles of few groups are too narrow, by about Student's factor.
+        widening = _t(count - 1) / _z() * math.sqrt(count / (count - 1))
+        edges = value + widening * (np.nanpercentile(resampled, [2.5, 97.5], axis=0) - value)
+        return value.tolist(), tuple(np.maximum(edges, 0).tolist())
+
+
+def _t(freedom: int) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 0.975))

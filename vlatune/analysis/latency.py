@@ -1,33 +1,44 @@
 """The time of one warm call at batch 1, from a raw observation to actions on the host."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from vlatune.backends.base import Backend
-from vlatune.flow.solvers import Depth
-from vlatune.spec import Observation
+from vlatune.control.requests import Request, trial_request
+from vlatune.control.setting import Call
+from vlatune.spec import Observation, PolicySpec
 
 MIN_CALLS, MAX_CALLS = 3, 100
-SECONDS_A_DEPTH = 0.1
+SECONDS_EACH = 0.1
 
 
 def time_calls(
-    policy: Backend, obs: Observation, depths: Sequence[Depth]
-) -> dict[Depth, list[float]]:
-    """Milliseconds of each timed call. The depths take turns, so that drift touches all alike."""
+    ask: Callable[[Request], object],
+    policy: PolicySpec,
+    obs: Observation,
+    calls: Sequence[Call],
+    seconds_each: float = SECONDS_EACH,
+) -> dict[Call, list[float]]:
+    """Milliseconds of each timed call. The kinds take turns, so that drift touches all alike."""
     singles = [obs.take(np.array([row])) for row in range(len(obs))]
-    noise = np.random.default_rng(0).standard_normal((1, *policy.spec.noise_shape), np.float32)
-    for depth in depths:
-        policy.sample(singles[0], *depth, noise=noise)
-    timings: dict[Depth, list[float]] = {depth: [] for depth in depths}
-    deadline = time.perf_counter() + SECONDS_A_DEPTH * len(depths)
-    for call in range(MAX_CALLS):
-        if call >= MIN_CALLS and time.perf_counter() > deadline:
+    requests = {call: trial_request(call, singles[0], policy) for call in calls}
+    for request in requests.values():
+        ask(request)
+    timings: dict[Call, list[float]] = {call: [] for call in calls}
+    deadline = time.perf_counter() + seconds_each * len(calls)
+    for turn in range(MAX_CALLS):
+        if turn >= MIN_CALLS and time.perf_counter() > deadline:
             break
-        for depth in depths:
+        for call, request in requests.items():
+            request = request._replace(obs=singles[turn % len(singles)])
             start = time.perf_counter()
-            policy.sample(singles[call % len(singles)], *depth, noise=noise)
-            timings[depth].append((time.perf_counter() - start) * 1000)
+            ask(request)
+            timings[call].append((time.perf_counter() - start) * 1000)
     return timings
+
+
+def steps_of_delay(timings_ms: Sequence[float], rate_hz: float) -> int:
+    """The whole control steps within which 19 calls in 20 finish."""
+    return math.ceil(np.percentile(timings_ms, 95) / 1000 * rate_hz)

@@ -4,17 +4,19 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from vlatune.errors import InputError, RunError
+from vlatune.flow.guidance import Guide
 from vlatune.flow.solvers import Depth
 from vlatune.plugins import source_hash
 from vlatune.spec import Array, Observation, PolicySpec
 
 MAX_SAMPLES = 10_000
+USUAL_STATE_DIM = 5  # Push-T's, where a policy that names no environment runs
 
 
 class Chunks(NamedTuple):
@@ -38,10 +40,52 @@ class Backend(ABC):
     device: str | torch.device = "cpu"
     dtype: torch.dtype = torch.float32
     origins: Mapping[str, str] = {}  # where H, s and N came from
+    training: Mapping[str, Any] = {}  # what is known of it, for reports
+    is_opaque = False  # its weights and its noise are out of sight, on a server
+    batch: int | None = None  # the chunks to ask for at once, where it pads or batches for itself
 
     @abstractmethod
-    def draw_chunks(self, obs: Observation, depths: Sequence[Depth], noise: Array) -> Chunks:
+    def draw_chunks(
+        self, obs: Observation, depths: Sequence[Depth], noise: Array, guide: Guide | None = None
+    ) -> Chunks:
         """Sample row b of `obs` at `depths[b]`, once for each draw in `noise` [B, K, ...]."""
+
+    def draw_at_each(self, obs: Observation, depths: Sequence[Depth], noise: Array) -> list[Chunks]:
+        """All of `obs` at each of `depths`, from the same noise."""
+        return [self.draw_chunks(obs, [depth] * len(obs), noise) for depth in depths]
+
+    def fixed_knobs(self) -> Mapping[str, str]:
+        """The reason why, for each knob that means nothing here. "rtc" stands for that join."""
+        return self.spec.fixed
+
+    def refuse_fixed(self, asked: Mapping[str, Sequence[Any] | None]) -> None:
+        """`asked` holds the values that the user gave for each knob."""
+        idle = {"noise": ["fresh"], "K": [1]}
+        for knob, reason in self.fixed_knobs().items():
+            if knob == "rtc" and "rtc" in (asked.get("join") or ()):
+                raise InputError(f"This policy cannot join by rtc: {reason}. Try blend or splice.")
+            if (values := asked.get(knob)) and list(values) != idle.get(knob):
+                raise InputError(f"This policy has no {knob} to set: {reason}. Leave out --{knob}.")
+
+    def require_possible(self, depth: Depth, is_guided: bool = False) -> None:
+        usual = Depth(self.spec.N, "euler")._asdict()
+        changed = {knob: [value] for knob, value in depth._asdict().items() if value != usual[knob]}
+        self.refuse_fixed(changed | {"join": ["rtc"] * is_guided})
+
+    def device_kind(self) -> str:
+        return torch.device(self.device).type
+
+    def example(self, prompt: str = "") -> Observation:
+        """A 4:3 frame, redder to the right and greener below, with a grid that shows any crop."""
+        y, x = np.indices((480, 640))
+        lines = (x % 80 < 4) | (y % 80 < 4)
+        frame = np.stack([x * 255 // 640, y * 255 // 480, 255 * lines], axis=2).astype(np.uint8)
+        state = np.zeros((1, self.spec.state_dim or USUAL_STATE_DIM))
+        return Observation(state, dict.fromkeys(self.spec.cameras, frame[None]), [prompt])
+
+    def evaluations(self, depth: Depth) -> int | None:
+        """Of the network, for one chunk; None if that cannot be known."""
+        return depth.nfe
 
     def sample(
         self,
@@ -58,6 +102,7 @@ class Backend(ABC):
         noise comes from torch's global generator.
         """
         depth = Depth.parse(self.spec.N if N is None else N, solver)
+        self.require_possible(depth)
         self.check_observation(obs)
         if samples is not None and not (
             isinstance(samples, Integral) and 1 <= samples <= MAX_SAMPLES

@@ -10,12 +10,13 @@ from vlatune.backends.base import Backend
 from vlatune.backends.flow import FlowBackend
 from vlatune.backends.placement import dtype_name, pick_device, pick_dtype
 from vlatune.backends.pretrained import load_pretrained, require_extra
+from vlatune.backends.remote import connect, is_server
 from vlatune.backends.trained import MANIFEST, TrainedPolicy
 from vlatune.checkpoints.cards import Card
 from vlatune.checkpoints.folder import Folder, is_hub_id
 from vlatune.config import shipped, spelled
 from vlatune.errors import InputError, choose, describe
-from vlatune.plugins import import_class, names_class
+from vlatune.plugins import from_anywhere, import_class, names_class
 from vlatune.spec import PolicySpec
 
 
@@ -26,7 +27,7 @@ def load(
     *,
     env: str | None = None,
 ) -> Backend:
-    """The policy named by a card, a checkpoint folder, a hub id or `file.py:Name`.
+    """The policy named by a card, a checkpoint folder, a hub id, `file.py:Name` or a server.
 
     `env` matters only to a card that has a checkpoint for each environment.
     """
@@ -35,6 +36,8 @@ def load(
     if isinstance(model, Backend):
         return _checked_own(model, wanted_device, wanted_dtype)
     name = spelled(model).strip()
+    if is_server(name):
+        return connect(name, None)
     if names_class(name):
         return _checked_own(_construct(name), wanted_device, wanted_dtype)
     card = _find_card(name)
@@ -52,6 +55,12 @@ def load(
     policy.spec = dataclasses.replace(policy.spec, **stated)
     policy.origins = {**policy.origins, **dict.fromkeys(stated.keys() & {"s", "N"}, "the card")}
     return policy
+
+
+def lasting_name(model: str) -> str:
+    """The same model's name, whatever the working folder."""
+    is_path = model not in shipped("backends") and Path(model).expanduser().exists()
+    return str(Path(model).expanduser().absolute()) if is_path else from_anywhere(model)
 
 
 def _find_card(name: str) -> Card:

@@ -33,6 +33,7 @@ class Manifest(Settings):
     N: int
     env: str | None = None
     action_meaning: str | None = None
+    action_kind: str | None = None
     rate_hz: float | None = None
     training: dict[str, Any] = {}  # how it was made; never read back  # noqa: RUF012
 
@@ -111,6 +112,12 @@ class TrainedPolicy(FlowBackend):
 
     def decode(self, context: tuple[Tensor, Tensor], x: Tensor) -> Tensor:
         return self.network.denormalise(context[0], x)
+
+    def normalise(self, context: tuple[Tensor, Tensor], actions: Tensor) -> Tensor:
+        return self.network.normalise(context[0], actions)
+
+    def example(self, prompt: str = "") -> Observation:
+        return super().example(prompt or next(iter(self.shape.prompts), ""))
 
     def model_input(self, obs: Observation) -> ModelInput:
         _, views, prompt = self._senses(obs)

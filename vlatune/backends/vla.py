@@ -53,6 +53,7 @@ class VlaBackend(FlowBackend):
             gripper=recipe.gripper,
             latent_shape=(self.network.horizon, self.network.action_dim),
             large=True,
+            groups=recipe.groups,
         )
 
     @abstractmethod
@@ -98,6 +99,11 @@ class VlaBackend(FlowBackend):
         for step in self.recipe.action_steps:
             chunk = step(chunk, state)
         return chunk
+
+    def normalise(self, context: VlaContext, actions: Tensor) -> Tensor:
+        for step in reversed(self.recipe.action_steps):
+            actions = step.undo(actions, context.state)  # type: ignore[operator]
+        return self.recipe.actions.normalise(actions)
 
     def checkpoint_hash(self) -> str:
         """Of the files that were read, and of what a card changed in their meaning."""

@@ -1,7 +1,7 @@
 """Model cards: a checkpoint, and what its own files do not say. docs/models.md lists the keys."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
@@ -13,7 +13,7 @@ from vlatune.flow.solvers import MAX_N
 Size = Annotated[int, whole(1, 100_000)]
 Indices = tuple[Annotated[int, whole(0, 100_000)], ...]
 
-SPEC_KEYS = {"env", "protocol", "s", "N", "action_meaning", "rate_hz", "gripper"}
+SPEC_KEYS = {"env", "protocol", "s", "N", "action_meaning", "action_kind", "rate_hz", "gripper"}
 PLACE_KEYS = ("checkpoint", "base", "tokenizer")
 
 
@@ -40,6 +40,7 @@ class Card(Settings):
     s: Size | None = None
     N: Annotated[int, whole(1, MAX_N)] | None = None
     action_meaning: str | None = None
+    action_kind: Literal["position", "delta"] | None = None
     rate_hz: float | None = Field(default=None, gt=0)
     gripper: Indices | None = None
     cameras: dict[str, str] | None = None  # the checkpoint's name for each, and the observation's

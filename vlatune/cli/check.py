@@ -10,9 +10,9 @@ from vlatune.cli.options import ENV, MODEL, Json, takes
 def check(as_json: Json = False, **given: str | None) -> None:
     """Try the checkpoint, the device and the simulator once, and say what was found."""
     with command("Nothing was changed.") as output:
-        from vlatune.sweep.options import GridOptions
+        from vlatune.sweep.options import RunOptions
 
-        options = GridOptions.gather(None, given)
+        options = RunOptions.gather(None, given)
 
         from vlatune.sweep import preflight
 

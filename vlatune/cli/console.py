@@ -1,11 +1,12 @@
 """What every command does with its streams and its exit status."""
 
 import contextlib
+import json
 import logging
 import os
 import sys
-from collections.abc import Iterator
-from typing import TextIO
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
 
 import typer
 
@@ -36,3 +37,12 @@ def command(if_interrupted: str) -> Iterator[TextIO]:
             is_ours = isinstance(error, InputError | RunError)
             log.error("Error: %s", error if is_ours else describe(error))
             raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
+
+
+def print_result(
+    result: Any, as_json: bool, in_words: Callable[[Any, TextIO], None], output: TextIO
+) -> None:
+    if as_json:
+        print(json.dumps(result.to_dict()), file=output)
+    else:
+        in_words(result, output)

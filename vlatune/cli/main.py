@@ -6,14 +6,16 @@ import typer
 
 from vlatune.cli.check import check
 from vlatune.cli.grid import grid
+from vlatune.cli.report import report
+from vlatune.cli.serve import serve
+from vlatune.cli.spread import spread
 from vlatune.cli.train import train
+from vlatune.cli.tune import tune
 from vlatune.cli.video import video
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None)
-app.command()(grid)
-app.command()(video)
-app.command()(check)
-app.command()(train)
+for command in (grid, spread, tune, report, video, serve, check, train):
+    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:

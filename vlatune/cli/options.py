@@ -10,7 +10,10 @@ Command = TypeVar("Command", bound=Callable[..., None])
 Help = tuple[str, str]  # what stands for the value, and a sentence or two
 
 SHARED: dict[str, Help] = {
-    "model": ("NAME", "A card, a checkpoint folder, a hub id or file.py:Name. Default: pusht."),
+    "model": (
+        "NAME",
+        "A card, a checkpoint folder, a hub id, file.py:Name or a server. Default: pusht.",
+    ),
     "device": ("NAME", "cpu, cuda, cuda:1 or mps."),
     "dtype": ("NAME", "fp32 or bf16. Default: bf16 for a VLA on a GPU."),
     "env": (
@@ -29,7 +32,11 @@ SHARED: dict[str, Help] = {
     "N": ("LIST", "Solver steps. Default: 2 and the model's."),
     "solver": ("LIST", "euler, midpoint or heun. Default: euler."),
     "noise": ("LIST", "fresh, frozen or scaled:0.5. Default: fresh."),
-    "episodes": ("COUNT", "Per task and cell. Default: the benchmark's."),
+    "delay": ("LIST", "Control steps that a chunk takes to come, or measured. Default: 0."),
+    "join": ("LIST", "How chunks join: wait, splice, blend or rtc."),
+    "K": ("LIST", "Candidate chunks to choose among. Default: 1."),
+    "select": ("LIST", "first, medoid, closest or file.py:function. Default: medoid."),
+    "phases": ("LIST", "Profiles whose phases to use, or none."),
     "seed": ("NUMBER", "Of the starts and the noise. Default: 0."),
     "workers": ("COUNT", "Simulator processes. Default: as the cores and memory allow."),
     "ray": ("ADDRESS", "Run on this Ray cluster: HOST:PORT, or auto."),
@@ -37,10 +44,11 @@ SHARED: dict[str, Help] = {
 }
 MODEL = ("model", "device", "dtype")
 ENV = ("env", "tasks", "prompt", "camera", "protocol", "assets", "checkout", "python")
-KNOBS = ("s", "N", "solver", "noise")
-SWEEP = (*MODEL, *ENV, *KNOBS, "episodes", "seed", "workers", "ray", "out")
+KNOBS = ("s", "N", "solver", "noise", "delay", "join", "K", "select", "phases")
+SWEEP = (*MODEL, *ENV, *KNOBS, "seed", "workers", "ray", "out")
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
+NoReport = Annotated[bool, typer.Option("--no-report", help="Do not write the report.")]
 GridFile = Annotated[
     str | None,
     typer.Argument(

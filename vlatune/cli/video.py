@@ -25,11 +25,13 @@ def video(
 ) -> None:
     """Film episodes of a stored run, by replaying their actions."""
     with command("Finished videos are kept.") as output:
-        from vlatune.report.progress import progress_bar
+        from vlatune.api import refresh_report
+        from vlatune.report.progress import counting_bar
         from vlatune.sweep.videos import VideoOptions, make_videos
 
         options = VideoOptions.parse({"run": run, **stated(given)})
-        with progress_bar() as show:
-            paths = make_videos(options, lambda done, of: show(done / of, f"{done}/{of} videos"))
+        with counting_bar("videos") as progress:
+            paths = make_videos(options, progress)
+        refresh_report(paths[0].parent.parent)
         files = list(map(str, paths))
         print(json.dumps({"videos": files}) if as_json else "\n".join(files), file=output)

@@ -1,70 +1,172 @@
-"""What decides the next action. It has no clock, thread or I/O: its caller supplies the time."""
+"""What decides the next action. It has no clock, thread or I/O: its caller supplies the time.
 
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
-from functools import cached_property
-from typing import NamedTuple
+A sweep and a robot's client drive it alike. When a replan `is_due`, the caller sends `replan()` to
+the policy, goes on with `take` for as long as the answer is delayed, and then calls `receive`.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from vlatune.flow.noise import Noise
-from vlatune.flow.solvers import Depth
-from vlatune.spec import Array
+from vlatune.control.candidates import Score, built_in, rank
+from vlatune.control.knobs import SELECTORS
+from vlatune.control.setting import Call, Setting, Stage
+from vlatune.errors import unknown
+from vlatune.flow.guidance import Guide, guide_from
+from vlatune.plugins import import_function
+from vlatune.spec import Array, PolicySpec
+
+HELD = 0  # in place of a chunk's number
+
+# From the step, the state [D] and the actions [m, A] that are still planned, to a name or None.
+ChoosePhase = Callable[[int, Array, Array], str | None]
 
 
-@dataclass(frozen=True)
-class Setting:
-    """How a policy is run: one cell of a grid."""
+class Hooks(NamedTuple):
+    """The user's functions."""
 
-    s: int
-    N: int
-    solver: str = "euler"
-    noise: str = "fresh"
+    score: Score | None = None
+    choose_phase: ChoosePhase | None = None
 
-    def __str__(self) -> str:
-        """s and N, and each other knob that is not at its default."""
-        changed = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
-        return " ".join(f"{knob}={getattr(self, knob)}" for knob in changed)
+    @staticmethod
+    def names(setting: Setting) -> tuple[str | None, str | None]:
+        score = None if setting.select in SELECTORS else setting.select
+        return score, setting.phases.function if setting.phases else None
 
-    @cached_property
-    def depth(self) -> Depth:
-        return Depth(self.N, self.solver)
-
-    @property
-    def nfe_per_step(self) -> float:
-        return self.depth.nfe / self.s
-
-    @property
-    def noise_mode(self) -> Noise:
-        return Noise.parse(self.noise)
+    @classmethod
+    def of(cls, setting: Setting) -> Self:
+        return cls(*(import_function(name) if name else None for name in cls.names(setting)))
 
 
 class Replan(NamedTuple):
-    """A chunk to sample from the present observation."""
+    """Chunks to sample from the present observation."""
 
-    depth: Depth
-    noise: Array
+    call: Call
+    noise: Array  # [K, *noise_shape]
+    guide: Guide | None
 
 
 class Scheduler:
-    """One episode's control: sample a chunk, execute its first s actions blind, and repeat."""
+    """One episode's control. It observes every s actions, or as often as the delay lets it."""
 
-    def __init__(self, setting: Setting, noise: Iterator[Array]) -> None:
-        self._setting = setting
-        self._noise = noise
-        self._queued: Array = np.empty(0, np.float32)
-        self.replans = 0
+    def __init__(
+        self, setting: Setting, policy: PolicySpec, episode: tuple[int, str, int], hooks: Hooks
+    ) -> None:
+        """`episode` is the seed, the task and the index, which decide the noise."""
+        self._setting, self._policy, self._choose_phase = setting, policy, hooks.choose_phase
+        self._noise = setting.noise_mode.draws((setting.K, *policy.noise_shape), *episode)
+        self._score = hooks.score or built_in(setting.select, policy.gripper)
+        self._chunk: Array = np.empty((0, policy.action_dim), np.float32)
+        self._last: Array = self._chunk  # the latest action, once there is one: [1, A]
+        self._position = self._due_at = self._asked_at = 0  # indices into the chunk
+        self._chunks_received = 0
+        self.is_waiting = False
+        self.step = 0
+        self.sources: list[tuple[int, int]] = []  # of all actions: (chunk's number or HELD, count)
+        self.replans: Counter[str | None] = Counter()  # by phase
 
-    def replan(self) -> Replan:
-        """What to ask of the policy, once the queued actions have run out."""
-        self.replans += 1
-        return Replan(self._setting.depth, next(self._noise))
+    @property
+    def is_due(self) -> bool:
+        return not self.is_waiting and self._position >= self._due_at
 
-    def receive(self, chunk: Array) -> None:
-        """Queue the policy's answer [H, A] to the last replan."""
-        self._queued = chunk[: self._setting.s]
+    @property
+    def delay(self) -> int:
+        """The steps that the awaited chunk takes. The episode begins only with the first."""
+        return self._setting.delay if self._chunks_received else 0
+
+    @property
+    def queued(self) -> int:
+        """The actions that `take` can give before it must stop, or hold."""
+        if self.is_waiting:
+            return 0 if self._setting.join == "wait" else len(self._chunk) - self._position
+        return max(self._due_at - self._position, 0)
+
+    def replan(self, state: Array, phase: str | None = None) -> Replan:
+        """What to ask of the policy. `phase` overrules the setting's own choice."""
+        self._stage = stage = self._choose_stage(state, phase)
+        self._state, self._asked_at, self.is_waiting = state, self._position, True
+        self.replans[stage.phase] += 1
+        guide = None
+        if stage.call.is_guided:
+            shape = self._policy.horizon, self._policy.action_dim
+            guide = guide_from(self._chunk[self._position :], self.delay, shape)
+        return Replan(stage.call, next(self._noise), guide)
+
+    def receive(self, candidates: Array) -> None:
+        """Take over with one of [K, H, A], skipping as many actions as ran meanwhile."""
+        consumed, plan = self._position - self._asked_at, self._chunk[self._position :]
+        s, chunk = self._stage.s, candidates[0]
+        if len(candidates) > 1:
+            window = candidates[:, consumed : consumed + max(s, consumed)]
+            state = np.asarray(self._state, np.float32)
+            chunk = candidates[
+                rank(self._score, window, state, plan if len(plan) else self._last)[0]
+            ]
+        if self._setting.join == "blend":
+            chunk = self._blended(plan[:s], chunk, consumed)
+        self._chunk, self._position, self._due_at = chunk, consumed, s
+        self._chunks_received += 1
+        self.is_waiting = False
+        if self._setting.phases:
+            self._look_before_gripping()
 
     def take(self, most: int) -> Array:
-        """Up to `most` actions [n, A] to execute now; none means that a replan is due."""
-        actions, self._queued = self._queued[:most], self._queued[most:]
+        """Actions [n, A]: `most` while a chunk is awaited, and otherwise until a replan is due."""
+        count = min(most, self.queued)
+        actions = self._chunk[self._position : self._position + count]
+        if count:
+            self._position += count
+            self._last = actions[-1:]
+            self.sources.append((self._chunks_received, count))
+        if self.is_waiting and count < most:
+            self._last = self._standing_still()
+            actions = np.concatenate([actions, self._last.repeat(most - count, axis=0)])
+            self.sources.append((HELD, most - count))
+        self.step += len(actions)
         return actions
+
+    def _standing_still(self) -> Array:
+        if self._policy.action_kind == "position":
+            return self._last
+        assert self._policy.action_kind == "delta", "Setting.require_fit refuses this"
+        still, gripper = np.zeros_like(self._last), list(self._policy.gripper)
+        still[:, gripper] = self._last[:, gripper]
+        return still
+
+    def _blended(self, old: Array, chunk: Array, start: int) -> Array:
+        """Fading from `old` to the chunk. A gripper is open or shut, and is never averaged."""
+        new = (chunk := chunk.copy())[start : start + len(old)]
+        share = np.linspace(1, 0, len(new) + 2, dtype=np.float32)[1:-1, None].repeat(
+            new.shape[1], 1
+        )
+        share[:, list(self._policy.gripper)] = 0
+        new += share * (old[: len(new)] - new)
+        return chunk
+
+    def _choose_stage(self, state: Array, name: str | None) -> Stage:
+        phases, stages = self._setting.phases, self._setting.stages
+        if name is None and phases is None:
+            return stages[0]
+        if name is None and self._choose_phase:
+            plan = self._chunk[self._position :].copy()
+            name = self._choose_phase(self.step, np.array(state, np.float32), plan)
+        if name is None and phases:
+            gripper = self._gripper_plan()
+            name = next((p.name for p in phases.phases if p.holds(self.step, state, gripper)), None)
+        for stage in stages:
+            if stage.phase == name:
+                return stage
+        raise unknown("phase", str(name), [stage.phase for stage in stages if stage.phase])
+
+    def _look_before_gripping(self) -> None:
+        """Cut the chunk short where a phase on the gripper would begin, or s could jump past it."""
+        for phase in self._setting.phases.phases if self._setting.phases else ():
+            if steps := phase.steps_to_window(self._gripper_plan()):
+                self._due_at = min(self._due_at, self._position + steps)
+
+    def _gripper_plan(self) -> Array:
+        plan = self._chunk[self._position :]
+        last = self._last if len(self._last) else plan[:1]
+        return np.concatenate([last, plan])[:, list(self._policy.gripper)]

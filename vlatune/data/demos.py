@@ -1,9 +1,9 @@
 """Demonstrations: what a robot saw and did, step by step, in episodes."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 
@@ -91,13 +91,41 @@ class Demos:
         offset = action - self.state[:, :shared]
         return tuple(np.flatnonzero(offset.std(axis=0) < action.std(axis=0) / 2).tolist())
 
-    @cached_property
+    @functools.cached_property
     def sha256(self) -> str:
         """Of the states, actions and episodes."""
         digest = hashlib.sha256()
         for values in (self.state, self.action, self.episode_ends):
             digest.update(values.data)
         return digest.hexdigest()
+
+
+def joined(parts: Sequence[Demos]) -> Demos:
+    """One after another."""
+    if len({(p.state.shape[1], p.action.shape[1], *sorted(p.cameras)) for p in parts}) > 1:
+        raise InputError("its files differ in their cameras, or in the size of a state or action.")
+    firsts = np.cumsum([0, *map(len, parts)])
+    placed = list(zip(parts, firsts[:-1], strict=True))
+
+    def frames(name: str, steps: Array) -> Iterator[Array]:
+        for (part, first), own in zip(
+            placed, np.split(steps, steps.searchsorted(firsts[1:-1])), strict=True
+        ):
+            yield from part.cameras[name](own - first) if len(own) else ()
+
+    texts = [text for part in parts for text in part.prompts_at(np.arange(len(part)))]
+    numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+    return Demos(
+        np.concatenate([part.state for part in parts]),
+        np.concatenate([part.action for part in parts]),
+        np.concatenate([part.episode_ends + first for part, first in placed]),
+        prompts=list(numbers),
+        prompt_ids=np.array([numbers[text] for text in texts]),
+        cameras={name: functools.partial(frames, name) for name in parts[0].cameras},
+        frame_steps=np.concatenate(
+            [p.steps_seen_by(list(p.cameras)) + first for p, first in placed]
+        ),
+    )
 
 
 def rises(steps: Array, low: int, high: int) -> bool:

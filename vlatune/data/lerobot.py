@@ -137,7 +137,7 @@ def _pictures(files: Sequence[Path], key: str, order: Array, rows: Array) -> Ite
                     while place >= end:
                         end += len(batch := next(batches)[0])
                     encoded = np.frombuffer(batch[int(place - end)]["bytes"].as_py(), np.uint8)
-                    yield cv2.imdecode(encoded, cv2.IMREAD_COLOR)[..., ::-1]
+                    yield np.asarray(cv2.imdecode(encoded, cv2.IMREAD_COLOR))[..., ::-1]
 
 
 def _prompts(folder: Path) -> dict[int, str]:
@@ -165,5 +165,5 @@ def _reading(what: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, KeyError, TypeError, ValueError, pyarrow.ArrowException) as error:
+    except (OSError, LookupError, TypeError, ValueError, pyarrow.ArrowException) as error:
         raise InputError(f"cannot read {what}: {type(error).__name__}: {error}") from None

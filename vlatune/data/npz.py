@@ -49,7 +49,7 @@ def read_npz(path: Path) -> Demos:
 
 def _with_prompts(demos: Demos, texts: Array) -> Demos:
     lengths = np.diff(demos.episode_ends, prepend=0)
-    repeats = {len(demos): 1, len(lengths): lengths, 1: len(demos)}
+    repeats: dict[int, Array | int] = {len(demos): 1, len(lengths): lengths, 1: len(demos)}
     if texts.dtype.kind not in "US" or len(texts) not in repeats:
         raise InputError("prompt must be strings: one in all, one an episode or one a step.")
     prompts, ids = np.unique(texts, return_inverse=True)

@@ -52,14 +52,14 @@ class EnvSpec:
     action_dim: int
     max_steps: int
     cameras: tuple[str, ...] = ()
-    camera_aliases: Mapping[str, str] = field(default_factory=dict)  # other names that policies use
     tasks: tuple[str, ...] = ("default",)
     episodes: int = 100  # default, per task and cell
     starts: int | None = None  # where a task has only so many, later episodes repeat them
     vets_starts: bool = False  # see Environment.vet
     action_meaning: str | None = None
-    rate_hz: float | None = None
-    gripper: tuple[int, ...] = ()  # for a policy that does not say
+    rate_hz: float | None = None  # this and the next two stand in where a policy does not say
+    action_kind: str | None = None
+    gripper: tuple[int, ...] = ()
     packages: tuple[str, ...] = ()  # runs on other versions of these are never pooled
     lanes: int = 1  # instances that one worker may keep open side by side
     worker_gb: float = 0.3  # a worker's memory

@@ -1,15 +1,17 @@
 """Whether a policy and an environment belong together."""
 
+import dataclasses
 from collections.abc import Mapping
 
-from vlatune.envs.base import NamedEnv
+from vlatune.envs.base import EnvSpec, NamedEnv
 from vlatune.errors import InputError, unknown
-from vlatune.spec import PolicySpec
+from vlatune.spec import ROBOT_FACTS, PolicySpec, camera_among
 
 FACTS = {
     "action_dim": "action size",
     "state_dim": "state size",
     "action_meaning": "action meaning",
+    "action_kind": "kind of action",
     "rate_hz": "control rate",
 }
 
@@ -20,7 +22,7 @@ def require_fit(policy: PolicySpec, env: NamedEnv, renames: Mapping[str, str]) -
         if camera not in policy.cameras:
             raise unknown("camera of the policy", camera, policy.cameras, " (--camera POLICY=ENV)")
     wanted = {camera: renames.get(camera, camera) for camera in policy.cameras}
-    cameras = {ours: env.spec.camera_aliases.get(name, name) for ours, name in wanted.items()}
+    cameras = {ours: camera_among(name, env.spec.cameras) for ours, name in wanted.items()}
     faults = [
         f"its {fact} is {theirs!r} and the environment's is {ours!r}"
         for key, fact in FACTS.items()
@@ -40,3 +42,9 @@ def require_fit(policy: PolicySpec, env: NamedEnv, renames: Mapping[str, str]) -
             )
         raise InputError(f"The policy does not fit {env.name}: {'; '.join(faults)}. {fix}.")
     return cameras
+
+
+def completed(policy: PolicySpec, env: EnvSpec) -> PolicySpec:
+    """With the environment's facts wherever the policy states none."""
+    unstated = [key for key in ROBOT_FACTS if not getattr(policy, key)]
+    return dataclasses.replace(policy, **{key: getattr(env, key) for key in unstated})

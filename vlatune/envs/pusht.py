@@ -18,6 +18,7 @@ class PushT(Environment):
         episodes=100,
         action_meaning="target position of the agent, in pixels",
         rate_hz=10.0,
+        action_kind="position",
         packages=("gym-pusht", "pymunk", "shapely"),
         lanes=256,
         timeout_s=15.0,

@@ -7,6 +7,7 @@ versions are pinned, and tests/test_pusht.py compares the result with the stock 
 import math
 import os
 import struct
+import warnings
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from pymunk._chipmunk_cffi import lib as chipmunk
 from vlatune.spec import Array
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-from gym_pusht.envs import PushTEnv
+warnings.filterwarnings("ignore", "pkg_resources is deprecated")  # pygame's own import
+from gym_pusht.envs import PushTEnv  # noqa: E402
 
 SUBSTEPS = 10
 # Well-known binary for two rectangles: shapely parses it far faster than it builds polygons.

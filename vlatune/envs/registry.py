@@ -1,7 +1,6 @@
 """From anything that `--env` takes to an environment."""
 
 import functools
-from pathlib import Path
 from typing import Any
 
 from vlatune.envs.base import Environment, EnvSpec, NamedEnv
@@ -11,7 +10,7 @@ from vlatune.envs.options import EnvOptions
 from vlatune.envs.pusht import PushT
 from vlatune.envs.robotwin.setup import robotwin_env
 from vlatune.errors import InputError, choose
-from vlatune.plugins import import_class, names_class, source_hash
+from vlatune.plugins import from_anywhere, import_class, names_class, source_hash
 
 BUILT_IN = ("pusht", *(f"libero:{suite}" for suite in (*SUITES, "all")), "robotwin")
 KEYS_BY_BENCHMARK = {
@@ -50,11 +49,6 @@ def find_env(name: str, **options: Any) -> NamedEnv:
         )
     identity = {"env": f"{own.__name__} {source_hash(own)}"}  # by its text, wherever it lies
     return NamedEnv(name, own.spec, functools.partial(_make_own, from_anywhere(name)), identity)
-
-
-def from_anywhere(name: str) -> str:
-    """The same environment's name, whatever the working folder."""
-    return str(Path(name).expanduser().absolute()) if ".py:" in name else name
 
 
 def make_env(name: str, **options: Any) -> Environment:

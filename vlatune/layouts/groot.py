@@ -10,7 +10,7 @@ from vlatune.checkpoints.folder import Folder
 from vlatune.errors import InputError, choose
 from vlatune.layouts import lerobot
 from vlatune.layouts.groot_config import BACKBONE, read_shape, read_view
-from vlatune.layouts.groot_groups import Groups
+from vlatune.layouts.groot_groups import GroupStatistics
 from vlatune.layouts.lerobot import ABSOLUTE, ACTION, IMAGES, RELATIVE, RENAME, STATE, Pipeline
 from vlatune.layouts.recipe import GrootRecipe, name_cameras
 from vlatune.transforms.actions import LiberoGripper
@@ -39,7 +39,7 @@ def read_native(folder: Folder, config: Mapping[str, Any], card: Card) -> GrootR
     tag = _embodiment([tag for tag in settings["modality_configs"] if statistics.get(tag)], card)
     modalities = settings["modality_configs"][tag]
     _refuse_other_encodings(settings, modalities)
-    groups = Groups(
+    groups = GroupStatistics(
         modalities,
         statistics[tag],
         bool(settings.get("use_percentiles")),
@@ -64,6 +64,7 @@ def read_native(folder: Folder, config: Mapping[str, Any], card: Card) -> GrootR
         actions=groups.action_scaling(H),
         action_steps=groups.action_steps(libero_gripper=tag == LIBERO),
         gripper=groups.gripper(),
+        groups=groups.named(libero_gripper=tag == LIBERO),
         tokenizer=Folder(card.tokenizer) if card.tokenizer else folder.beside(processor),
         shape=shape,
         formalise=settings.get("formalize_language", True),
@@ -94,14 +95,14 @@ def read_lerobot(folder: Folder, config: Mapping[str, Any], card: Card) -> Groot
     if BY_GROUP in after:
         stated = after[BY_GROUP].config
         keys = ("modality_config", "raw_stats", "use_percentiles", "use_relative_action")
-        groups = Groups(*(stated[key] for key in keys))
+        groups = GroupStatistics(*(stated[key] for key in keys))
         actions, gripper = groups.action_scaling(H), groups.gripper()
-        steps = groups.action_steps(libero_gripper)
+        steps, named = groups.action_steps(libero_gripper), groups.named(libero_gripper)
     else:
         clip = after[AS_ONE].config.get("clip_normalized_action", False)
         actions = _range(after[AS_ONE], ACTION, clip, config["output_features"])
         gripper = (actions.size - 1,) if libero_gripper and actions.size >= 7 else ()
-        steps = list[nn.Module](map(LiberoGripper, gripper))
+        steps, named = list[nn.Module](map(LiberoGripper, gripper)), None
     lerobot.require_action_size(config, actions.size)
 
     slots = _trained_cameras(
@@ -127,6 +128,7 @@ def read_lerobot(folder: Folder, config: Mapping[str, Any], card: Card) -> Groot
         actions=actions,
         action_steps=steps + lerobot.relative_steps(before, after, actions.size, state.size),
         gripper=gripper,
+        groups=named,
         tokenizer=Folder(card.tokenizer) if card.tokenizer else folder.beside(encode["model_name"]),
         shape=shape,
         formalise=pack["formalize_language"],

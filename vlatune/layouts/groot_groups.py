@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from vlatune.errors import InputError
+from vlatune.spec import Groups
 from vlatune.transforms.actions import AddState, ComposePose, LiberoGripper
 from vlatune.transforms.scaling import Scaling, statistic
 
 
 @dataclass(frozen=True)
-class Groups:
+class GroupStatistics:
     modalities: Mapping[str, Any]
     statistics: Mapping[str, Any]
     percentiles: bool
@@ -25,6 +26,11 @@ class Groups:
         for key in self.modalities[modality]["modality_keys"]:
             spans[key] = range(start, start := start + self._bounds(modality, key)[0].shape[-1])
         return spans
+
+    def named(self, libero_gripper: bool) -> Groups:
+        state, action = (self.spans(modality).items() for modality in ("state", "action"))
+        sizes = ({key: len(span) for key, span in spans} for spans in (state, action))
+        return Groups(next(sizes), next(sizes), libero_gripper)
 
     def gripper(self) -> tuple[int, ...]:
         spans = self.spans("action").items()

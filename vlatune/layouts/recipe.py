@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from vlatune.checkpoints.folder import Folder
 from vlatune.errors import InputError, unknown
 from vlatune.networks.groot import GrootShape
-from vlatune.spec import Array
+from vlatune.spec import Array, Groups
 from vlatune.transforms.scaling import Scaling
 from vlatune.transforms.text import PiPrompt
 
@@ -26,6 +26,7 @@ class Recipe:
     action_steps: Sequence[nn.Module]
     gripper: tuple[int, ...]
     tokenizer: Folder
+    groups: Groups | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

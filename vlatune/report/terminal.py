@@ -1,61 +1,96 @@
-"""A grid's closing table."""
+"""Each command's closing table."""
 
 from collections.abc import Mapping, Sequence
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from vlatune.sweep.results import CellResult, GridResult
+from vlatune.control.setting import KNOBS, Setting
+from vlatune.report.columns import cell_rows, interval, knob_columns, number
+from vlatune.sweep.results import GridResult
+from vlatune.sweep.spread import SpreadResult
+from vlatune.sweep.tune import TuneResult
+
+SPREAD_COLUMNS = {
+    "radius": "radius",
+    "radius_ratio": "ratio",
+    "center_shift": "centre shift",
+    "corridor_width": "corridor",
+    "shape_change": "shape change",
+    "gripper_radius": "gripper",
+    "open_loop_error": "open-loop error",
+}
 
 
-def plain_console(output: TextIO) -> Console:
-    # Wider than any table: a narrow terminal should wrap the lines, and never cut a figure.
-    return Console(file=output, width=400, markup=False, highlight=False, emoji=False)
-
-
-def table_of(rows: Sequence[Mapping[str, str]]) -> Table:
+def print_table(rows: Sequence[Mapping[str, str]], output: TextIO) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in rows[0]:
         table.add_column(name, justify="right")
     for row in rows:
         table.add_row(*row.values())
-    return table
+    # Wider than any table: a narrow terminal should wrap the lines, and never cut a figure.
+    Console(file=output, width=400, markup=False, highlight=False, emoji=False).print(table)
+    print(file=output)
 
 
 def print_grid(result: GridResult, output: TextIO) -> None:
-    rows = [_columns(cell) for cell in result.cells]
-    fixed = [knob for knob in ("solver", "noise") if len({row[knob] for row in rows}) == 1]
-    shown = [name for name in rows[0] if name not in fixed]
-    console = plain_console(output)
-    shared = [f"{knob} {rows[0][knob]}" for knob in fixed]
-    console.out(", ".join([f"{result.cells[0].episodes:,} episodes a cell", *shared]))
-    console.print(table_of([{name: row[name] for name in shown} for row in rows]))
-    console.out()
+    rows, first, usual = cell_rows(result.cells), vars(result.cells[0]), Setting(0, 0).knobs()
+    shared = [
+        f"{knob} {first[knob]}"
+        for knob in KNOBS
+        if knob not in rows[0] and first[knob] and (knob in KNOBS[:4] or first[knob] != usual[knob])
+    ]
+    print(f"{result.cells[0].episodes:,} episodes a cell", *shared, sep=", ", file=output)
+    print_table(rows, output)
     if found := result.interaction:
-        (short, long), (shallow, deep), (low, high) = found.s, found.N, found.ci
-        where = "".join(f", {getattr(found, k)}" for k in ("solver", "noise") if k not in fixed)
-        console.out(
+        (short, long), (shallow, deep) = found.s, found.N
+        where = f", {found.where}" * bool(found.where)
+        print(
             f"Interaction (s {short} to {long}, N {deep} to {shallow}{where}): "
-            f"{found.estimate * 100:+.1f} pp, 95% interval {low * 100:+.1f} to {high * 100:+.1f}"
+            f"{found.estimate * 100:+.1f} pp, 95% interval {interval(found.ci, '+.1f')}",
+            file=output,
         )
-    console.out(result.verdict, style="bold")
-    console.out(f"Run: {result.run}")
+    print(result.verdict, f"Run: {result.run}", sep="\n", file=output)
 
 
-def _columns(cell: CellResult) -> dict[str, str]:
-    low, high = cell.success_ci
-    return {
-        "s": str(cell.s),
-        "N": str(cell.N),
-        "solver": cell.solver,
-        "noise": cell.noise,
-        "success": f"{cell.success:.1%}",
-        "95% interval": f"{low * 100:.1f} to {high * 100:.1f}",
-        "reward": f"{cell.reward:.3f}",
-        "latency ms": f"{cell.latency_ms:.2f}",
-        "ms/step": f"{cell.ms_per_step:.3f}",
-        "NFE/step": f"{cell.nfe_per_step:.2f}",
-        "spread": f"{cell.spread:.2f}",
-    }
+def print_tune(result: TuneResult, output: TextIO) -> None:
+    rows = knob_columns([entrant.setting for entrant in result.race])
+    for row, entrant in zip(rows, result.race, strict=True):
+        row["episodes"] = f"{entrant.episodes:,}" if entrant.episodes else "too slow"
+        row |= {"success": number(entrant.success, ".1%"), "ms/step": f"{entrant.ms_per_step:.3f}"}
+    print(f"The race; {result.episodes_used:,} episodes were used in all", file=output)
+    print_table(rows, output)
+    costs = (
+        f"{result.ms_per_step:.3g} ms a step; the default takes {result.default_ms_per_step:.3g}"
+    )
+    print(result.summary, f"Profile: {result.profile} ({costs})", sep="\n", file=output)
+
+
+def print_spread(result: SpreadResult, output: TextIO) -> None:
+    def figure(row: Mapping[str, Any], name: str) -> str:
+        edges = row[f"{name}_ci"]
+        return number(row[name], ".3f") + (f" ± {(edges[1] - edges[0]) / 2:.3f}" if edges else "")
+
+    rows = []
+    present = [
+        name for name in SPREAD_COLUMNS if any(vars(r)[name] is not None for r in result.rows)
+    ]
+    for row in result.rows:
+        rows.append({"N": number(row.N, ""), "solver": number(row.solver, "")})
+        for name in present:
+            rows[-1][SPREAD_COLUMNS[name]] = figure(vars(row), name)
+            if name == "radius_ratio":
+                rows[-1]["if Gaussian"] = number(row.gaussian_radius_ratio, ".3f")
+    against = f"; against Euler at N={result.reference['N']}" * bool(result.reference["N"])
+    print(
+        f"{result.samples} samples at each of {result.observations} observations, "
+        f"s={result.s}{against}",
+        file=output,
+    )
+    print_table(rows, output)
+    print(
+        f"± is half of the 95% interval. The fans and all figures are in {result.folder}",
+        file=output,
+    )

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 from vlatune.backends.base import Backend
+from vlatune.backends.batching import batch_size, batching, is_exact
 from vlatune.errors import InputError, RunError
 from vlatune.plugins import installed_version, require_package
 from vlatune.spec import Array
-from vlatune.sweep.batching import batch_size, batching, is_exact
 from vlatune.sweep.cluster_actors import WorkerActor, adopt
 from vlatune.sweep.crew import SeatLostError
 from vlatune.sweep.options import MAX_WORKERS

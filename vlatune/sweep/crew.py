@@ -4,7 +4,7 @@ import logging
 import queue
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, Generic, Protocol, Self, TypeVar
 
@@ -82,7 +82,7 @@ class Crew:
             worker.close()
 
     def each(
-        self, errand: Callable[[Environment, Errand], Result], items: Iterable[Errand]
+        self, errand: Callable[[Environment, Errand], Result], items: Sequence[Errand]
     ) -> Iterator[tuple[Errand, Result]]:
         """`errand(env, item)` on the workers' environments, in the order in which they finish."""
         backlog = Backlog(items)
@@ -96,10 +96,12 @@ class Crew:
                     self.replace(seat, lost, str(taken[0]))
 
         while backlog:
-            yield from self.in_parallel(work)
+            yield from self.in_parallel(work, self.seats[: len(items)])
 
-    def in_parallel(self, work: Callable[[int], Iterator[Result]]) -> Iterator[Result]:
-        """All that `work(seat)` yields, with a thread for each seat."""
+    def in_parallel(
+        self, work: Callable[[int], Iterator[Result]], seats: Sequence[int]
+    ) -> Iterator[Result]:
+        """All that `work(seat)` yields, with a thread for each of `seats`."""
         reports: queue.SimpleQueue[tuple[Result] | BaseException | None] = queue.SimpleQueue()
 
         def relay(seat: int) -> None:
@@ -110,7 +112,7 @@ class Crew:
             except BaseException as error:
                 reports.put(error)
 
-        seats, self._threads = list(self.seats), []
+        self._threads = []
         for seat in seats:
             self.worker(seat)
         for seat in seats:

@@ -5,13 +5,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from vlatune.control.scheduler import Setting
+from vlatune.control.requests import batch_rows, trial_request
+from vlatune.control.setting import Call, Setting
 from vlatune.envs.base import Episode
-from vlatune.flow.solvers import Depth
 from vlatune.sweep.pace import Pace, Trial, time_simulator
 from vlatune.sweep.pairing import Pairing
 from vlatune.sweep.probe import Probe
-from vlatune.sweep.rollout import Request
 from vlatune.sweep.runner import Runner
 from vlatune.sweep.site import Site
 
@@ -28,28 +27,27 @@ def forecast(
     cameras = tuple(dict.fromkeys(pairing.cameras.values()))
     trial = Trial(episode, tuple(probe.actions[0, 0].tolist()), cameras)
     ((_, pace),) = runner.crew.each(time_simulator, [trial])
-    workers = len(runner.crew.seats)
-    rows = min(site.batcher.size, runner.lanes * max(workers // site.policy_copies, 1))
-    obs = probe.obs.take(np.arange(rows) % len(probe.obs))
-    noise = np.zeros((rows, *pairing.policy.spec.noise_shape), np.float32)
-    chunk_s = {}
-    for depth in dict.fromkeys(cell.depth for cell in counts):
-        started = time.perf_counter()
-        site.batcher.answer([Request(depth, obs, noise)])
-        chunk_s[depth] = (time.perf_counter() - started) / rows
+    workers = min(len(runner.crew.seats), sum(counts.values()))
+    in_flight, chunk_s = runner.lanes * max(workers // site.policy_copies, 1), {}
+    for call in dict.fromkeys(cell.stages[0].call for cell in counts):
+        rows = min(batch_rows(site.batcher.size, call.K), in_flight)
+        obs = probe.obs.take(np.arange(rows) % len(probe.obs))
+        request, started = trial_request(call, obs, pairing.policy.spec), time.perf_counter()
+        site.batcher.answer([request])
+        chunk_s[call] = (time.perf_counter() - started) / rows
     simulating, computing = costs(counts, probe.steps, pace, chunk_s)
     return simulating / min(workers, site.cores) + computing / min(workers, site.policy_copies)
 
 
 def costs(
-    counts: Mapping[Setting, int], steps: float, pace: Pace, chunk_s: Mapping[Depth, float]
+    counts: Mapping[Setting, int], steps: float, pace: Pace, chunk_s: Mapping[Call, float]
 ) -> tuple[float, float]:
     """The seconds of simulating and of computing chunks, each done one at a time."""
     simulating = computing = 0.0
     for cell, count in counts.items():
         replans = steps / cell.s
         simulating += count * (pace.reset_s + steps * pace.step_s + replans * pace.render_s)
-        computing += count * replans * chunk_s[cell.depth]
+        computing += count * replans * chunk_s[cell.stages[0].call]
     return simulating, computing
 
 

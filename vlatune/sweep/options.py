@@ -3,25 +3,28 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
-from vlatune.config import Distinct, Listed, Renames, Settings, Text, read_toml, shipped, whole
+from vlatune.config import (
+    Distinct,
+    Listed,
+    Renames,
+    Settings,
+    Text,
+    beside,
+    read_toml,
+    shipped,
+    whole,
+)
+from vlatune.control import knobs
 from vlatune.envs.options import EnvOptions
-from vlatune.errors import choose, unknown
-from vlatune.flow.noise import Noise
-from vlatune.flow.solvers import MAX_N, SOLVERS
-from vlatune.plugins import names_class
+from vlatune.errors import unknown
 
 MAX_CELLS = 1000
 MAX_WORKERS = 256
 PATH_KEYS = ("assets", "checkout", "python")
-
-
-Solver = Annotated[str, AfterValidator(lambda name: choose("solver", name, SOLVERS))]
-NoiseName = Annotated[str, AfterValidator(lambda text: str(Noise.parse(text)))]
-
 
 Tasks = Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Listed] | None
 Workers = Annotated[int, whole(1, MAX_WORKERS)] | None
@@ -30,24 +33,27 @@ Workers = Annotated[int, whole(1, MAX_WORKERS)] | None
 class Axes(Settings):
     """Values for each knob of a `Setting`."""
 
-    s: Annotated[tuple[Annotated[int, whole(1, 100_000)], ...], Listed, Distinct] | None = None
-    N: Annotated[tuple[Annotated[int, whole(1, MAX_N)], ...], Listed, Distinct] | None = None
-    solver: Annotated[tuple[Solver, ...], Listed, Distinct] | None = None
-    noise: Annotated[tuple[NoiseName, ...], Listed, Distinct] | None = None
+    s: Annotated[tuple[knobs.Horizon, ...], Listed, Distinct] | None = None
+    N: Annotated[tuple[knobs.Steps, ...], Listed, Distinct] | None = None
+    solver: Annotated[tuple[knobs.SolverName, ...], Listed, Distinct] | None = None
+    noise: Annotated[tuple[knobs.NoiseName, ...], Listed, Distinct] | None = None
+    delay: Annotated[tuple[knobs.Delay, ...], Listed, Distinct] | None = None
+    join: Annotated[tuple[knobs.JoinName, ...], Listed, Distinct] | None = None
+    K: Annotated[tuple[knobs.Candidates, ...], Listed, Distinct] | None = None
+    select: Annotated[tuple[knobs.Selector, ...], Listed, Distinct] | None = None
+    phases: Annotated[tuple[Text, ...], Listed, Distinct] | None = None  # profiles, or "none"
 
 
-class GridOptions(Axes, EnvOptions):
-    """The keys of a grid file. None leaves the choice to the model or the environment."""
+class RunOptions(EnvOptions):
+    """A policy and where it acts. None leaves the choice to the model or the environment."""
 
     model: Text = "pusht"
     env: str | None = None
     tasks: Tasks = None
-    episodes: Annotated[int, whole(1, 1_000_000)] | None = None
     seed: Annotated[int, whole(0, 2**32 - 1)] = 0
     prompt: str | None = Field(None, max_length=10_000)
     camera: Renames = Field(default_factory=dict)
     workers: Workers = None
-    ray: str | None = None
     device: Annotated[str, BeforeValidator(str)] | None = None
     dtype: str | None = None
     out: Text | None = None
@@ -58,10 +64,11 @@ class GridOptions(Axes, EnvOptions):
         values = {}
         if file is not None:
             path = _find(Path(file).expanduser())
-            values = read_toml(path)
-            cls.parse(values, path)
-            for key in values.keys() & {"model", "env", *PATH_KEYS}:
-                values[key] = _beside(path, values[key].strip())
+            values = cls.parse(read_toml(path), path).model_dump(exclude_unset=True)
+            for key in values.keys() & {"model", "env", "data", *PATH_KEYS}:
+                values[key] = beside(path, values[key].strip())
+            for key in values.keys() & {"select", "phases"}:
+                values[key] = [beside(path, name.strip()) for name in values[key]]
         return cls.parse(values | {key: value for key, value in given.items() if value is not None})
 
     def env_options(self) -> dict[str, Any]:
@@ -69,6 +76,33 @@ class GridOptions(Axes, EnvOptions):
         given = self.model_dump(include=set(EnvOptions.model_fields), exclude_none=True)
         paths = {key: Path(given[key]).expanduser() for key in PATH_KEYS if key in given}
         return given | {key: str(path.absolute()) for key, path in paths.items() if path.exists()}
+
+
+class GridOptions(Axes, RunOptions):
+    """The keys of a grid file."""
+
+    COMMAND: ClassVar[str] = "grid"
+
+    episodes: Annotated[int, whole(1, 1_000_000)] | None = None
+    ray: str | None = None
+    report: bool = True
+
+
+class TuneOptions(GridOptions):
+    COMMAND: ClassVar[str] = "tune"
+
+    budget: Annotated[int, whole(1, 2_000_000)] = 2000  # episodes, the confirmation's included
+    max_ms_per_step: float | None = Field(None, gt=0)
+    margin: float = Field(2.0, ge=0, le=50)  # in percentage points
+
+
+class SpreadOptions(RunOptions):
+    N: Annotated[tuple[knobs.Steps, ...], Listed, Distinct] | None = None
+    solver: Annotated[tuple[knobs.SolverName, ...], Listed, Distinct] | None = None
+    s: knobs.Horizon | None = None
+    data: Text | None = None
+    samples: Annotated[int, whole(2, 1024)] | None = None
+    observations: Annotated[int, whole(1, 10_000)] | None = None
 
 
 def _find(path: Path) -> Path:
@@ -80,10 +114,3 @@ def _find(path: Path) -> Path:
     if name not in grids:
         raise unknown("grid", str(path), grids, "; or give the path of a TOML file")
     return grids[name]
-
-
-def _beside(file: Path, name: str) -> str:
-    """`name` as a path from the grid file's folder, where something of that name lies there."""
-    target = name.rpartition(":")[0] if names_class(name) else name
-    is_local = name not in shipped("backends") and os.path.exists(file.parent / target)  # noqa: PTH110
-    return os.path.join(file.parent, name) if is_local else name  # noqa: PTH118  keeps "./"

@@ -1,15 +1,17 @@
 """The policy and the environment that a command's options name, checked against each other."""
 
 import copy
-import dataclasses
 from typing import NamedTuple
 
 from vlatune.backends.base import Backend
 from vlatune.backends.loading import load
+from vlatune.backends.remote import Example, connect, is_server
 from vlatune.envs.base import NamedEnv
-from vlatune.envs.fit import require_fit
-from vlatune.envs.registry import benchmark, canonical_name, find_env, from_anywhere
-from vlatune.sweep.options import GridOptions
+from vlatune.envs.fit import completed, require_fit
+from vlatune.envs.registry import benchmark, canonical_name, find_env
+from vlatune.errors import InputError
+from vlatune.plugins import from_anywhere
+from vlatune.sweep.options import RunOptions
 from vlatune.sweep.rollout import Brief
 
 
@@ -21,24 +23,33 @@ class Pairing(NamedTuple):
     env_arguments: dict[str, str]  # with which `find_env` gives it again
 
     def brief(self, batch: int) -> Brief:
-        return Brief(self.env.make, self.cameras, self.policy.spec.noise_shape, self.prompt, batch)
+        return Brief(self.env.make, self.policy.spec, self.cameras, self.prompt, batch)
 
 
-def load_policy(options: GridOptions, loaded: Backend | None = None) -> Backend:
+def load_policy(options: RunOptions, loaded: Backend | None = None) -> Backend:
     env = options.env and canonical_name(options.env)  # a typo is reported before a download
+    if loaded is None and is_server(options.model):
+        if options.device or options.dtype:
+            raise InputError("A server chooses its own device and dtype. Leave those out.")
+        return connect(options.model, _example(options) if env else None)
     return load(options.model if loaded is None else loaded, options.device, options.dtype, env=env)
 
 
-def pair(policy: Backend, options: GridOptions) -> Pairing:
+def pair(options: RunOptions, loaded: Backend | None = None) -> Pairing:
+    policy = load_policy(options, loaded)
     name = canonical_name(options.env or policy.spec.env or "pusht")
     env_options = options.env_options()
     if policy.spec.protocol and benchmark(name) == benchmark(policy.spec.env or "libero:all"):
         env_options.setdefault("protocol", policy.spec.protocol)
     env = find_env(name, **env_options)
     cameras = require_fit(policy.spec, env, options.camera)
-    if env.spec.gripper and not policy.spec.gripper:
-        policy = copy.copy(policy)
-        policy.spec = dataclasses.replace(policy.spec, gripper=env.spec.gripper)
-    return Pairing(
-        policy, env, cameras, options.prompt or "", {"name": from_anywhere(name), **env_options}
-    )
+    policy = copy.copy(policy)
+    policy.spec = completed(policy.spec, env.spec)
+    arguments = {"name": from_anywhere(name), **env_options}
+    return Pairing(policy, env, cameras, options.prompt or "", arguments)
+
+
+def _example(options: RunOptions) -> Example:
+    """What a server that does not describe itself will be sent."""
+    env = find_env(options.env or "", **options.env_options()).spec
+    return Example(tuple(options.camera) or env.cameras, env.state_dim)

@@ -1,17 +1,24 @@
 """Every episode of a grid, fixed before any of them runs."""
 
+import dataclasses
+import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
-import numpy as np
-
-from vlatune.control.scheduler import Setting
+from vlatune.backends.base import Backend
+from vlatune.control.knobs import MEASURED
+from vlatune.control.phases import Phases
+from vlatune.control.profile import Profile
+from vlatune.control.scheduler import Hooks
+from vlatune.control.setting import Setting, usual_join
 from vlatune.envs.base import EnvSpec, Episode
 from vlatune.errors import InputError, choose
-from vlatune.spec import Array, PolicySpec
-from vlatune.sweep.options import MAX_CELLS, GridOptions
+from vlatune.plugins import from_anywhere, source_hash
+from vlatune.spec import Array
+from vlatune.sweep.options import MAX_CELLS, Axes, GridOptions
 from vlatune.sweep.rollout import Job
 
 MAX_EPISODES = 2_000_000
@@ -23,36 +30,11 @@ class Plan:
     cells: tuple[Setting, ...]
     tasks: tuple[str, ...]
     episodes: int  # per task and cell
-    seed: int
-    distinct_starts: int  # per task
 
     @classmethod
-    def make(cls, options: GridOptions, policy: PolicySpec, env: EnvSpec) -> Self:
-        H = policy.horizon
-        axes = (
-            sorted(options.s or {policy.s, max(H // 2, 1), H}),
-            sorted(options.N or {2, policy.N}),
-            options.solver or [Setting.solver],
-            options.noise or [Setting.noise],
-        )
-        if axes[0][-1] > H:
-            raise InputError(
-                f"s={axes[0][-1]} is longer than the policy's chunk of H={H} actions. "
-                f"Choose s from 1 to {H}."
-            )
-        cells = tuple(itertools.islice(itertools.product(*axes), MAX_CELLS + 1))
-        if len(cells) > MAX_CELLS:
-            raise InputError(
-                f"The grid is over the limit of {MAX_CELLS:,} cells. Sweep fewer values."
-            )
+    def make(cls, options: GridOptions, policy: Backend, env: EnvSpec) -> Self:
         tasks = dict.fromkeys(task_named(name, env) for name in options.tasks or env.tasks)
-        plan = cls(
-            tuple(itertools.starmap(Setting, cells)),
-            tuple(tasks),
-            options.episodes or env.episodes,
-            options.seed,
-            min(env.starts or MAX_EPISODES, options.episodes or env.episodes),
-        )
+        plan = cls(cells_of(options, policy), tuple(tasks), options.episodes or env.episodes)
         if plan.size > MAX_EPISODES:
             raise InputError(
                 f"The grid has {plan.size:,} episodes, over the limit of {MAX_EPISODES:,}. "
@@ -64,31 +46,74 @@ class Plan:
     def size(self) -> int:
         return len(self.cells) * len(self.tasks) * self.episodes
 
-    def starts(self) -> Array:
-        """A number for each of a cell's episodes, task by task, equal where a start repeats."""
-        task, index = np.indices((len(self.tasks), self.episodes)).reshape(2, -1)
-        return task * self.distinct_starts + index % self.distinct_starts
 
-    def jobs(
-        self, missing: Mapping[Setting, Array], episode: Callable[[str, int], Episode]
-    ) -> Iterator[Job]:
-        """The episodes marked in each cell's mask [tasks, episodes].
+def cells_of(axes: Axes, policy: Backend) -> tuple[Setting, ...]:
+    """The product of `axes`. A measured delay is 1 until it has been measured."""
+    spec = policy.spec
+    policy.refuse_fixed(axes.model_dump())
+    values: tuple[Sequence[Any], ...] = (
+        sorted(axes.s or {spec.s, max(spec.horizon // 2, 1), spec.horizon}),
+        sorted(axes.N or ({spec.N} if "N" in spec.fixed else {2, spec.N})),
+        axes.solver or [Setting.solver],
+        axes.noise or [Setting.noise],
+        axes.delay or [Setting.delay],
+        axes.join or [None],
+        axes.K or [Setting.K],
+        [from_anywhere(name) for name in axes.select or [Setting.select]],
+        [_read_phases(name) for name in axes.phases or ["none"]],
+    )
+    combinations = list(itertools.islice(itertools.product(*values), MAX_CELLS + 1))
+    if len(combinations) > MAX_CELLS:
+        raise InputError(f"The grid is over the limit of {MAX_CELLS:,} cells. Sweep fewer values.")
+    if axes.select and max(values[6]) == 1:
+        raise InputError("--select chooses among candidates, so it needs --K above 1.")
+    if MEASURED in values[4] and spec.rate_hz is None:
+        raise InputError("--delay measured needs the control rate. State rate_hz in the card.")
+    cells, hashes = dict[Setting, None](), dict[tuple[str | None, ...], str]()
+    for s, N, solver, noise, delay, join, K, select, phases in combinations:
+        steps, select = 1 if delay == MEASURED else delay, select if K > 1 else Setting.select
+        join = join or usual_join(steps)
+        cell = Setting(s, N, solver, noise, steps, join, K, select, phases, delay == MEASURED)
+        cell.require_fit(spec)
+        if (names := Hooks.names(cell)) not in hashes:
+            hashes[names] = _code_hash(cell)
+        cells[dataclasses.replace(cell, code=hashes[names])] = None
+    return tuple(cells)
 
-        Cells of one depth run together, since they share batches. The deepest go first, so that
-        the last, half-empty batches are cheap ones.
-        """
-        depths = sorted(dict.fromkeys(cell.depth for cell in missing), key=lambda d: -d.nfe)
-        groups = [[cell for cell in missing if cell.depth == depth] for depth in depths]
-        episodes = next(iter(missing.values())).shape[1]
-        for row, task in enumerate(self.tasks):
-            for first, group in itertools.product(range(0, episodes, BLOCK), groups):
-                block = range(first, min(first + BLOCK, episodes))
-                for index, cell in itertools.product(block, group):
-                    if missing[cell][row, index]:
-                        yield Job(cell, episode(task, index))
+
+def jobs_for(
+    missing: Mapping[Setting, Array], tasks: Sequence[str], episode: Callable[[str, int], Episode]
+) -> Iterator[Job]:
+    """The episodes marked in each cell's mask [tasks, episodes].
+
+    Cells of one depth run together, since they share batches. The deepest go first, so that
+    the last, half-empty batches are cheap ones.
+    """
+    depths = sorted(dict.fromkeys(cell.depth for cell in missing), key=lambda depth: -depth.nfe)
+    groups = [[pair for pair in missing.items() if pair[0].depth == depth] for depth in depths]
+    episodes = next(iter(missing.values())).shape[1]
+    for row, task in enumerate(tasks):
+        for first, group in itertools.product(range(0, episodes, BLOCK), groups):
+            block = range(first, min(first + BLOCK, episodes))
+            for index, (cell, mask) in itertools.product(block, group):
+                if mask[row, index]:
+                    yield Job(cell, episode(task, index))
 
 
 def task_named(name: str, env: EnvSpec) -> str:
     if name not in env.tasks and name.isdecimal() and int(name[:30]) < len(env.tasks):
         return env.tasks[int(name)]
     return choose("task", name, env.tasks, f"; or an index up to {len(env.tasks) - 1}")
+
+
+def _read_phases(name: str) -> Phases | None:
+    if name.strip().lower() == "none":
+        return None
+    if phases := Profile.read(path := Path(name.strip())).named_phases(path.stem):
+        return phases
+    raise InputError(f"{name} has no [[phases]].")
+
+
+def _code_hash(cell: Setting) -> str:
+    sources = [source_hash(function) for function in Hooks.of(cell) if function]
+    return hashlib.sha256("".join(sources).encode()).hexdigest()[:16] if sources else ""

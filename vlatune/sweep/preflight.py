@@ -9,13 +9,13 @@ import torch
 
 from vlatune.backends.base import Backend
 from vlatune.backends.placement import dtype_name
-from vlatune.control.scheduler import Setting
+from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
 from vlatune.spec import Array, Observation
 from vlatune.sweep.crew import Crew
-from vlatune.sweep.options import GridOptions
+from vlatune.sweep.options import RunOptions
 from vlatune.sweep.pairing import load_policy, pair
-from vlatune.sweep.plan import Plan
+from vlatune.sweep.plan import task_named
 from vlatune.sweep.probe import first_contact
 from vlatune.sweep.protocol import file_label
 from vlatune.sweep.replay import side_by_side
@@ -26,19 +26,19 @@ from vlatune.sweep.worker import Worker, WorkerLostError
 Finding = tuple[str, str]
 
 
-def check(options: GridOptions) -> Iterator[Finding]:
+def check(options: RunOptions) -> Iterator[Finding]:
     """Yield (topic, finding) as each is established, and raise at the first fault."""
     policy = load_policy(options)
     yield "model", options.model
     yield from _describe(policy)
     if not (options.env or policy.spec.env) and policy.spec.large:
         yield "simulator", "none is named, so a test pattern stands in; give --env to try one"
-        yield from _try_policy(policy, _test_pattern(policy, options.prompt or ""), options)
+        yield from _try_policy(policy, policy.example(options.prompt or ""), options)
         return
 
-    pairing = pair(policy, options)
+    pairing = pair(options, policy)
     env = pairing.env
-    task = Plan.make(options, policy.spec, env.spec).tasks[0]
+    task = task_named((options.tasks or env.spec.tasks)[0], env.spec)
     brief, starts = pairing.brief(batch=1), Starts(env.spec, options.seed, {})
     with Crew(lambda _: Worker(brief, env.spec.timeout_s), 1) as crew:
         starts.extend(crew, task, 1)
@@ -47,7 +47,7 @@ def check(options: GridOptions) -> Iterator[Finding]:
         try:
             (request,) = worker.advance([], [job]).requests
             chunk = yield from _try_policy(policy, request.obs, options)
-            worker.advance([chunk], [])
+            worker.advance([chunk[:, None]], [])
         except WorkerLostError as lost:
             raise RunError(f"The simulator {env.name} {lost}") from None
     versions = ", ".join(f"{key} {value}" for key, value in env.protocol().items() if key != "env")
@@ -72,7 +72,7 @@ def _describe(policy: Backend) -> Iterator[Finding]:
 
 
 def _try_policy(
-    policy: Backend, obs: Observation, options: GridOptions
+    policy: Backend, obs: Observation, options: RunOptions
 ) -> Generator[Finding, None, Array]:
     with first_contact():
         start = time.perf_counter()
@@ -90,14 +90,6 @@ def _try_policy(
     first = np.array2string(chunk[0, 0], precision=3, suppress_small=True, max_line_width=1000)
     yield "first action", f"{first}, after {seconds:.2f} s from cold"
     return chunk
-
-
-def _test_pattern(policy: Backend, prompt: str) -> Observation:
-    """A 4:3 frame, redder to the right and greener below, with a grid that shows any crop."""
-    y, x = np.indices((480, 640))
-    frame = np.stack([x * 255 // 640, y * 255 // 480, 255 * ((x % 80 < 4) | (y % 80 < 4))], axis=2)
-    images = dict.fromkeys(policy.spec.cameras, frame.astype(np.uint8)[None])
-    return Observation(np.zeros((1, policy.spec.state_dim or 1)), images, [prompt])
 
 
 def _save_side_by_side(images: list[Array], path: Path) -> None:

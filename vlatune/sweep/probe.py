@@ -1,6 +1,7 @@
 """What is measured apart from the episodes: latency, spread, and that the policy is the same."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,19 +9,22 @@ import numpy as np
 import torch
 
 from vlatune.analysis.latency import time_calls
-from vlatune.analysis.spread import spread_radius
-from vlatune.backends.base import Backend
-from vlatune.control.scheduler import Setting
+from vlatune.analysis.spread import centred_noise, radius, usual_samples
+from vlatune.backends.base import Backend, require_finite
+from vlatune.backends.batching import is_exact
+from vlatune.control.requests import Request
+from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
 from vlatune.errors import InputError, RunError, describe
 from vlatune.spec import Array, Observation
-from vlatune.sweep.batching import is_exact
+from vlatune.sweep.facts import Facts
 from vlatune.sweep.rollout import Job
 from vlatune.sweep.runner import Runner
 from vlatune.sweep.store import Store
 
 EPISODES, OBSERVATIONS = 4, 32
 LARGE_EPISODES, LARGE_OBSERVATIONS = 2, 8  # each call of a large policy is dear
+OBSERVATIONS_A_CALL = 8
 CAMERA_KEY = "images/"
 
 
@@ -45,7 +49,7 @@ def probe_policy(
     stored = store.arrays("probe")
     if stored is None:
         count = LARGE_OBSERVATIONS if policy.spec.large else OBSERVATIONS
-        obs, steps = gather(policy, runner, episodes, count)
+        obs, _, steps = gather(policy, runner, episodes, count)
         actions = _answers(policy, obs)
         if not _agree(policy, actions[:1], _answers(policy, obs.take(np.arange(1)))):
             raise InputError(
@@ -68,14 +72,19 @@ def probe_policy(
 
 
 def measure(store: Store, policy: Backend, obs: Observation, cells: Sequence[Setting]) -> None:
-    """Store the spread of each cell that lacks it, and time all cells together."""
-    depths = {cell.depth: cell for cell in cells}
-    for depth, timings in time_calls(policy, obs, list(depths)).items():
-        store.put_fact(latency_key(depths[depth]), timings)
+    """Store what is lacking. If any call has not been timed, all are timed again together."""
+    facts = Facts(store)
+    calls = list(dict.fromkeys(stage.call for cell in cells for stage in cell.stages))
+    if not all(map(facts.timings, calls)):
+
+        def ask(request: Request) -> None:
+            policy.draw_chunks(request.obs, [request.depth], request.noise, request.guide)
+
+        for call, timings in time_calls(ask, policy.spec, obs, calls).items():
+            facts.put_call(call, timings, policy.evaluations(call.depth))
     for cell in cells:
-        if store.fact(spread_key(cell)) is None:
-            radius = spread_radius(policy, obs, cell.depth, cell.noise_mode.scale)
-            store.put_fact(spread_key(cell), radius)
+        if facts.spread(cell) is None:
+            facts.put_spread(cell, _spread(policy, obs, cell))
 
 
 @contextlib.contextmanager
@@ -87,40 +96,54 @@ def first_contact() -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(
-            f"The policy does not run on this environment's observations: {describe(error)}. "
+            f"The policy does not run on these observations: {describe(error)}. "
             "Fix it, or choose another --env."
         ) from error
 
 
-def latency_key(cell: Setting) -> str:
-    return f"latency_ms N={cell.N} {cell.solver}"
-
-
-def spread_key(cell: Setting) -> str:
-    return f"spread N={cell.N} {cell.solver} scale={cell.noise_mode.scale}"
-
-
 def gather(
     policy: Backend, runner: Runner, episodes: Sequence[Episode], count: int
-) -> tuple[Observation, float]:
-    """Up to `count` observations, evenly spaced along `episodes`, and the episodes' mean steps."""
+) -> tuple[Observation, Array, float]:
+    """Up to `count` observations along `episodes`, which one each is from, and their mean steps."""
     default = Setting(policy.spec.s, policy.spec.N)
-    jobs = [Job(default, episode, keep_observations=True) for episode in episodes]
+    places = {Job(default, one, keep_observations=True): n for n, one in enumerate(episodes)}
+    parts, steps, share = {}, 0, -(-count // len(episodes))
     with first_contact():
-        played = {record.job: record for records in runner.run(jobs) for record in records}
-    obs = Observation.join([part for job in jobs if (part := played[job].observations)])
-    rows = np.unique(np.linspace(0, len(obs) - 1, count).astype(int))
-    return obs.take(rows), float(np.mean([len(record.rewards) for record in played.values()]))
+        for record in itertools.chain.from_iterable(runner.run(places)):
+            seen = record.observations
+            assert seen is not None
+            # Evenly spaced, and offset so that the episodes do not all give the same moments.
+            offset = (places[record.job] + 0.5) / len(episodes)
+            rows = ((np.arange(share) + offset) * len(seen) / share).astype(int)
+            parts[places[record.job]] = seen.take(np.unique(rows))
+            steps += len(record.rewards)
+    ordered = [parts[place] for place in sorted(parts)]
+    origins = np.repeat(np.arange(len(ordered)), list(map(len, ordered)))[:count]
+    return Observation.join(ordered).take(np.arange(len(origins))), origins, steps / len(episodes)
+
+
+def _spread(policy: Backend, obs: Observation, cell: Setting) -> float:
+    """The draws are the same at every call, so that two settings differ by nothing else."""
+    generator, spec, radii = np.random.default_rng(0), policy.spec, []
+    for rows in np.array_split(np.arange(len(obs)), -(-len(obs) // OBSERVATIONS_A_CALL)):
+        noise = centred_noise(generator, (len(rows), usual_samples(spec), *spec.noise_shape))
+        depths = [cell.depth] * len(rows)
+        chunks = policy.draw_chunks(obs.take(rows), depths, noise * cell.noise_mode.scale)
+        require_finite(chunks.normalised, depths)
+        radii.append(radius(np.delete(chunks.normalised, spec.gripper, axis=3)))
+    return float(np.concatenate(radii).mean())
 
 
 def _answers(policy: Backend, obs: Observation) -> Array:
     # The legacy generator is the one whose stream NumPy promises never to change.
     noise = np.random.RandomState(0).standard_normal((len(obs), *policy.spec.noise_shape))
-    return policy.sample(obs, 2, "euler", noise=noise)
+    return policy.sample(obs, None if "N" in policy.spec.fixed else 2, noise=noise)
 
 
 def _agree(policy: Backend, before: Array, now: Array) -> bool:
     """Within rounding, and without the gripper: rounding can flip one that is open or shut."""
+    if policy.is_opaque:
+        return True
     rounding = 5e-2 if policy.dtype != torch.float32 else 1e-4 if is_exact(policy) else 1e-3
     gaps = np.delete(np.abs(now - before), policy.spec.gripper, axis=2)
     return bool(gaps.max(initial=0) <= rounding * np.abs(before).max() + 1e-6)

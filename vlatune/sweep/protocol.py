@@ -6,10 +6,9 @@ import json
 import platform
 import re
 from collections.abc import Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from vlatune.backends.placement import dtype_name
 from vlatune.sweep.pairing import Pairing
@@ -22,7 +21,7 @@ def protocol_of(pairing: Pairing, seed: int) -> dict[str, Any]:
         "checkpoint": policy.checkpoint_hash(),
         "horizon": policy.spec.horizon,
         "cameras": list(cameras.values()),
-        "device": torch.device(policy.device).type,
+        "device": policy.device_kind(),
         "dtype": dtype_name(policy.dtype),
         **env.protocol(),
         "seed": seed,
@@ -35,10 +34,15 @@ def file_label(name: str) -> str:
     return re.sub(r"\W+", "-", Path(name).name).strip("-")[:40]
 
 
-def default_folder(model: str, env: str, protocol: Mapping[str, Any]) -> Path:
-    """The same for the same protocol, so that a command resumes, and new for any other."""
-    digest = hashlib.sha256(json.dumps(protocol, sort_keys=True).encode()).hexdigest()
-    return Path("reports", f"{file_label(model)}_{file_label(env)}_{digest[:10]}")
+def default_folder(model: str, pairing: Pairing, protocol: Mapping[str, Any]) -> Path:
+    """The same for the same protocol, so that a command resumes, and new for any other.
+
+    Nothing shows which checkpoint another maker's server holds, so its runs are never the same.
+    """
+    mark = hashlib.sha256(json.dumps(protocol, sort_keys=True).encode()).hexdigest()[:10]
+    if pairing.policy.is_opaque:
+        mark = datetime.now().strftime("%Y%m%d-%H%M%S")
+    return Path("reports", f"{file_label(model)}_{file_label(pairing.env.name)}_{mark}")
 
 
 def versions() -> dict[str, str]:

@@ -1,19 +1,22 @@
-"""A grid's figures, all derived from its store."""
+"""A run's figures, all derived from its store."""
 
 import dataclasses
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from vlatune.analysis.conclusions import Interaction, interaction, verdict
 from vlatune.analysis.intervals import inflation, success_rate
-from vlatune.control.scheduler import Setting
+from vlatune.analysis.motion import reversal_rate, seam_jump
+from vlatune.control.setting import Setting
 from vlatune.spec import Array
-from vlatune.sweep.plan import Plan
-from vlatune.sweep.probe import latency_key, spread_key
-from vlatune.sweep.store import Store
+from vlatune.sweep.facts import Facts
+from vlatune.sweep.rollout import phase_key
+from vlatune.sweep.store import Outcomes, Store
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,14 @@ class CellResult:
     """docs/metrics.md defines each figure. Rates are fractions, and intervals are 95%."""
 
     s: int
-    N: int
-    solver: str
+    N: int | None  # None where the policy has no such knob
+    solver: str | None
     noise: str
+    delay: int
+    join: str
+    K: int
+    select: str
+    phases: str | None
     episodes: int
     successes: int
     success: float
@@ -39,8 +47,11 @@ class CellResult:
     reward: float
     latency_ms: float
     ms_per_step: float
-    nfe_per_step: float
-    spread: float
+    nfe_per_step: float | None
+    spread: float | None
+    seam_jump: float | None
+    reversal_rate: float | None
+    starved: float
     tasks: tuple[TaskResult, ...]
 
 
@@ -57,38 +68,87 @@ class GridResult:
         return {**dataclasses.asdict(self), "run": str(self.run)}
 
 
-def summarise(store: Store, plan: Plan) -> GridResult:
-    cells, starts = [], plan.starts()
-    successes: dict[Setting, Array] = {}
-    for cell in plan.cells:
-        outcomes = store.outcomes(cell, plan.tasks, plan.episodes)
-        successes[cell] = won = outcomes.success.ravel()
-        rate = success_rate(int(won.sum()), won.size, inflation(won, starts))
-        latency_ms = statistics.fmean(store.fact(latency_key(cell)))
-        cells.append(
-            CellResult(
-                **dataclasses.asdict(cell),
-                episodes=won.size,
-                successes=int(won.sum()),
-                success=rate.value,
-                success_ci=(rate.low, rate.high),
-                reward=float(outcomes.reward.mean()),
-                latency_ms=latency_ms,
-                ms_per_step=latency_ms / cell.s,
-                nfe_per_step=cell.nfe_per_step,
-                spread=store.fact(spread_key(cell)),
-                tasks=tuple(map(_task_result, plan.tasks, outcomes.success, outcomes.steps)),
-            )
+class Cost(NamedTuple):
+    latency_ms: float
+    ms_per_step: float
+    nfe_per_step: float | None
+
+
+class Ledger:
+    """The first `episodes` of each of `tasks`, as far as the store has them."""
+
+    def __init__(self, store: Store, tasks: Sequence[str], episodes: int) -> None:
+        self.store, self.tasks, self.episodes = store, tasks, episodes
+        self.facts = Facts(store)
+        self.about = self.facts.about()
+        distinct = min(self.about.starts or episodes, episodes)
+        task, index = np.indices((len(tasks), episodes))
+        self.starts = task * distinct + index % distinct  # equal where a start repeats
+        self._outcomes: dict[Setting, Outcomes] = {}
+
+    def outcomes(self, cell: Setting) -> Outcomes:
+        if cell not in self._outcomes:
+            self._outcomes[cell] = self.store.outcomes(cell, self.tasks, self.episodes)
+        return self._outcomes[cell]
+
+    def knobs(self, cell: Setting) -> dict[str, Any]:
+        absent = {"N", "solver"} & set(self.about.fixed)
+        return cell.knobs() | dict.fromkeys(absent)
+
+    def cost(self, cell: Setting, tallies: Mapping[str, float] | None = None) -> Cost:
+        """Phases count by their share of the replans in `tallies`."""
+        counts = [(tallies or {}).get(phase_key(stage.phase), 0) for stage in cell.stages]
+        counts[0] = (tallies or {}).get("replans", 1) - sum(counts)
+        shares = np.array(counts) / sum(counts)
+        latency_ms = float(
+            shares @ [statistics.fmean(self.facts.timings(c)) for *_, c in cell.stages]
         )
-    return GridResult(
-        store.folder,
-        tuple(cells),
-        interaction(successes, starts),
-        verdict(successes, starts),
-        store.fact("protocol"),
-    )
+        steps = float(shares @ [stage.s for stage in cell.stages])
+        if cell.phases and tallies:  # a chunk may be cut short before the gripper moves
+            steps = min(steps, (tallies["steps"] - tallies["held_steps"]) / tallies["replans"])
+        nfe = [self.facts.evaluations(stage.call) for stage in cell.stages]
+        nfe_per_step = None if None in nfe else float(shares @ np.array(nfe)) / steps
+        return Cost(latency_ms, latency_ms / steps, nfe_per_step)
+
+    def tallies(self, cell: Setting) -> dict[str, float]:
+        return self.store.tallies(cell, self.tasks, self.episodes)
+
+    def summary(self, cell: Setting) -> CellResult:
+        outcomes, tallies = self.outcomes(cell), self.tallies(cell)
+        won = outcomes.success[outcomes.stored]
+        rate = success_rate(int(won.sum()), won.size, inflation(won, self.starts[outcomes.stored]))
+        by_task = zip(self.tasks, outcomes.stored, outcomes.success, outcomes.steps, strict=True)
+        return CellResult(
+            **self.knobs(cell),
+            episodes=won.size,
+            successes=int(won.sum()),
+            success=rate.value,
+            success_ci=(rate.low, rate.high),
+            reward=float(outcomes.reward[outcomes.stored].mean()),
+            **self.cost(cell, tallies)._asdict(),
+            spread=self.facts.spread(cell),
+            seam_jump=seam_jump(tallies),
+            reversal_rate=reversal_rate(tallies),
+            starved=tallies["held_steps"] / tallies["steps"],
+            tasks=tuple(_task_result(*row) for row in by_task),
+        )
+
+    def paired(self, cells: Sequence[Setting]) -> tuple[dict[Setting, Array], Array]:
+        """Each cell's successes on the episodes that all of them have, and their starts."""
+        shared = np.logical_and.reduce([self.outcomes(cell).stored for cell in cells])
+        return {cell: self.outcomes(cell).success[shared] for cell in cells}, self.starts[shared]
+
+    def grid(self, cells: Sequence[Setting]) -> GridResult:
+        successes, starts = self.paired(cells)
+        return GridResult(
+            self.store.folder,
+            tuple(map(self.summary, cells)),
+            interaction(successes, starts),
+            verdict(successes, starts),
+            self.store.fact("protocol"),
+        )
 
 
-def _task_result(task: str, solved: Array, steps: Array) -> TaskResult:
+def _task_result(task: str, stored: Array, solved: Array, steps: Array) -> TaskResult:
     mean_steps = float(steps[solved].mean()) if solved.any() else None
-    return TaskResult(task, len(solved), int(solved.sum()), mean_steps)
+    return TaskResult(task, int(stored.sum()), int(solved.sum()), mean_steps)

@@ -1,5 +1,6 @@
 """Episodes in progress on one worker: simulators and schedulers, with no policy and no I/O."""
 
+import functools
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -7,10 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlatune.control.scheduler import Scheduler, Setting
+from vlatune.analysis.motion import motion_tallies
+from vlatune.control.requests import Request, batch_rows, request_for
+from vlatune.control.scheduler import Hooks, Scheduler
+from vlatune.control.setting import Call, Setting
 from vlatune.envs.base import Environment, Episode, Step
-from vlatune.flow.solvers import Depth
-from vlatune.spec import Array, Observation
+from vlatune.spec import Array, Observation, PolicySpec
 
 STEP_COST = 3  # of a simulator step, in network evaluations
 # An old scene is a reference cycle around native memory, whose size the collector cannot see.
@@ -34,15 +37,8 @@ class Record(NamedTuple):
     replans: int
     actions: Array  # [steps, A], as executed
     rewards: Array  # [steps]
+    tallies: dict[str, float]  # counts and sums, which add up over episodes
     observations: Observation | None  # one a replan, if the job keeps them
-
-
-class Request(NamedTuple):
-    """Observations that wait for a chunk, all at one depth."""
-
-    depth: Depth
-    obs: Observation
-    noise: Array  # [B, *noise_shape]
 
 
 class Round(NamedTuple):
@@ -55,63 +51,76 @@ class Round(NamedTuple):
 
 def work(setting: Setting) -> float:
     """The rough cost of an episode, for estimating the time left."""
-    return STEP_COST + setting.nfe_per_step
+    return STEP_COST + setting.nfe_per_step * setting.K
+
+
+def phase_key(phase: str | None) -> str:
+    """The tally of a phase's replans."""
+    return f"replans in {phase}"
 
 
 class Brief(NamedTuple):
-    """What a worker needs to know of the run."""
+    """What a worker needs to know of the run. One that only runs errands needs no policy."""
 
     make_env: Callable[[], Environment]
+    policy: PolicySpec = PolicySpec(1, 1, 1, 1)
     cameras: Mapping[str, str] = {}  # the policy's name for each, and the environment's
-    noise_shape: tuple[int, ...] = ()
     prompt: str = ""  # for an environment that gives none
-    batch: int = 1  # the most rows in a request
+    batch: int = 1  # the most chunks in a request
+
+
+_hooks = functools.cache(Hooks.of)
 
 
 class Rollout:
     """One episode, paused wherever its scheduler needs a chunk."""
 
     def __init__(self, job: Job, env: Environment, brief: Brief) -> None:
-        self.job, self.env, self._names = job, env, brief.cameras
+        self.job, self.env, self._brief = job, env, brief
         self._cameras = tuple(dict.fromkeys(brief.cameras.values()))
         task, index, seed, _ = job.episode
-        noise = job.setting.noise_mode.draws(brief.noise_shape, seed, task, index)
-        self.scheduler = Scheduler(job.setting, noise)
+        self._scheduler = Scheduler(
+            job.setting, brief.policy, (seed, task, index), _hooks(job.setting)
+        )
         self.now = env.reset(job.episode, self._cameras)
         self.prompt = self.now.prompt or brief.prompt
+        self.replan = self._scheduler.replan(self.now.state)
         self.work_done = 0.0
         self._work_a_step = work(job.setting) / env.spec.max_steps
         self._actions: list[Array] = []
         self._rewards: list[float] = []
         self._seen: list[Observation] = []
 
-    def execute(self, chunk: Array) -> bool:
+    def execute(self, candidates: Array) -> bool:
         """Run until the next replan is due; True if the episode has ended instead."""
         if self.job.keep_observations:
-            self._seen.append(observe([self], self._names))
-        self.scheduler.receive(chunk)
+            self._seen.append(observe([self], self._brief.cameras))
+        scheduler = self._scheduler
         steps_left = self.env.spec.max_steps - len(self._rewards)
-        actions = self.scheduler.take(steps_left)
+        meanwhile = scheduler.take(min(scheduler.delay, steps_left))
+        scheduler.receive(candidates.copy())  # a view would hold the whole batch
+        actions = np.concatenate([meanwhile, scheduler.take(steps_left - len(meanwhile))])
         is_last = len(actions) == steps_left
-        steps: list[Step] = self.env.run(actions, () if is_last else self._cameras)
-        self._actions.append(actions[: len(steps)].copy())  # a view would hold the whole batch
+        steps: list[Step] = self.env.run(actions.copy(), () if is_last else self._cameras)
+        self._actions.append(actions[: len(steps)])
         self._rewards += [step.reward for step in steps]
         self.now = steps[-1]
         self.work_done += self._work_a_step * len(steps)
-        return is_last or self.now.success or self.now.failure
+        if is_last or self.now.success or self.now.failure:
+            return True
+        self.replan = scheduler.replan(self.now.state)
+        return False
 
     def record(self) -> Record:
-        rewards = np.array(self._rewards, np.float64)
+        rewards, actions = np.array(self._rewards, np.float64), np.concatenate(self._actions)
         if not np.isfinite(rewards).all():
             raise ValueError("the environment gave a NaN or infinite reward")
-        return Record(
-            self.job,
-            bool(self.now.success),
-            self.scheduler.replans,
-            np.concatenate(self._actions),
-            rewards,
-            Observation.join(self._seen) if self._seen else None,
-        )
+        replans = self._scheduler.replans
+        tallies = motion_tallies(actions, self._scheduler.sources, self._brief.policy)
+        tallies |= {phase_key(phase): count for phase, count in replans.items() if phase}
+        seen = Observation.join(self._seen) if self._seen else None
+        success = bool(self.now.success)
+        return Record(self.job, success, replans.total(), actions, rewards, tallies, seen)
 
 
 def observe(rollouts: Sequence[Rollout], cameras: Mapping[str, str]) -> Observation:
@@ -131,7 +140,7 @@ class Lanes:
     def __init__(self, brief: Brief) -> None:
         self._brief = brief
         self._idle = [brief.make_env()]
-        self._waiting: defaultdict[Depth, list[Rollout]] = defaultdict(list)
+        self._waiting: defaultdict[Call, list[Rollout]] = defaultdict(list)
         self._asked: list[list[Rollout]] = []
         self._uncollected = 0
 
@@ -139,22 +148,27 @@ class Lanes:
         """Execute the chunks that answer the last requests, start `jobs`, and ask again."""
         records = []
         for rollouts, chunks in zip(self._asked, answers, strict=True):
-            for rollout, chunk in zip(rollouts, chunks, strict=True):
-                if rollout.execute(chunk):
+            for rollout, candidates in zip(rollouts, chunks, strict=True):
+                if rollout.execute(candidates):
                     records.append(rollout.record())
                     self._idle.append(rollout.env)
                 else:
-                    self._waiting[rollout.job.setting.depth].append(rollout)
+                    self._waiting[rollout.replan.call].append(rollout)
         self._uncollected += len(records)
         if self._uncollected >= EPISODES_BETWEEN_COLLECTIONS:
             self._uncollected = 0
             gc.collect()
         for job in jobs:
             env = self._idle.pop() if self._idle else self._brief.make_env()
-            self._waiting[job.setting.depth].append(Rollout(job, env, self._brief))
+            rollout = Rollout(job, env, self._brief)
+            self._waiting[rollout.replan.call].append(rollout)
         underway = sum(rollout.work_done for group in self._waiting.values() for rollout in group)
         self._asked = self._next_batches()
-        return Round([self._request(rollouts) for rollouts in self._asked], records, underway)
+        requests = [
+            request_for(observe(rollouts, self._brief.cameras), [one.replan for one in rollouts])
+            for rollouts in self._asked
+        ]
+        return Round(requests, records, underway)
 
     def run_errand(self, errand: Callable[[Environment, Any], Any], item: Any) -> Any:
         """Work other than an episode. It comes only while no episode is running."""
@@ -162,8 +176,9 @@ class Lanes:
 
     def _next_batches(self) -> list[list[Rollout]]:
         """Every full batch or, failing that, the fullest. A part batch costs as much as a full."""
-        size, batches = self._brief.batch, []
-        for waiting in self._waiting.values():
+        batches = []
+        for call, waiting in self._waiting.items():
+            size = batch_rows(self._brief.batch, call.K)
             while len(waiting) >= size:
                 batches.append(waiting[:size])
                 del waiting[:size]
@@ -171,8 +186,3 @@ class Lanes:
             batches.append(fullest.copy())
             fullest.clear()
         return batches
-
-    def _request(self, rollouts: list[Rollout]) -> Request:
-        replans = [rollout.scheduler.replan() for rollout in rollouts]
-        noise = np.array([replan.noise for replan in replans])
-        return Request(replans[0].depth, observe(rollouts, self._brief.cameras), noise)

@@ -1,10 +1,11 @@
 """Runs episodes on a crew, and runs again those of a worker that is lost."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from vlatune.backends.batching import Batcher
 from vlatune.envs.base import EnvSpec
 from vlatune.spec import Array
-from vlatune.sweep.batching import Batcher
 from vlatune.sweep.crew import Backlog, Crew
 from vlatune.sweep.rollout import Job, Record
 from vlatune.sweep.worker import WorkerLostError
@@ -34,10 +35,12 @@ class Runner:
     def _deal(self, backlog: Backlog[Job]) -> Iterator[list[Record]]:
         """Like cards, but shifted each round: a worker gets some of every cell."""
         seats = self.crew.seats
-        hands: dict[int, list[Job]] = {seat: [] for seat in seats}
+        hands: dict[int, list[Job]] = defaultdict(list)
         for card, job in enumerate(backlog.take(self.lanes * len(seats))):
             hands[seats[(card + card // len(seats)) % len(seats)]].append(job)
-        return self.crew.in_parallel(lambda seat: self._drive(seat, hands[seat], backlog))
+        return self.crew.in_parallel(
+            lambda seat: self._drive(seat, hands[seat], backlog), list(hands)
+        )
 
     def _drive(self, seat: int, fresh: list[Job], backlog: Backlog[Job]) -> Iterator[list[Record]]:
         lanes = self.lanes

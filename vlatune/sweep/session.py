@@ -1,22 +1,25 @@
 """An open run: the policy, the workers and the store, ready to play the episodes that it lacks."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from vlatune.analysis.latency import steps_of_delay
 from vlatune.backends.base import Backend
 from vlatune.backends.placement import dtype_name
-from vlatune.control.scheduler import Setting
+from vlatune.control.setting import KNOBS, Setting
 from vlatune.spec import Array
 from vlatune.sweep.crew import Crew
+from vlatune.sweep.facts import About, Facts
 from vlatune.sweep.forecast import forecast, in_words
 from vlatune.sweep.options import GridOptions
-from vlatune.sweep.pairing import Pairing, load_policy, pair
-from vlatune.sweep.plan import Plan
-from vlatune.sweep.probe import Probe, measure, probe_episodes, probe_policy
+from vlatune.sweep.pairing import Pairing, load_policy
+from vlatune.sweep.plan import Plan, jobs_for
+from vlatune.sweep.probe import measure, probe_episodes, probe_policy
 from vlatune.sweep.protocol import default_folder, protocol_of, versions
 from vlatune.sweep.rollout import work
 from vlatune.sweep.runner import Runner
@@ -38,60 +41,77 @@ Wanted = Mapping[Setting, Array]  # a mask [tasks, episodes] for each cell
 
 class Session:
     def __init__(
-        self, options: GridOptions, pairing: Pairing, plan: Plan, store: Store, site: Site
+        self,
+        options: GridOptions,
+        pairing: Pairing,
+        plan: Plan,
+        store: Store,
+        site: Site,
+        crew: Crew,
     ) -> None:
-        self.options, self.pairing, self.plan, self.store = options, pairing, plan, store
-        self._site = site
-        self._starts = Starts.stored(pairing.env.spec, store)
+        """Checks the policy against the store's probe, or makes that probe."""
+        self.pairing, self.tasks, self.store, self._site = pairing, plan.tasks, store, site
+        policy, env = pairing.policy, pairing.env
+        self._runner = Runner(crew, env.spec, site.batcher)
+        self._starts = Starts.stored(env.spec, store)
+        self._vet(self.tasks[0], count := probe_episodes(policy))
+        self._first = [self._starts.episode(self.tasks[0], index) for index in range(count)]
+        self._probe = probe_policy(store, policy, self._runner, self._first)
+        store.put_fact("env", pairing.env_arguments)
+        store.put_fact("about", About.of(options.model, policy, env)._asdict())
+        stated = options.model_dump(exclude_unset=True, exclude_none=True)
+        self.command = store.log_command({"name": options.COMMAND, "options": stated, **versions()})
+
+    def measured(self, cells: Sequence[Setting]) -> tuple[Setting, ...]:
+        """`cells` with their latency and spread in the store, and measured delays filled in."""
+        measure(self.store, self.pairing.policy, self._probe.obs, cells)  # the workers are idle
+        return tuple(self._with_own_delay(cell) if cell.is_measured else cell for cell in cells)
 
     def lacking(self, wanted: Wanted) -> Wanted:
-        tasks = self.plan.tasks
         return {
-            cell: mask & ~self.store.outcomes(cell, tasks, mask.shape[1]).stored
+            cell: mask & ~self.store.outcomes(cell, self.tasks, mask.shape[1]).stored
             for cell, mask in wanted.items()
         }
 
-    @contextlib.contextmanager
-    def staffed(self, counts: Mapping[Setting, int]) -> Iterator[None]:
-        """Start workers for `counts` more episodes of each cell, check the policy, and time it."""
-        policy, env, site = self.pairing.policy, self.pairing.env.spec, self._site
+    def announce(self, counts: Mapping[Setting, int]) -> None:
+        """Say how long `counts` episodes of each cell will take."""
         episodes = sum(counts.values())
-        suitable = min(site.seats, -(-episodes // min(env.lanes, site.batcher.size)))
-        workers = min(self.options.workers or suitable, episodes)
-        log.info(
-            "%s episodes to run on %d worker%s, into %s",
-            *(f"{episodes:,}", workers, "s" * (workers != 1), self.store.folder),
+        workers = min(len(self._runner.crew.seats), episodes)
+        seconds = forecast(
+            self.pairing, self._site, self._runner, self._probe, self._first[0], counts
         )
-        with Crew(site.hire, max(workers, 1)) as crew:
-            self._runner = Runner(crew, env, site.batcher)
-            task = self.plan.tasks[0]
-            self._vet(task, count := probe_episodes(policy))
-            first = [self._starts.episode(task, index) for index in range(count)]
-            self.probe: Probe = probe_policy(self.store, policy, self._runner, first)
-            if episodes:
-                measure(self.store, policy, self.probe.obs, self.plan.cells)  # the workers are idle
-                seconds = forecast(self.pairing, site, self._runner, self.probe, first[0], counts)
-                log.info("Expected time: %s", in_words(seconds))
-                details = {"options": self.options.model_dump(), **versions()}
-                self.store.put_fact("env", self.pairing.env_arguments)
-                self._command = self.store.log_command(details)
-            yield
+        log.info(
+            "%s episodes to run on %d worker%s. Expected time: %s",
+            *(f"{episodes:,}", workers, "s" * (workers != 1), in_words(seconds)),
+        )
 
     def play(self, missing: Wanted, report: Callable[[int, float], None]) -> None:
         """Run and store `missing`, reporting the episodes done and the share of the work."""
         whole = sum(work(cell) * int(mask.sum()) for cell, mask in missing.items())
         done, spent = 0, 0.0
-        for row, task in enumerate(self.plan.tasks):
+        for row, task in enumerate(self.tasks):
             needed = [mask[row].nonzero()[0].max(initial=-1) for mask in missing.values()]
             self._vet(task, int(max(needed)) + 1)
         report(0, 0.0)
-        for records in self._runner.run(self.plan.jobs(missing, self._starts.episode)):
+        for records in self._runner.run(jobs_for(missing, self.tasks, self._starts.episode)):
             if records:
-                self.store.add(records, self._command)
+                self.store.add(records, self.command)
                 done += len(records)
                 spent += sum(work(record.job.setting) for record in records)
             report(done, min((spent + self._runner.underway) / whole, 0.99))
         report(done, 1.0)
+
+    def _with_own_delay(self, cell: Setting) -> Setting:
+        """Kept once it is measured, so that a resumed run has the same cells."""
+        policy, name = self.pairing.policy.spec, f"delay {dataclasses.replace(cell, delay=0)}"
+        if self.store.fact(name) is None:
+            timings = [Facts(self.store).timings(stage.call) for stage in cell.stages]
+            self.store.put_fact(
+                name, max(steps_of_delay(ms, policy.rate_hz or 0) for ms in timings)
+            )
+        cell = dataclasses.replace(cell, delay=self.store.fact(name))
+        cell.require_fit(policy)
+        return cell
 
     def _vet(self, task: str, count: int) -> None:
         if self._starts.extend(self._runner.crew, task, count):
@@ -99,15 +119,18 @@ class Session:
 
 
 @contextlib.contextmanager
-def open_session(options: GridOptions, loaded: Backend | None = None) -> Iterator[Session]:
-    pairing = pair(load_policy(options, loaded), options)
-    plan = Plan.make(options, pairing.policy.spec, pairing.env.spec)
+def open_session(
+    options: GridOptions, pairing: Pairing, plan: Plan, episodes: int, loaded: Backend | None
+) -> Iterator[Session]:
+    """For a command of about so many `episodes`. `loaded` is a policy that has no name."""
     protocol = protocol_of(pairing, options.seed)
-    folder = Path(options.out or default_folder(options.model, pairing.env.name, protocol))
-    _announce(options, pairing, plan.cells)
+    folder = Path(options.out or default_folder(options.model, pairing, protocol))
+    _say_what_is_in_force(options, pairing, plan.cells)
+    log.info("  the run's folder is %s", folder)
     with _site(options, pairing, loaded) as site, open_store(folder.expanduser()) as store:
         store.require_protocol(protocol)
-        yield Session(options, pairing, plan, store, site)
+        with site.crew(pairing.env.spec, options.workers, episodes) as crew:
+            yield Session(options, pairing, plan, store, site, crew)
 
 
 def _site(
@@ -122,19 +145,22 @@ def _site(
     return ray_cluster(options.ray, pairing, functools.partial(load_policy, there, loaded))
 
 
-def _announce(options: GridOptions, pairing: Pairing, cells: Sequence[Setting]) -> None:
-    """Say which values are in force, and where each came from."""
+def _say_what_is_in_force(options: GridOptions, pairing: Pairing, cells: Sequence[Setting]) -> None:
     policy, env, spec = pairing.policy, pairing.env, pairing.policy.spec
     log.info(
         "%s on %s, in %s on %s", options.model, env.name, dtype_name(policy.dtype), policy.device
     )
     for knob, value in {"H": spec.horizon, "s": spec.s, "N": spec.N}.items():
-        log.info("  the model's own %s is %d, from %s", knob, value, policy.origin(knob))
+        if knob not in spec.fixed:
+            log.info("  the model's own %s is %d, from %s", knob, value, policy.origin(knob))
     for fact in ("protocol", "renderer"):
         if fact in env.identity:
             log.info("  the %s is %s", fact, env.identity[fact])
     recipes = {"s": "the default, H/2 and H", "N": "2 and the default"}
-    for knob in ("s", "N", "solver", "noise"):
-        values = dict.fromkeys(str(getattr(cell, knob)) for cell in cells)
-        source = "given" if knob in options.model_fields_set else recipes.get(knob, "the default")
-        log.info("  %s = %s (%s)", knob, ", ".join(values), source)
+    for knob in KNOBS:
+        given = getattr(options, knob)
+        values = given or dict.fromkeys(cell.knobs()[knob] for cell in cells)
+        is_relevant = given or knob in KNOBS[:4] or (knob == "join" and options.delay)
+        if is_relevant and knob not in spec.fixed:
+            source = "given" if given else recipes.get(knob, "the default")
+            log.info("  %s = %s (%s)", knob, ", ".join(map(str, values)), source)

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import psutil
-import torch
 
 from vlatune.backends.base import Backend
+from vlatune.backends.batching import Batcher, batching, is_exact
 from vlatune.envs.base import EnvSpec
-from vlatune.sweep.batching import Batcher, batching, is_exact
-from vlatune.sweep.crew import Hand
+from vlatune.sweep.crew import Crew, Hand
 from vlatune.sweep.pairing import Pairing
 from vlatune.sweep.worker import Worker
 
@@ -25,6 +24,11 @@ class Site(NamedTuple):
     cores: int
     policy_copies: int  # that can compute at once
 
+    def crew(self, env: EnvSpec, asked: int | None, episodes: int) -> Crew:
+        """The workers `asked` for, or as many as `episodes` can keep in full batches."""
+        suitable = min(self.seats, -(-episodes // min(env.lanes, self.batcher.size)))
+        return Crew(self.hire, max(asked or suitable, 1))
+
 
 def cores_here() -> int:
     affinity = getattr(os, "sched_getaffinity", None)  # Linux only
@@ -33,7 +37,7 @@ def cores_here() -> int:
 
 def workers_a_core(policy: Backend | None) -> int:
     """Beside a GPU, a second simulator steps while the first waits for its chunk."""
-    return 1 if policy is None or torch.device(policy.device).type == "cpu" else 2
+    return 1 if policy is None or policy.device_kind() == "cpu" else 2
 
 
 def seats_for(policy: Backend | None, env: EnvSpec, cores: int, free_bytes: float) -> int:

@@ -1,12 +1,12 @@
 """A run's one SQLite file. docs/runs.md describes the format."""
 
 import contextlib
-import dataclasses
 import fcntl
 import functools
 import io
 import json
 import sqlite3
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlatune.control.scheduler import Setting
+from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
 from vlatune.spec import Array
 from vlatune.sweep.rollout import Record
@@ -33,7 +33,7 @@ CREATE TABLE episodes (
     cell TEXT NOT NULL, task TEXT NOT NULL, episode INTEGER NOT NULL,
     command INTEGER NOT NULL REFERENCES commands,
     success INTEGER NOT NULL, reward REAL NOT NULL,
-    steps INTEGER NOT NULL, replans INTEGER NOT NULL,
+    steps INTEGER NOT NULL, replans INTEGER NOT NULL, tallies TEXT NOT NULL,
     actions BLOB NOT NULL, rewards BLOB NOT NULL,
     UNIQUE (cell, task, episode)
 );
@@ -90,13 +90,13 @@ class Store:
         rows = [
             (
                 *(_cell_key(job.setting), job.episode.task, job.episode.index, command),
-                *(success, float(rewards.max()), len(rewards), replans),
+                *(success, float(rewards.max()), len(rewards), replans, json.dumps(tallies)),
                 *(actions.astype("<f4").tobytes(), rewards.astype("<f8").tobytes()),
             )
-            for job, success, replans, actions, rewards, _ in records
+            for job, success, replans, actions, rewards, tallies, _ in records
         ]
         with self._db:
-            self._db.executemany("INSERT INTO episodes VALUES (?,?,?,?,?,?,?,?,?,?)", rows)
+            self._db.executemany("INSERT INTO episodes VALUES (?,?,?,?,?,?,?,?,?,?,?)", rows)
 
     def outcomes(self, cell: Setting, tasks: Sequence[str], episodes: int) -> Outcomes:
         """The first `episodes` of each task; the store may hold more, or fewer."""
@@ -117,6 +117,33 @@ class Store:
             for name in ("success", "reward", "steps"):
                 getattr(found, name)[row, stored["episode"]] = stored[name]
         return found
+
+    def tallies(self, cell: Setting, tasks: Sequence[str], episodes: int) -> dict[str, float]:
+        """Summed over the same episodes as `outcomes`, with their steps and replans."""
+        sums = Counter[str]()
+        query = "SELECT steps, replans, tallies FROM episodes WHERE cell=? AND task=? AND episode<?"
+        for task in tasks:
+            for steps, replans, tallies in self._db.execute(
+                query, (_cell_key(cell), task, episodes)
+            ):
+                sums.update(json.loads(tallies) | {"steps": steps, "replans": replans})
+        return dict(sums)
+
+    def rewards(self, cell: Setting) -> Iterator[Array]:
+        query = "SELECT rewards FROM episodes WHERE cell = ?"
+        for (rewards,) in self._db.execute(query, (_cell_key(cell),)):
+            yield np.frombuffer(rewards, "<f8")
+
+    def extent(self) -> tuple[list[Setting], set[str], int]:
+        """The cells and the tasks that have episodes, and one more than the highest index."""
+        query = "SELECT cell, task, max(episode) FROM episodes GROUP BY cell, task"
+        cells, tasks, highest = zip(*self._db.execute(query), strict=True)
+        return list(map(_cell_of, dict.fromkeys(cells))), set(tasks), max(highest) + 1
+
+    def commands(self) -> list[dict[str, Any]]:
+        query = "SELECT id, started, details FROM commands ORDER BY id"
+        rows = self._db.execute(query)
+        return [{"id": id, "started": started, **json.loads(text)} for id, started, text in rows]
 
     def listing(self) -> Iterator[tuple[Setting, str, int, bool]]:
         """(cell, task, episode, success) of every episode, the lowest indices first."""
@@ -221,9 +248,9 @@ def _prepare(database: sqlite3.Connection, path: Path) -> None:
 
 
 def _cell_key(cell: Setting) -> str:
-    return json.dumps(dataclasses.asdict(cell))
+    return json.dumps(cell.stored())
 
 
 @functools.cache
 def _cell_of(key: str) -> Setting:
-    return Setting(**json.loads(key))
+    return Setting.from_stored(json.loads(key))

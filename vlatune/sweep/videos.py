@@ -1,6 +1,5 @@
 """`vlatune video`: chosen episodes of a stored run, filmed by replaying their actions."""
 
-import dataclasses
 import itertools
 import re
 import zlib
@@ -11,7 +10,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from vlatune.config import Distinct, Listed, Text, whole
-from vlatune.control.scheduler import Setting
+from vlatune.control.setting import Setting
 from vlatune.envs.base import NamedEnv
 from vlatune.envs.registry import find_env
 from vlatune.errors import InputError, choose
@@ -93,17 +92,17 @@ def _takes(
             and index in (options.episodes or (index,))
             and _matches(cell, options)
         ):
-            name = f"{cell} {_task_label(task)} {index} {'solved' if success else 'failed'}"
-            path = store.folder.absolute() / FOLDER / (re.sub("[ :]", "_", name) + ".mp4")
+            name = f"{_label(str(cell))} {_label(task)} {index} {'solved' if success else 'failed'}"
+            path = store.folder.absolute() / FOLDER / (name.replace(" ", "_") + ".mp4")
             yield Take(starts.episode(task, index), *store.traces(cell, task, index), cameras, path)
 
 
 def _matches(cell: Setting, options: VideoOptions) -> bool:
-    knobs = dataclasses.asdict(cell).items()
-    return all(value in (getattr(options, knob) or (value,)) for knob, value in knobs)
+    knobs = cell.knobs() | {"phases": cell.phases.label if cell.phases else "none"}
+    return all(value in (getattr(options, knob) or (value,)) for knob, value in knobs.items())
 
 
-def _task_label(task: str) -> str:
-    """Fit for a file's name, and never the same for two tasks."""
-    label = re.sub(r"\W", "-", task, flags=re.ASCII)[:120]
-    return label if label == task else f"{label}-{zlib.crc32(task.encode()):08x}"
+def _label(text: str) -> str:
+    """Fit for a file's name, and never the same for two texts."""
+    label = re.sub(r"[^\w= ]", "-", text, flags=re.ASCII)[:100]
+    return label if label == text else f"{label}-{zlib.crc32(text.encode()):08x}"

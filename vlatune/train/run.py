@@ -81,7 +81,8 @@ def _describe_policy(options: TrainOptions, demos: Demos) -> Manifest:
     if options.env is not None:
         env = find_env(options.env)
         require_fit(PolicySpec(**sizes, **stated), env, {})
-        stated |= {"env": env.name, "action_meaning": env.spec.action_meaning}
+        stated |= {key: getattr(env.spec, key) for key in ("action_meaning", "action_kind")}
+        stated["env"] = env.name
         stated["rate_hz"] = env.spec.rate_hz or demos.rate_hz
     if len(prompts := sorted(set(map(tidy, demos.prompts)))) > 1:
         sizes["prompts"] = prompts

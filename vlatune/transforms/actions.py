@@ -1,6 +1,7 @@
 """What is done to a chunk [B, H, A] after its units are restored.
 
 Each step gets the raw state [B, D] of the chunk's own observation, and remembers nothing.
+`undo` is its inverse, for real-time chunking.
 """
 
 from collections.abc import Sequence
@@ -31,6 +32,9 @@ class AddState(nn.Module):
         anchor = state[:, None, self.states].expand(-1, chunk.shape[1], -1)
         return chunk.index_add(2, self.actions, anchor)
 
+    def undo(self, chunk: Tensor, state: Tensor) -> Tensor:
+        return self(chunk, -state)
+
     def __str__(self) -> str:
         return (
             f"The model gives actions {self.actions.tolist()} as offsets; "
@@ -52,7 +56,16 @@ class ComposePose(nn.Module):
         relative, anchor = chunk[..., self.action], state[:, None, self.state]
         frame = _rotation(anchor)
         position = (frame @ relative[..., :3, None])[..., 0] + anchor[..., :3]
-        rows = (frame @ _rotation(relative))[..., :2, :].flatten(-2)
+        return self._with_pose(chunk, position, frame @ _rotation(relative))
+
+    def undo(self, chunk: Tensor, state: Tensor) -> Tensor:
+        absolute, anchor = chunk[..., self.action], state[:, None, self.state]
+        back = _rotation(anchor).mT
+        position = (back @ (absolute - anchor)[..., :3, None])[..., 0]
+        return self._with_pose(chunk, position, back @ _rotation(absolute))
+
+    def _with_pose(self, chunk: Tensor, position: Tensor, rotation: Tensor) -> Tensor:
+        rows = rotation[..., :2, :].flatten(-2)
         before, after = chunk[..., : self.action.start], chunk[..., self.action.stop :]
         return torch.cat([before, position, rows, after], dim=-1)
 
@@ -73,6 +86,11 @@ class LiberoGripper(nn.Module):
     def forward(self, chunk: Tensor, state: Tensor) -> Tensor:
         chunk = chunk.clone()
         chunk[..., self.index] = (1 - 2 * chunk[..., self.index]).sign()
+        return chunk
+
+    def undo(self, chunk: Tensor, state: Tensor) -> Tensor:
+        chunk = chunk.clone()
+        chunk[..., self.index] = (1 - chunk[..., self.index]) / 2
         return chunk
 
     def __str__(self) -> str:

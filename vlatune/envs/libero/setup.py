@@ -14,9 +14,9 @@ from vlatune.envs.libero.env import CAMERAS, Libero, Task
 from vlatune.envs.libero.protocols import PROTOCOLS, STANDARD_SUITES, STORED_STARTS, SUITES
 from vlatune.errors import InputError, choose
 from vlatune.plugins import installed_version
+from vlatune.spec import LIBERO_ACTIONS
 
 PINNED = {"hf-libero": "0.1.6", "robosuite": "1.4.0", "mujoco": "3.3.7"}
-ACTIONS = "change in end effector position and rotation, then gripper (-1 open, +1 closed)"
 ASSETS_REPOSITORY = "lerobot/libero-assets"
 ASSET_FOLDERS = (
     "articulated_objects",
@@ -47,14 +47,15 @@ def libero_env(suite: str, protocol_name: str | None, assets: str | None) -> Nam
         action_dim=7,
         max_steps=max(protocol.limits[one] for one in suites),
         cameras=tuple(CAMERAS),
-        camera_aliases={"image2": "wrist_image"},  # lerobot's name for it
         tasks=tuple(tasks),
         episodes=STORED_STARTS,
         starts=STORED_STARTS if protocol.stored_starts else None,
-        action_meaning=ACTIONS,
+        action_meaning=LIBERO_ACTIONS,
+        rate_hz=20.0,
+        action_kind="delta",
         gripper=(6,),
         packages=tuple(PINNED),
-        worker_gb=2.2,
+        worker_gb=2.8,
     )
     renderer = pick_renderer()
     make = functools.partial(Libero, spec, tasks, protocol, _find_assets(assets), renderer)

@@ -121,7 +121,7 @@ def main(config: str) -> None:
     with os.fdopen(os.dup(1), "wb") as replies:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # RoboTwin prints a line at every step
         bridge = None
-        while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
             method, *arguments = pickle.load(sys.stdin.buffer)
             try:
                 bridge = bridge or Bridge(config)

@@ -46,15 +46,11 @@ def robotwin_env(protocol: str | None, checkout: str | None, python: str | None)
         action_dim=14,
         max_steps=max(limits.values()),
         cameras=("head_camera", "left_camera", "right_camera"),
-        camera_aliases={
-            "cam_high": "head_camera",
-            "cam_left_wrist": "left_camera",
-            "cam_right_wrist": "right_camera",
-        },
         tasks=tuple(limits),
         episodes=100,
         vets_starts=True,
         action_meaning=ACTIONS,
+        action_kind="position",
         gripper=(6, 13),
         worker_gb=6.0,
         most_workers=4,  # each also holds a planner and a ray tracer on the GPU

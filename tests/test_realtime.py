@@ -1,0 +1,123 @@
+"""Delay, joining, candidates and phases as a grid's axes."""
+
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import LINE, RIGHTMOST, own, stored_episodes
+from own_policies import Gaussian
+
+import vlatune
+from vlatune.flow.guidance import guide_from, guided
+from vlatune.flow.solvers import Depth
+
+PHASES = """
+[[phases]]
+name = "end"
+s = 1
+N = 10
+from_step = 8
+"""
+
+
+@pytest.mark.parametrize("t", [1.0, 0.9, 0.5, 0.1])
+@pytest.mark.parametrize(("delay", "overlap"), [(0, 5), (2, 7), (4, 3)])
+def test_rtc_is_lerobots(t, delay, overlap):
+    rtc = pytest.importorskip("lerobot.policies.rtc.modeling_rtc")
+    torch.manual_seed(0)
+    x, leftover, mixing = torch.randn(1, 10, 3), torch.randn(overlap, 3), torch.randn(3, 3)
+    config = rtc.RTCConfig(prefix_attention_schedule=rtc.RTCAttentionSchedule.EXP)
+    theirs = rtc.RTCProcessor(config).denoise_step(x, leftover, delay, t, lambda x: x @ mixing, 10)
+    target, weights = map(torch.from_numpy, guide_from(leftover.numpy(), delay, (10, 3)))
+    ours = guided(x @ mixing, x, t, 10, target, weights[:, None])
+    assert ours.numpy() == pytest.approx(theirs.detach().numpy(), abs=1e-4)
+
+
+@pytest.mark.parametrize("N", [2, 10])
+def test_rtc_keeps_the_actions_that_will_have_run(N):
+    policy, obs = vlatune.load("pusht"), vlatune.Observation([[100, 120, 300, 280, 1.0]] * 16)
+    noise = np.random.default_rng(0).standard_normal((17, 1, 24, 2), np.float32)
+    old = policy.sample(obs, 10, noise=noise[1:, 0])[0]
+    guide = guide_from(old[:16], 4, (24, 2))
+    guide = type(guide)(*(np.array([part] * 16) for part in guide))
+    free, held = (
+        policy.draw_chunks(obs, [Depth(N, "euler")] * 16, noise[:16], g) for g in (None, guide)
+    )
+    gaps = [np.abs(chunks.actions[:, 0, :4] - old[:4]).mean() for chunks in (free, held)]
+    assert gaps[1] < gaps[0] / 3
+
+
+def test_joins_differ_only_where_they_should():
+    joins = ["wait", "splice", "blend", "rtc"]
+    result = vlatune.grid(s=8, N=2, delay=[0, 4], join=joins, episodes=12)
+    cells = {(cell.delay, cell.join): cell for cell in result.cells}
+    assert cells[0, "wait"].reward == cells[0, "splice"].reward
+    assert cells[4, "wait"].starved == pytest.approx(4 / 12, abs=0.02)
+    assert cells[4, "splice"].starved == 0
+    assert cells[4, "splice"].seam_jump > max(cells[4, join].seam_jump for join in joins[2:])
+
+
+def test_candidates_and_a_users_score_reach_the_robot():
+    options = {"model": own("Gaussian"), "env": LINE, "s": 1, "N": 10, "tasks": "far"}
+    result = vlatune.grid(**options, K=[1, 8], select=["medoid", RIGHTMOST])
+    actions = {}
+    for row in stored_episodes(result.run):
+        cell = json.loads(row[0])
+        actions.setdefault((cell.get("K"), "select" in cell), []).extend(
+            np.frombuffer(row[7], "<f4")
+        )
+    plain, medoid, rightmost = actions[None, False], actions[8, False], actions[8, True]
+    assert len(result.cells) == 3
+    assert np.std(medoid) < np.std(plain) * 0.6
+    assert np.mean(rightmost) > np.mean(plain) + 0.4
+
+
+def test_phases_are_an_axis_and_their_cost_is_weighed():
+    Path("fine.toml").write_text(PHASES)
+    options = {"model": own("Gaussian"), "env": LINE, "s": 4, "N": 1, "tasks": "far", "out": "run"}
+    plain, phased = vlatune.grid(**options, phases="None, fine.toml").cells
+    assert (plain.phases, plain.nfe_per_step, phased.phases) == (None, 1 / 4, "fine")
+    assert phased.nfe_per_step == pytest.approx((2 * 1 + 4 * 10) / 12, rel=0.05)  # a few end early
+    Path("fine.toml").write_text(PHASES.replace("= 8", "= 4"))
+    (edited,) = vlatune.grid(**options, phases="fine.toml").cells
+    assert edited.nfe_per_step > phased.nfe_per_step * 1.5  # never pooled with the earlier file
+
+
+def test_a_measured_delay_is_each_cells_own_and_stays_the_same():
+    class Slow(Gaussian):
+        spec = vlatune.PolicySpec(4, 1, s=2, N=1, rate_hz=100, action_kind="delta")
+
+        def velocity(self, *arguments):
+            time.sleep(0.004)
+            return super().velocity(*arguments)
+
+    options = {"env": LINE, "s": 2, "delay": "Measured", "episodes": 1, "out": "run"}
+    shallow, deep = vlatune.grid(model=Slow(), N=[1, 20], **options).cells
+    assert (1 <= shallow.delay < deep.delay, deep.delay >= 9) == (True, True)
+    assert vlatune.grid(model=Slow(), N=[1, 3, 20], **options).cells[::2][1].delay == deep.delay
+
+
+@pytest.mark.parametrize(
+    ("options", "phases", "message"),
+    [
+        ({"delay": "measure"}, "", "Did you mean 'measured'"),
+        ({"delay": "measured"}, "", "needs the control rate"),
+        ({"delay": 1, "join": "wait"}, "", "action_kind"),
+        ({"join": "rtc", "model": own("Stashing"), "env": "pusht"}, "", "needs `normalise"),
+        ({"select": "medoid"}, "", "--K above 1"),
+        ({"select": RIGHTMOST[:-1], "K": 2}, "", "Did you mean 'rightmost'"),
+        ({"phases": "p.toml"}, "s = 2", "has no .*phases"),
+        ({"phases": "p.toml"}, PHASES.replace("from_step", "fromstep"), "Did you mean 'from_step'"),
+        ({"phases": "p.toml"}, PHASES.replace("s = 1", "s = 9"), "s=9 is longer"),
+        ({"phases": "p.toml"}, PHASES + "state = [{index = 2, above = 0}]", "reads past the state"),
+        ({"phases": "p.toml"}, PHASES + "gripper_within = 2", "has a `gripper`"),
+        ({"phases": "p.toml"}, PHASES * 2, "a name of its own"),
+    ],
+)
+def test_bad_input(options, phases, message):
+    Path("p.toml").write_text(phases)
+    with pytest.raises(vlatune.InputError, match=message):
+        vlatune.grid(**{"model": own("Gaussian"), "env": LINE, **options})

@@ -1,0 +1,124 @@
+import json
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import LINE, own, run_cli, run_json, stored_episodes
+
+import vlatune
+from vlatune.analysis.confirmation import confirm
+from vlatune.analysis.race import race
+from vlatune.control.profile import Profile
+
+COINS = {"model": own("Gaussian"), "env": LINE.replace(":Line", ":Coins"), "s": 2, "workers": 1}
+
+
+def raced(rates, seed, budget, costs=None, margin=0.0):
+    flips = np.random.default_rng(seed).random((len(rates), budget)) < np.array(rates)[:, None]
+    wins, costs = flips.cumsum(axis=1), np.array(costs or [1] * len(rates))
+    return race(lambda trials: wins[np.arange(len(rates)), trials - 1], costs, budget, 1, margin)
+
+
+def test_the_race_keeps_its_budget_drops_the_beaten_and_beats_an_even_split():
+    rates = [0.1, 0.2, 0.3, 0.3, 0.4, 0.45, 0.5, 0.62, 0.63, 0.7]
+    runs = [raced(rates, seed, 800) for seed in range(200)]
+    assert {trials.sum() for _, trials in runs} == {800}
+    assert np.mean([trials[:4].sum() for _, trials in runs]) < 80
+    even = np.random.default_rng(0).binomial(120, rates, (5000, 10)).argmax(axis=1)
+    assert np.mean([winner == 9 for winner, _ in runs]) > np.mean(even == 9)
+
+
+@pytest.mark.parametrize(("margin", "expected"), [(0.0, 0), (0.1, 1)])
+def test_the_cheaper_cell_wins_within_the_margin(margin, expected):
+    runs = [raced([0.8, 0.75, 0.5], seed, 6000, [9, 2, 1], margin) for seed in range(10)]
+    assert [winner for winner, _ in runs] == [expected] * 10
+
+
+@pytest.mark.parametrize(("rate", "episodes"), [(0.5, 400), (0.5, 10), (0.97, 100)])
+def test_equal_cells_are_rarely_called_better(rate, episodes):
+    flips = np.random.default_rng(0).random((2000, 2, episodes)) < rate
+    verdicts = [confirm(ours, theirs, None, True, 0.02).verdict for ours, theirs in flips]
+    assert verdicts.count("better") / 2000 < 0.04
+
+
+def test_each_verdict():
+    def verdict(wins, losses, is_cheaper, episodes=2000):
+        index = np.arange(episodes)
+        return confirm(index < wins, index >= episodes - losses, None, is_cheaper, 0.02)
+
+    assert verdict(200, 100, False).verdict == "better"
+    assert verdict(100, 200, True).verdict == "worse"
+    assert verdict(100, 100, True).verdict == "no worse, and cheaper"
+    unsure = verdict(15, 10, False, 200)
+    assert unsure.verdict == "cannot tell"
+    scale = 1 + unsure.more_episodes // 400
+    assert verdict(15 * scale, 10 * scale, False, 200 * scale).verdict == "better"
+
+
+def test_the_winner_is_confirmed_on_starts_kept_out_of_the_race():
+    options = [f"--{key}={value}" for key, value in COINS.items()]
+    result = run_json("tune", *options, "--N", "2,4,10", "--budget", 600)
+    assert ({k: result["chosen"][k] for k in ("s", "N", "solver")}, result["verdict"]) == (
+        {"s": 2, "N": 2, "solver": "euler"},
+        "better",
+    )
+    rows = stored_episodes(result["run"])
+    assert len(rows) == result["episodes_used"] == 600
+    fresh = [(json.loads(row[0])["N"], row[3]) for row in rows if row[2] % 50 >= 30]
+    assert len(fresh) == 2 * result["confirmation"]["episodes"] == 240
+    solved = {N: np.mean([won for own_N, won in fresh if own_N == N]) for N in (2, 10)}
+    assert result["confirmation"]["gain"] == pytest.approx(solved[2] - solved[10])
+    assert sum(entrant["episodes"] for entrant in result["race"]) == 360
+
+    profile = tomllib.loads(Path(result["profile"]).read_text())
+    assert profile["checkpoint"] == vlatune.load(COINS["model"]).checkpoint_hash()
+    assert [profile[key] for key in ("N", "delay", "device", "dtype")] == [2, 0, "cpu", "fp32"]
+    assert profile["evidence"]["verdict"] == "better"
+    assert result["summary"] in Path(result["run"], "report.html").read_text()
+
+
+def test_an_interrupted_tune_resumes_to_the_same_result():
+    def interrupt(progress):
+        if progress.done > 150:
+            raise KeyboardInterrupt
+
+    options = {**COINS, "N": [2, 3, 4], "budget": 400}
+    whole = vlatune.tune(**options, margin=0, out="whole")
+    with pytest.raises(KeyboardInterrupt):
+        vlatune.tune(**options, margin=0, out="parts", progress=interrupt)
+    resumed = vlatune.tune(**options, margin=0, out="parts")
+    assert (resumed.confirmation, resumed.chosen) == (whole.confirmation, whole.chosen)
+    assert stored_episodes("parts") == stored_episodes("whole")
+
+
+def test_a_cell_over_the_latency_limit_never_runs_and_an_edited_profile_is_kept():
+    options = {**COINS, "N": [10, 1000], "budget": 50, "out": "run"}
+    first = vlatune.tune(**options | {"N": 10})
+    assert (first.verdict, first.confirmation) == ("keep the default", None)
+    first.profile.write_text(edited := first.profile.read_text() + "# mine")
+    result = vlatune.tune(**options, max_ms_per_step=first.ms_per_step * 20)
+    assert [entrant.episodes > 0 for entrant in result.race] == [True, False]
+    assert Path("run/tuned.1.toml").read_text() == edited
+    assert Profile.read(result.profile).N == 10
+    with pytest.raises(vlatune.InputError, match="No cell is within"):
+        vlatune.tune(**options, max_ms_per_step=1e-6)
+
+
+def test_the_command_says_what_it_found():
+    done = run_cli("tune", "--s", "8,24", "--N", 2, "--budget", 50, "--no-report")
+    assert "against the default, s=8 N=10: cannot tell; about " in done.stdout
+    assert "tuned.toml" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"budget": 5}, "Give --budget 10"),
+        ({"delay": "0,2"}, "one --delay"),
+        ({"margin": -1}, "margin"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(vlatune.InputError, match=message):
+        vlatune.tune(**options)

@@ -1,0 +1,49 @@
+"""What fresh, paired episodes say of a chosen setting against the default."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from vlatune.analysis.intervals import contrast
+from vlatune.spec import Array
+
+BETTER, CHEAPER, WORSE, UNSURE = "better", "no worse, and cheaper", "worse", "cannot tell"
+POWER = 2.04  # ((1.96 + 0.84) / 1.96)²: an interval this much tighter decides 4 times in 5
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    verdict: str
+    episodes: int  # of each
+    success: float
+    default_success: float
+    gain: float
+    gain_ci: tuple[float, float]
+    more_episodes: int | None  # of both together, where it cannot tell
+
+
+def confirm(
+    chosen: Array, default: Array, starts: Array | None, is_cheaper: bool, margin: float
+) -> Confirmation:
+    gain, low, high = contrast(np.stack([chosen, default]), (1, -1), starts=starts)
+    more = None
+    if low > 0:
+        verdict = BETTER
+    elif is_cheaper and low > -margin:
+        verdict = CHEAPER
+    elif high < 0:
+        verdict = WORSE
+    else:
+        verdict = UNSURE
+        # The gain's distance from the nearest line that would decide, taken to be a point at least.
+        room = max(gain + margin * is_cheaper, -gain, margin, 0.01)
+        needed = len(chosen) * POWER * ((high - low) / 2 / room) ** 2
+        more = _two_figures(2 * max(needed - len(chosen), len(chosen) / 2))
+    rates = float(chosen.mean()), float(default.mean())
+    return Confirmation(verdict, len(chosen), *rates, gain, (low, high), more)
+
+
+def _two_figures(count: float) -> int:
+    unit = 10 ** max(int(math.log10(count)) - 1, 0)
+    return math.ceil(count / unit) * unit

@@ -1,0 +1,62 @@
+"""Finding the best of several success rates with few trials, by top-two Thompson sampling.
+
+Each round's trials go to the cells that could still win, so a beaten one soon gets no more.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from vlatune.spec import Array
+
+ROUNDS = 12
+FIRST_SHARE = 0.15  # of the budget, spread evenly
+DRAWS = 1000
+PRIOR_WEIGHT = 25.0  # on the arcsine scale, where a trial weighs 4
+
+
+def race(
+    play: Callable[[Array], Array], costs: Array, batches: int, batch: int, margin: float
+) -> tuple[int, Array]:
+    """The cheapest cell within `margin` of the best, and the trials that each was given.
+
+    `play(trials)` gives each cell's successes in its first `trials`. They are dealt in whole
+    batches. The result depends on those outcomes alone, so a race can be replayed from a store.
+    """
+    generator, cells = np.random.default_rng(0), len(costs)
+    dealt = np.full(cells, max(int(batches * FIRST_SHARE / cells), 1))
+    for rounds_left in range(ROUNDS - 1, -1, -1):
+        centre, deviation = _beliefs(play(dealt * batch), dealt * batch)
+        left = batches - dealt.sum()
+        if not left:
+            break
+        rates = _rates(centre + deviation * generator.standard_normal((DRAWS, cells)))
+        chance = np.bincount(_winners(rates, costs, margin), minlength=cells) + 0.01
+        dealt += _deal(chance / chance.sum(), -(-left // rounds_left), generator)
+    return int(_winners(_rates(centre)[None], costs, margin)[0]), dealt * batch
+
+
+def _beliefs(successes: Array, trials: Array) -> tuple[Array, Array]:
+    """On the arcsine scale. A few lucky trials are pulled toward the mean of all cells."""
+    seen = np.arcsin(np.sqrt((successes + 0.375) / (trials + 0.75)))
+    weight = 4 * trials + PRIOR_WEIGHT
+    return (4 * trials * seen + PRIOR_WEIGHT * seen.mean()) / weight, weight**-0.5
+
+
+def _rates(angles: Array) -> Array:
+    return np.sin(np.clip(angles, 0, np.pi / 2)) ** 2
+
+
+def _winners(rates: Array, costs: Array, margin: float) -> Array:
+    """For each row of `rates`. Among equally cheap cells, the higher rate wins."""
+    is_close = rates >= rates.max(axis=1, keepdims=True) - margin
+    priced = np.where(is_close, costs, np.inf)
+    return np.where(priced == priced.min(axis=1, keepdims=True), rates, -1).argmax(axis=1)
+
+
+def _deal(chance: Array, batches: int, generator: np.random.Generator) -> Array:
+    """Half to a cell drawn by its chance of winning, and half to a challenger drawn likewise."""
+    odds = chance / np.maximum(1 - chance, 1e-12)
+    shares = chance * (1 + odds.sum() - odds)
+    edges = np.floor(np.cumsum(shares) / shares.sum() * batches + generator.uniform(0.01, 0.99))
+    return np.diff(edges, prepend=0).astype(int)

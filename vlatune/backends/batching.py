@@ -1,0 +1,140 @@
+"""How requests become calls of the policy, in a sweep and in the server alike."""
+
+import contextlib
+import copy
+import itertools
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Protocol, TypeVar
+
+import numpy as np
+import torch
+
+from vlatune.backends.base import Backend, Chunks, require_finite
+from vlatune.control.requests import Request, batch_rows
+from vlatune.flow.guidance import Guide
+from vlatune.spec import Array, Observation
+
+Ticket = TypeVar("Ticket")
+
+
+class Batcher(Protocol):
+    size: int  # the most chunks in one call of the policy, unless one observation asks for more
+
+    def answer(self, requests: Sequence[Request]) -> list[Array]:
+        """Chunks [B, K, H, A] for each request. Every worker's thread calls this."""
+
+
+def is_exact(policy: Backend) -> bool:
+    """Whether an episode gives the same bits whatever else is running."""
+    return policy.device_kind() == "cpu" and not policy.spec.large and not policy.batch
+
+
+def batch_size(policy: Backend) -> int:
+    if is_exact(policy):
+        return 8 if policy.spec.cameras else 64
+    return policy.batch or (4 if policy.device_kind() == "cpu" else 32)
+
+
+@contextlib.contextmanager
+def batching(policy: Backend) -> Iterator[Batcher]:
+    """The batcher that suits `policy`, with torch set up for it."""
+    if not is_exact(policy):
+        yield SharedBatcher(policy)
+        return
+    # Threads within an operator split a batch mid-row, and the rows there round differently.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield PaddedBatcher(policy)
+    finally:
+        torch.set_num_threads(threads)
+
+
+class PaddedBatcher:
+    """For a small policy on a CPU: each worker's thread runs it."""
+
+    def __init__(self, policy: Backend) -> None:
+        self.size = batch_size(policy)
+        self._policy = policy
+        self._local = threading.local()
+
+    def answer(self, requests: Sequence[Request]) -> list[Array]:
+        if not hasattr(self._local, "policy"):
+            # The weights stay shared; what `encode` leaves on `self` does not.
+            self._local.policy = copy.copy(self._policy)
+        return [sample_together(self._local.policy, [request])[0].actions for request in requests]
+
+
+class SharedBatcher:
+    """For a large policy or a GPU: one call at a time, on all the requests that have gathered."""
+
+    def __init__(self, policy: Backend) -> None:
+        self.size = batch_size(policy)
+        self._policy = policy
+        self._pending: list[tuple[Request, Future[Array]]] = []
+        self._turn = threading.Lock()
+
+    def answer(self, requests: Sequence[Request]) -> list[Array]:
+        futures: list[Future[Array]] = [Future() for _ in requests]
+        self._pending.extend(list(zip(requests, futures, strict=True)))
+        for future in futures:
+            with self._turn:
+                while not future.done():
+                    self._serve_oldest()
+        return [future.result() for future in futures]
+
+    def _serve_oldest(self) -> None:
+        requests, futures = zip(*pop_batch(self._policy, self._pending), strict=True)
+        try:
+            answers = sample_together(self._policy, requests)
+        except BaseException as error:
+            for future in futures:
+                future.set_exception(error)
+            raise
+        for future, answer in zip(futures, answers, strict=True):
+            future.set_result(answer.actions)
+
+
+def pop_batch(
+    policy: Backend, pending: list[tuple[Request, Ticket]]
+) -> list[tuple[Request, Ticket]]:
+    """The oldest request, and the others that fit one call with it. Others may append meanwhile."""
+    oldest = pending[0][0]
+    kind, room = _kind(policy, oldest), batch_rows(batch_size(policy), oldest.call.K)
+    places: list[int] = []
+    for place, (request, _) in enumerate(pending[:]):
+        if not places or (len(request.obs) <= room and _kind(policy, request) == kind):
+            places.append(place)
+            room -= len(request.obs)
+    return [pending.pop(place) for place in reversed(places)][::-1]
+
+
+def sample_together(policy: Backend, requests: Sequence[Request]) -> list[Chunks]:
+    """An exact policy always runs at one batch size.
+
+    Rounding depends on the batch size, and contact amplifies it into another outcome.
+    """
+    depths = [request.depth for request in requests for _ in request.noise]
+    count, batch = len(depths), _joined(requests)
+    if is_exact(policy) and count < (rows := batch_rows(batch_size(policy), batch.call.K)):
+        batch, depths = batch.take(np.arange(rows) % count), [batch.depth] * rows
+    chunks = policy.draw_chunks(batch.obs, depths, batch.noise, batch.guide)
+    require_finite(chunks.actions[:count], depths)
+    edges = itertools.accumulate((len(request.obs) for request in requests), initial=0)
+    return [Chunks(*(part[a:b] for part in chunks)) for a, b in itertools.pairwise(edges)]
+
+
+def _kind(policy: Backend, request: Request) -> Hashable:
+    """Equal for requests that can share a call. Depths can, unless that would change its size."""
+    depth, *rest = request.call
+    return depth if is_exact(policy) else None, *rest, request.obs.shapes()
+
+
+def _joined(requests: Sequence[Request]) -> Request:
+    if len(requests) == 1:
+        return requests[0]
+    depths, parts, noises, guides = zip(*requests, strict=True)
+    guide = guides[0] and Guide(*map(np.concatenate, zip(*guides, strict=True)))
+    return Request(depths[0], Observation.join(parts), np.concatenate(noises), guide)

@@ -1,0 +1,187 @@
+"""A server as a policy: vlatune's own, with every knob, or any openpi or GR00T server."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from vlatune.backends.base import Backend, Chunks
+from vlatune.backends.placement import pick_dtype
+from vlatune.control.knobs import MAX_K
+from vlatune.control.requests import Request
+from vlatune.errors import InputError, RunError
+from vlatune.flow.guidance import Guide
+from vlatune.flow.solvers import Depth
+from vlatune.spec import Array, Groups, Observation, PolicySpec
+from vlatune.wire import codecs, groot, openpi
+from vlatune.wire.connections import SECONDS_TO_CONNECT, Websocket, ZeroMq
+from vlatune.wire.fields import MAX_ROWS
+
+SECONDS_A_CALL = 600  # a server may compile at its first request
+OUT_OF_REACH = "only a vlatune server lets its client set that"
+
+
+class Example(NamedTuple):
+    """What the environment will send to a server that does not describe itself."""
+
+    cameras: tuple[str, ...]
+    state_dim: int
+
+
+def is_server(name: str) -> bool:
+    return name.strip().lower().startswith(("ws://", "wss://", "tcp://"))
+
+
+def connect(address: str, example: Example | None) -> Backend:
+    try:
+        if not (address := address.strip()).lower().startswith("tcp://"):
+            link = Websocket(address)
+            if openpi.OURS in link.metadata:
+                return VlatuneServer(link)
+            return _openpi_server(link, _required(example, link))
+        zero = ZeroMq(address)
+        greeting = zero.ask("ping", None, SECONDS_TO_CONNECT)
+        if port := greeting.get("vlatune_port"):  # its websocket has the knobs
+            zero.close()
+            return connect(f"ws://{urlsplit(address).netloc.rpartition(':')[0]}:{port}", example)
+        return _groot_server(zero, _required(example, zero))
+    except RunError as error:
+        raise InputError(str(error)) from None
+    except (AttributeError, LookupError, TypeError) as error:
+        raise InputError(f"{address} does not answer as a policy server does: {error!r}") from None
+
+
+class VlatuneServer(Backend):
+    def __init__(self, link: Websocket) -> None:
+        self._link, self._about = link, link.metadata[openpi.OURS]
+        self.spec = openpi.read_spec(self._about["spec"])
+        self.dtype, self.batch = pick_dtype(self._about["dtype"]), self._about["batch"]
+        self.origins = dict.fromkeys("HsN", "the server")
+
+    def draw_chunks(
+        self, obs: Observation, depths: Sequence[Depth], noise: Array, guide: Guide | None = None
+    ) -> Chunks:
+        shape = (*noise.shape[:2], self.spec.horizon, self.spec.action_dim)
+        chunks = Chunks(np.empty(shape, np.float32), np.empty(shape, np.float32))
+        obs = Observation(obs.state, {c: obs.images[c] for c in self.spec.cameras}, obs.prompt)
+        row_bytes = (
+            sum(frames[0].nbytes for frames in obs.images.values()) + noise[0, :MAX_K].nbytes
+        )
+        most = min(max(codecs.MAX_MESSAGE_BYTES // 2 // row_bytes, 1), MAX_ROWS)
+        for depth, first in itertools.product(dict.fromkeys(depths), range(0, shape[1], MAX_K)):
+            alike, draws = (
+                np.flatnonzero([one == depth for one in depths]),
+                slice(first, first + MAX_K),
+            )
+            for rows in np.array_split(alike, -(-len(alike) // most)):
+                request = Request(depth, obs, noise[:, draws], guide).take(rows)
+                packed = codecs.pack(openpi.write_request(request, wants_normalised=True))
+                reply = self._link.ask(packed, SECONDS_A_CALL)
+                for name, out in chunks._asdict().items():
+                    out[rows, draws] = reply[name]
+        return chunks
+
+    def device_kind(self) -> str:
+        return f"{self._about['device']} behind a server"
+
+    def checkpoint_hash(self) -> str:
+        return self._about["checkpoint"]
+
+    def checkpoint_facts(self) -> dict[str, str]:
+        return {"kind": f"a vlatune server, on {self._about['device']}"}
+
+
+class OtherServer(Backend):
+    """Its noise, solver and units are its own, so only s and the scheduling can be swept."""
+
+    is_opaque, batch = True, 1
+
+    def __init__(
+        self, kind: str, address: str, ask: Callable[[Observation], Array], example: Example
+    ) -> None:
+        self._kind, self._address, self._ask = kind, address, ask
+        blank = dict.fromkeys(example.cameras, np.zeros((1, 224, 224, 3), np.uint8))
+        H, A = self._chunk(Observation(np.zeros((1, example.state_dim)), blank, [""])).shape
+        fixed = dict.fromkeys(("N", "solver", "noise", "rtc"), OUT_OF_REACH)
+        self.spec = PolicySpec(H, A, min(H, 5), 1, example.cameras, large=True, fixed=fixed)
+        self.origins = {"H": "the server's answer", "s": "openpi's LIBERO client"}
+
+    def draw_chunks(
+        self, obs: Observation, depths: Sequence[Depth], noise: Array, guide: Guide | None = None
+    ) -> Chunks:
+        rows = np.arange(len(obs)).repeat(noise.shape[1])
+        actions = [self._chunk(obs.take(row[None])) for row in rows]
+        shape = (self.spec.horizon, self.spec.action_dim)
+        if any(chunk.shape != shape for chunk in actions):
+            raise RunError(f"The server at {self._address} changed the shape of its chunks.")
+        stacked = np.reshape(actions, (*noise.shape[:2], *shape))
+        return Chunks(stacked, stacked)
+
+    def evaluations(self, depth: Depth) -> None:
+        return None
+
+    def checkpoint_hash(self) -> str:
+        return hashlib.sha256(self._address.encode()).hexdigest()
+
+    def checkpoint_facts(self) -> dict[str, str]:
+        return {"kind": f"{self._kind} server, whose checkpoint cannot be seen"}
+
+    def _chunk(self, obs: Observation) -> Array:
+        chunk = np.asarray(self._ask(obs), np.float32)
+        if chunk.ndim != 2:
+            raise RunError(f"The server at {self._address} must answer with a chunk, [H, A].")
+        return chunk
+
+
+def _openpi_server(link: Websocket, example: Example) -> Backend:
+    def ask(obs: Observation) -> Array:
+        return link.ask(codecs.pack(openpi.write_stock(obs, 0)), SECONDS_A_CALL)["actions"]
+
+    return OtherServer("an openpi", link.address, ask, example)
+
+
+def _groot_server(link: ZeroMq, example: Example) -> Backend:
+    stated = link.ask("get_modality_config", None, SECONDS_TO_CONNECT)
+    config = {kind: _plain(entry["as_json"]) for kind, entry in stated.items()}
+    state, action = (config[kind]["modality_keys"] for kind in ("state", "action"))
+    if state == list(groot.LIBERO.state) and example.state_dim == 8:
+        groups = groot.LIBERO
+    elif len(state) == 1:
+        groups = Groups({state[0]: example.state_dim}, dict.fromkeys(action, 0))
+    else:
+        raise InputError(
+            f"{link.address} takes its state as {', '.join(state)}, and does not say their sizes. "
+            "Serve that checkpoint with `vlatune serve`, or name it as --model."
+        )
+    example = example._replace(cameras=tuple(config["video"]["modality_keys"]))
+    refusals = []
+    # Nothing that it states shows its array codec, or whether its simulation wrapper is on.
+    for codec, is_flat in itertools.product((codecs.msgpack_numpy, codecs.npy), (False, True)):
+
+        def ask(obs: Observation, codec: codecs.Codec = codec, is_flat: bool = is_flat) -> Array:
+            data = {"observation": groot.write_observation(obs, groups, config, is_flat)}
+            actions, _ = link.ask("get_action", data, SECONDS_A_CALL, codec)
+            return groot.read_actions(actions, groups, is_flat)[0]
+
+        try:
+            return OtherServer("a GR00T", link.address, ask, example)
+        except RunError as error:
+            refusals.append(error)
+    raise refusals[0]
+
+
+def _plain(config: Any) -> Mapping[str, Any]:
+    return json.loads(config) if isinstance(config, str | bytes) else config
+
+
+def _required(example: Example | None, link: Websocket | ZeroMq) -> Example:
+    if example is None:
+        link.close()
+        raise InputError(
+            f"{link.address} does not say what it takes. Name the --env that it is for."
+        )
+    return example

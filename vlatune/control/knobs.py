@@ -1,0 +1,39 @@
+"""The values that each knob may take, for grids, cards and profiles alike."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+from vlatune.config import whole
+from vlatune.errors import choose
+from vlatune.flow.noise import Noise
+from vlatune.flow.solvers import MAX_N, SOLVERS
+from vlatune.plugins import names_class
+
+JOINS = ("wait", "splice", "blend", "rtc")
+SELECTORS = ("first", "medoid", "closest")
+MAX_K = 64
+MAX_DELAY = 1000
+MEASURED = "measured"
+
+
+def _selector(name: str) -> str:
+    if names_class(name.strip()):
+        return name.strip()
+    return choose("selector", name, SELECTORS, "; or give file.py:function")
+
+
+def _delay(value: Any) -> Any:
+    if isinstance(value, str) and value.strip()[:1].isalpha():
+        return choose("delay", value, [MEASURED], "; or give a number of control steps")
+    return whole(0, MAX_DELAY).func(value)  # type: ignore[call-arg]
+
+
+Horizon = Annotated[int, whole(1, 100_000)]
+Steps = Annotated[int, whole(1, MAX_N)]
+SolverName = Annotated[str, AfterValidator(lambda name: choose("solver", name, SOLVERS))]
+NoiseName = Annotated[str, AfterValidator(lambda text: str(Noise.parse(text)))]
+Delay = Annotated[int | str, BeforeValidator(_delay)]
+JoinName = Annotated[str, AfterValidator(lambda name: choose("join", name, JOINS))]
+Candidates = Annotated[int, whole(1, MAX_K)]
+Selector = Annotated[str, AfterValidator(_selector)]

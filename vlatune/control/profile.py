@@ -1,0 +1,99 @@
+"""A profile: a setting, and what it was measured under. docs/serving.md lists its keys."""
+
+import itertools
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from vlatune.config import Settings, beside, read_toml, whole
+from vlatune.control import knobs
+from vlatune.control.phases import MAX_PHASES, Phase, Phases
+from vlatune.control.setting import KNOBS, Setting, usual_join
+from vlatune.errors import InputError
+from vlatune.plugins import from_anywhere
+from vlatune.spec import PolicySpec
+
+FORMAT = 1
+
+
+class Profile(Settings):
+    """A knob that is left out takes the model's value, or the usual one."""
+
+    format: int = FORMAT
+    model: str | None = None
+    checkpoint: str | None = None  # its hash
+    env: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    state_dim: Annotated[int, whole(1, 100_000)] | None = None
+    rate_hz: float | None = Field(None, gt=0)
+    action_kind: Literal["position", "delta"] | None = None
+    gripper: tuple[Annotated[int, whole(0, 100_000)], ...] | None = None
+    s: knobs.Horizon | None = None
+    N: knobs.Steps | None = None
+    solver: knobs.SolverName | None = None
+    noise: knobs.NoiseName | None = None
+    delay: Annotated[int, whole(0, knobs.MAX_DELAY)] | None = None
+    join: knobs.JoinName | None = None
+    K: knobs.Candidates | None = None
+    select: knobs.Selector | None = None
+    phase_function: str | None = None
+    phases: tuple[Phase, ...] = Field((), max_length=MAX_PHASES)
+    evidence: dict[str, Any] = Field(default_factory=dict)  # for people; never read back
+
+    @model_validator(mode="after")
+    def _phases_are_sound(self) -> Self:
+        if self.phase_function and not self.phases:
+            raise ValueError("phase_function needs [[phases]] to choose from.")
+        self.named_phases("")
+        return self
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        values = read_toml(path := path.expanduser())
+        if values.get("format", FORMAT) != FORMAT:
+            raise InputError(
+                f"{path} has format {values['format']!r}, and this vlatune reads format {FORMAT}. "
+                "Upgrade vlatune."
+            )
+        profile = cls.parse(values, path)
+        places = profile.model_dump(
+            include={"model", "select", "phase_function"}, exclude_none=True
+        )
+        return profile.model_copy(
+            update={key: from_anywhere(beside(path, name.strip())) for key, name in places.items()}
+        )
+
+    @classmethod
+    def of(cls, setting: Setting, **facts: Any) -> Self:
+        values = {knob: getattr(setting, knob) for knob in KNOBS if knob != "phases"}
+        if setting.phases:
+            values |= {"phases": setting.phases.phases, "phase_function": setting.phases.function}
+        return cls(**facts, **values)
+
+    def write(self, path: Path) -> Path | None:
+        """A different file that lies there may have been edited: it moves to the path returned."""
+        import tomli_w
+
+        text = tomli_w.dumps({"format": FORMAT, **self.model_dump(exclude_defaults=True)}).encode()
+        (partial := path.with_suffix(".partial")).write_bytes(text)
+        kept = None
+        if path.exists() and path.read_bytes() != text:
+            names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
+            kept = path.rename(next(name for name in names if not name.exists()))
+        partial.replace(path)
+        return kept
+
+    def named_phases(self, label: str) -> Phases | None:
+        values = {
+            "label": label or "phases",
+            "phases": self.phases,
+            "function": self.phase_function,
+        }
+        return Phases.parse(values) if self.phases else None
+
+    def setting(self, policy: PolicySpec) -> Setting:
+        usual: dict[str, Any] = {"s": policy.s, "N": policy.N, "join": usual_join(self.delay or 0)}
+        stated = self.model_dump(include=set(KNOBS) - {"phases"}, exclude_none=True)
+        return Setting(**usual | stated, phases=self.named_phases(""))

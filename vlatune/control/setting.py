@@ -1,0 +1,134 @@
+"""How a policy is run: one cell of a grid, or what a profile deploys."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+from vlatune.control.phases import Phases
+from vlatune.errors import InputError
+from vlatune.flow.noise import Noise
+from vlatune.flow.solvers import Depth
+from vlatune.spec import PolicySpec
+
+KNOBS = ("s", "N", "solver", "noise", "delay", "join", "K", "select", "phases")
+ALWAYS_STORED = KNOBS[:4]
+
+
+def usual_join(delay: int) -> str:
+    return "splice"
+
+
+class Call(NamedTuple):
+    """What decides the cost of asking the policy, and so which requests can share a batch."""
+
+    depth: Depth
+    K: int = 1
+    is_guided: bool = False
+
+
+class Stage(NamedTuple):
+    """The knobs in force for one chunk."""
+
+    phase: str | None
+    s: int
+    call: Call
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Stored runs leave defaults out, so these must never change."""
+
+    s: int
+    N: int
+    solver: str = "euler"
+    noise: str = "fresh"
+    delay: int = 0  # control steps from an observation to its chunk
+    join: str = "splice"
+    K: int = 1  # candidates
+    select: str = "medoid"
+    phases: Phases | None = None
+    is_measured: bool = False  # the delay is this setting's own latency
+    code: str = ""  # a hash of the user's functions that it names
+
+    @classmethod
+    def from_stored(cls, values: Mapping[str, Any]) -> Self:
+        phases = Phases.parse(values["phases"]) if "phases" in values else None
+        return cls(**{**values, "phases": phases})
+
+    def stored(self) -> dict[str, Any]:
+        """As JSON can hold it."""
+        values = {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(self)
+            if field.name in ALWAYS_STORED or getattr(self, field.name) != field.default
+        }
+        if self.phases:
+            values["phases"] = self.phases.model_dump(exclude_defaults=True)
+        return values
+
+    def knobs(self) -> dict[str, Any]:
+        """As tables show them."""
+        values = {knob: getattr(self, knob) for knob in KNOBS}
+        return values | {"phases": self.phases and self.phases.label}
+
+    def __str__(self) -> str:
+        """s and N, and each other knob that is not at its default."""
+        usual = Setting(0, 0).knobs()
+        return " ".join(f"{k}={value}" for k, value in self.knobs().items() if value != usual[k])
+
+    @cached_property
+    def depth(self) -> Depth:
+        return Depth(self.N, self.solver)
+
+    @cached_property
+    def stages(self) -> tuple[Stage, ...]:
+        """The usual one, then each phase's."""
+        usual = Stage(None, self.s, Call(self.depth, self.K, self.join == "rtc"))
+        others = [
+            Stage(
+                phase.name,
+                phase.s or self.s,
+                usual.call._replace(depth=Depth(phase.N or self.N, phase.solver or self.solver)),
+            )
+            for phase in (self.phases.phases if self.phases else ())
+        ]
+        return usual, *others
+
+    @property
+    def nfe_per_step(self) -> float:
+        return self.depth.nfe / self.s
+
+    @property
+    def unusual_knobs(self) -> int:
+        """How many, besides s, N and the delay, are not as they would be if left out."""
+        usual = Setting(self.s, self.N, delay=self.delay, join=usual_join(self.delay)).knobs()
+        return sum(value != usual[knob] for knob, value in self.knobs().items())
+
+    @property
+    def noise_mode(self) -> Noise:
+        return Noise.parse(self.noise)
+
+    def require_fit(self, policy: PolicySpec) -> None:
+        """Refuse what could not run as stated."""
+        H, longest = policy.horizon, max(stage.s for stage in self.stages)
+        if longest > H:
+            raise InputError(
+                f"s={longest} is longer than the policy's chunk of H={H} actions. "
+                f"Choose s from 1 to {H}."
+            )
+        must_hold = self.join == "wait" or max(longest, self.delay) + self.delay > H
+        if self.delay and must_hold and policy.action_kind is None:
+            raise InputError(
+                f"At {self} the robot must stand still while it waits for a chunk, and nothing "
+                'says how. State action_kind, "position" or "delta", in the card or a spec.'
+            )
+        for phase in self.phases.phases if self.phases else ():
+            if phase.gripper_within and not policy.gripper:
+                raise InputError(f"The phase {phase.name!r} needs a policy that has a `gripper`.")
+            if policy.state_dim and any(rule.index >= policy.state_dim for rule in phase.state):
+                raise InputError(
+                    f"The phase {phase.name!r} reads past the state's {policy.state_dim} numbers, "
+                    "which are counted from 0."
+                )

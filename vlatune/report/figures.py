@@ -1,0 +1,121 @@
+"""Which figures a report has, and what each one's caption says."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from vlatune.report import plots
+from vlatune.report.findings import Entry, RunFindings
+from vlatune.report.plots import COLOURS, GREY, Series, svg
+
+MOST_DIFFERENCES = 24
+
+
+class Card(NamedTuple):
+    title: str
+    caption: str
+    svg: str
+    legend: Sequence[Series] = ()
+
+
+def coloured(entries: Sequence[Entry], names: Sequence[str]) -> list[Series]:
+    colours = (COLOURS[number % len(COLOURS)] for number in range(len(entries)))
+    return list(map(Series, names, colours, entries))
+
+
+def run_cards(run: RunFindings) -> Iterator[Card]:
+    shown = coloured(run.shown, [entry.name for entry in run.shown])
+    colour = {series.entry.cell: series.colour for series in shown}
+    everything = [Series(one.name, colour.get(one.cell, GREY), one) for one in run.entries]
+    family = max(run.families().values(), key=len)
+    if len({entry.cell.s for entry in family}) > 1:
+        yield _interaction(run, family)
+    yield _frontier(everything, shown)
+    compared = [series for series in everything if series.entry.difference]
+    best = sorted(compared, key=lambda series: -series.entry.result.success)[:MOST_DIFFERENCES]
+    if compared := [series for series in compared if series.name in {one.name for one in best}]:
+        baselines = "; ".join(str(contest.baseline.cell) for contest in run.contests)
+        yield Card(
+            "Paired differences",
+            f"From {baselines}, on the same episodes. The 95% intervals all hold at once.",
+            svg(plots.differences, compared, rows=len(compared)),
+        )
+    yield from _cell_cards(shown)
+
+
+def comparison_cards(runs: Sequence[RunFindings], names: Sequence[str]) -> Iterator[Card]:
+    """Each run is shown by its recommended cell, except on the frontier."""
+    shown = coloured([run.recommended for run in runs], names)
+    everything = [
+        series._replace(entry=entry)
+        for series, run in zip(shown, runs, strict=True)
+        for entry in run.entries
+    ]
+    yield _frontier(everything, shown)
+    yield _bars(
+        shown, "success", "Success", "Share of episodes solved", "The table has the intervals."
+    )
+    yield _bars(shown, "ms_per_step", "Amortized latency", "ms a step", "Mean latency over s.")
+    yield from _cell_cards(shown)
+    if trained := [one for one in shown if one.entry.ledger.about.training.get("losses")]:
+        caption = "Each family has a loss of its own, so compare their shapes and not their levels."
+        yield Card("Training loss", caption, svg(plots.losses, trained), trained)
+
+
+def _interaction(run: RunFindings, family: Sequence[Entry]) -> Card:
+    steps = sorted({entry.cell.N for entry in family})
+    steps = steps if len(steps) <= len(COLOURS) else [*steps[: len(COLOURS) - 1], steps[-1]]
+    lines = [
+        [Series(f"N={N}", colour, entry) for entry in family if entry.cell.N == N]
+        for N, colour in zip(steps, COLOURS, strict=False)
+    ]
+    caption = "Where the lines are not parallel, the best N depends on s."
+    if found := run.interaction:
+        (short, long), (shallow, deep), (low, high) = found.s, found.N, found.ci
+        caption += (
+            f" The effect of going from N={deep} to {shallow} at s={long}, less that at "
+            f"s={short}, is {found.estimate * 100:+.1f} pp "
+            f"(95% interval {low * 100:+.1f} to {high * 100:+.1f})."
+        )
+    return Card("Interaction", caption, svg(plots.interaction, lines), [line[0] for line in lines])
+
+
+def _frontier(everything: Sequence[Series], legend: Sequence[Series]) -> Card:
+    caption = "The grey line is the frontier: the best success seen at each cost or less."
+    return Card("Success against latency", caption, svg(plots.frontier, everything), legend)
+
+
+def _cell_cards(shown: Sequence[Series]) -> Iterator[Card]:
+    entries, rows = [series.entry for series in shown], len(shown)
+    box = "The median, the middle half, and the 5th to the 95th percentile."
+    rewards = svg(plots.curves, shown, [one.reward_by_step for one in entries], "Mean best reward")
+    yield Card("Reward over steps", "Each episode's best reward so far, averaged.", rewards, shown)
+    solved = svg(plots.curves, shown, [one.solved_by_step for one in entries], "Solved")
+    yield Card("Time to success", "The success that a shorter limit would give.", solved, shown)
+    spread = svg(plots.distributions, shown)
+    yield Card("Distribution of maximum reward", "Lower and to the right is better.", spread, shown)
+    maxima = svg(plots.boxes, shown, [one.maxima for one in entries], "Maximum reward", rows=rows)
+    yield Card("Maximum reward", box, maxima)
+    timings = svg(plots.boxes, shown, [one.timings_ms for one in entries], "ms a call", rows=rows)
+    yield Card("Latency", f"Warm calls at batch 1. {box}", timings)
+    for figure in (
+        (
+            "seam_jump",
+            "Seam jump",
+            "Ratio",
+            "The change in action between chunks, over that within one.",
+        ),
+        ("reversal_rate", "Reversal rate", "Share", "Steps and axes that change direction."),
+        (
+            "spread",
+            "Spread",
+            "Radius, in the model's units",
+            "How far samples lie from their mean.",
+        ),
+    ):
+        if known := [one for one in shown if getattr(one.entry.result, figure[0]) is not None]:
+            yield _bars(known, *figure)
+
+
+def _bars(shown: Sequence[Series], field: str, title: str, unit: str, caption: str) -> Card:
+    values = [getattr(series.entry.result, field) for series in shown]
+    return Card(title, caption, svg(plots.bars, shown, values, unit, rows=len(shown)))

@@ -1,0 +1,135 @@
+"""What a server runs: a policy and a setting, checked against the profile and this machine."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from vlatune.analysis.latency import steps_of_delay, time_calls
+from vlatune.backends.base import Backend
+from vlatune.backends.batching import batch_size, sample_together
+from vlatune.backends.loading import load
+from vlatune.backends.placement import dtype_name
+from vlatune.backends.remote import is_server
+from vlatune.control.profile import Profile
+from vlatune.control.requests import batch_rows, trial_request
+from vlatune.control.scheduler import Hooks
+from vlatune.control.setting import KNOBS, Setting
+from vlatune.envs.fit import completed
+from vlatune.envs.registry import canonical_name, find_env
+from vlatune.errors import InputError, describe
+from vlatune.serve.options import ServeOptions
+from vlatune.spec import ROBOT_FACTS
+
+SECONDS_OF_TIMING = 0.5
+
+log = logging.getLogger("vlatune")
+
+
+class Deployment(NamedTuple):
+    policy: Backend
+    setting: Setting
+    checkpoint: str  # its hash
+    is_pinned: bool  # by a profile: clients may ask for its settings only
+
+    def beyond_stock_clients(self) -> str | None:
+        """What a client that keeps no episode state, and waits for each chunk, could not run."""
+        setting = self.setting
+        is_plain = setting.join == "wait" or (setting.join == "splice" and not setting.delay)
+        needs = {
+            "phases": setting.phases is not None,
+            "frozen noise": setting.noise == "frozen",
+            f"joining by {setting.join}": not is_plain,
+            f"the selector {Path(setting.select).name}": setting.select not in ("first", "medoid"),
+        }
+        return ", ".join(need for need, applies in needs.items() if applies) or None
+
+
+def deploy(options: ServeOptions) -> Deployment:
+    knobs = options.model_dump(include=set(KNOBS), exclude_none=True)
+    if options.profile is None:
+        profile = Profile.parse(knobs)
+    else:
+        profile = Profile.read(Path(options.profile))
+        if knobs:
+            raise InputError(
+                f"--{next(iter(knobs))} would change what {options.profile} measured. Leave it "
+                "out, or edit the profile."
+            )
+    policy = _load(options, profile)
+    checkpoint = policy.checkpoint_hash()
+    if profile.checkpoint not in (None, checkpoint):
+        raise InputError(
+            f"The checkpoint has changed since {options.profile} was measured: its hash was "
+            f"{profile.checkpoint:.12} and is {checkpoint:.12}. Restore it, or tune again."
+        )
+    stated = profile.model_dump(include=set(KNOBS), exclude_none=True)
+    policy.refuse_fixed({knob: [value] for knob, value in stated.items()})
+    setting = profile.setting(policy.spec)
+    setting.require_fit(policy.spec)
+    Hooks.of(setting)  # a wrong name is found now
+    return Deployment(policy, setting, checkpoint, options.profile is not None)
+
+
+def _load(options: ServeOptions, profile: Profile) -> Backend:
+    model = options.model or profile.model or ("pusht" if profile.checkpoint is None else None)
+    if model is None or is_server(model):
+        raise InputError("Name the checkpoint to serve with --model.")
+    env = options.env or profile.env
+    policy = load(
+        model, options.device, options.dtype or profile.dtype, env=env and canonical_name(env)
+    )
+    if profile.dtype and profile.dtype.strip().lower() != dtype_name(policy.dtype):
+        raise InputError(f"{options.profile} was measured in {profile.dtype}. Leave out --dtype.")
+    facts = profile.model_dump(include=set(ROBOT_FACTS), exclude_none=True)
+    if options.env:
+        policy.spec = completed(policy.spec, find_env(options.env).spec)
+    if options.rate:
+        facts["rate_hz"] = options.rate
+    policy.spec = dataclasses.replace(policy.spec, **facts)
+    if profile.device not in (None, policy.device_kind()):
+        log.warning(
+            "The profile was measured on %s, and this is %s.", profile.device, policy.device
+        )
+    return policy
+
+
+def warm_up(deployment: Deployment) -> float | None:
+    """Run every call that the setting makes; give the slowest one's typical milliseconds."""
+    policy, setting = deployment.policy, deployment.setting
+    calls, obs = list(dict.fromkeys(stage.call for stage in setting.stages)), policy.example()
+    try:
+        timings = time_calls(
+            lambda request: sample_together(policy, [request]),
+            *(policy.spec, obs, calls, SECONDS_OF_TIMING),
+        )
+        for call in calls if policy.device_kind() != "cpu" else ():  # each size has its kernels
+            for rows in range(2, batch_rows(batch_size(policy), call.K) + 1):
+                many = obs.take(np.zeros(rows, int))
+                sample_together(policy, [trial_request(call, many, policy.spec)])
+    except Exception as error:
+        cause = f"The policy does not run on a blank observation: {describe(error)}."
+        if policy.spec.state_dim or setting.delay:
+            raise InputError(f"{cause} Check its spec's state_dim and cameras.") from error
+        log.warning("%s It starts cold; state_dim in its spec would let it warm up.", cause)
+        return None
+    slowest = max(timings.values(), key=np.median)
+    if deployment.is_pinned or setting.delay:
+        _require_delay(setting, policy.spec.rate_hz, slowest)
+    return float(np.median(slowest))
+
+
+def _require_delay(setting: Setting, rate_hz: float | None, timings_ms: Sequence[float]) -> None:
+    if rate_hz is None:
+        if setting.delay:
+            raise InputError("A delay counts control steps, so give the client's rate with --rate.")
+    # With no delay the robot waits for each chunk, which is harmless within one step.
+    elif (needed := steps_of_delay(timings_ms, rate_hz)) > max(setting.delay, 1):
+        raise InputError(
+            f"This machine cannot keep a delay of {setting.delay} steps at {rate_hz:g} Hz: a call "
+            f"takes up to {np.percentile(timings_ms, 95):.0f} ms, which is {needed} steps. Tune "
+            "here with --delay measured; or, if the client is slower than that, give its --rate."
+        )

@@ -1,0 +1,53 @@
+"""What a user asks of `vlatune serve`."""
+
+import ipaddress
+import os
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from vlatune.config import Renames, Settings, Text, whole
+from vlatune.control import knobs
+from vlatune.wire.connections import KEY_VARIABLE
+
+Port = Annotated[int, whole(0, 65_535)]  # 0 takes any that is free
+USUAL_GROOT_PORT = 5555
+
+
+class ServeOptions(Settings):
+    profile: Text | None = None
+    model: Text | None = None
+    env: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    s: knobs.Horizon | None = None
+    N: knobs.Steps | None = None
+    solver: knobs.SolverName | None = None
+    noise: knobs.NoiseName | None = None
+    delay: Annotated[int, whole(0, knobs.MAX_DELAY)] | None = None
+    join: knobs.JoinName | None = None
+    K: knobs.Candidates | None = None
+    select: knobs.Selector | None = None
+    rate: float | None = Field(None, gt=0)
+    prompt: str = Field("", max_length=10_000)
+    camera: Renames = Field(default_factory=dict)
+    host: str = "127.0.0.1"
+    port: Port = 8000
+    groot_port: Port | None = None
+    api_key: str | None = Field(default_factory=lambda: os.environ.get(KEY_VARIABLE) or None)
+    no_auth: bool = False
+    cut: bool = False
+    record: Text | None = None
+
+    @property
+    def address(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+        return ipaddress.ip_address("127.0.0.1" if self.host == "localhost" else self.host)
+
+    @model_validator(mode="after")
+    def _others_need_a_key(self) -> Self:
+        if not self.address.is_loopback and not self.api_key and not self.no_auth:
+            raise ValueError(
+                f"Anyone who can reach {self.host} could use this server. Set ${KEY_VARIABLE} "
+                "or --api-key, or say --no-auth."
+            )
+        return self

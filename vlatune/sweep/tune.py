@@ -1,0 +1,231 @@
+"""`vlatune tune`: race the cells, confirm the winner on fresh episodes, and write a profile."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vlatune.analysis.confirmation import UNSURE, WORSE, Confirmation, confirm
+from vlatune.analysis.race import race
+from vlatune.backends.base import Backend
+from vlatune.backends.loading import lasting_name
+from vlatune.control.profile import Profile
+from vlatune.control.setting import Setting
+from vlatune.errors import InputError, RunError
+from vlatune.spec import ROBOT_FACTS, Array
+from vlatune.sweep.options import Axes, TuneOptions
+from vlatune.sweep.pairing import pair
+from vlatune.sweep.plan import Plan, cells_of
+from vlatune.sweep.results import Ledger
+from vlatune.sweep.session import Progress, Session, open_session
+
+RACE_SHARE = 0.6  # of the budget, and of the starts; the rest are kept for the confirmation
+PERIOD = 5  # where starts never repeat, 3 in every 5 race
+PROFILE = "tuned.toml"
+DEFAULT_WINS = "keep the default"
+
+log = logging.getLogger("vlatune")
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A cell's part in the race. The winner's rate flatters it, since it was picked for it."""
+
+    setting: Mapping[str, Any]
+    ms_per_step: float
+    episodes: int = 0
+    success: float | None = None
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    run: Path
+    profile: Path
+    chosen: Mapping[str, Any]
+    default: Mapping[str, Any]
+    verdict: str
+    summary: str
+    ms_per_step: float
+    default_ms_per_step: float
+    confirmation: Confirmation | None  # of the race's winner; None if that was the default
+    episodes_used: int
+    race: tuple[Entrant, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {**dataclasses.asdict(self), "run": str(self.run), "profile": str(self.profile)}
+
+
+def run_tune(
+    options: TuneOptions, loaded: Backend | None, progress: Callable[[Progress], None]
+) -> TuneResult:
+    if len(options.delay or ()) > 1:
+        raise InputError("The delay is the robot's, and not a choice to tune. Give one --delay.")
+    if options.episodes:
+        log.info("episodes is for a grid; here --budget decides")
+    pairing = pair(options, loaded)
+    policy = pairing.policy
+    plan = Plan.make(options.model_copy(update={"episodes": 1}), policy, pairing.env.spec)
+    own_N = None if "N" in policy.spec.fixed else policy.spec.N
+    (default,) = cells_of(
+        Axes.parse({"s": policy.spec.s, "N": own_N, "delay": options.delay}), policy
+    )
+    if options.budget < (least := math.ceil(max(plan.size / RACE_SHARE, 5 * len(plan.tasks)))):
+        raise InputError(
+            f"A budget of {options.budget:,} cannot try {len(plan.cells)} cells on "
+            f"{len(plan.tasks)} tasks and confirm one. Give --budget {least:,} or far more."
+        )
+    with open_session(options, pairing, plan, options.budget // 10, loaded) as session:
+        default, *cells = session.measured([default, *plan.cells])
+        tuner = Tuner(session, options, progress)
+        result = tuner.tune(cells, default, None if loaded else lasting_name(options.model))
+        session.store.put_fact("tune", {"command": session.command, **result.to_dict()})
+        return result
+
+
+class Tuner:
+    """Episodes are dealt one for each task at a time, so that every cell meets the same mix."""
+
+    def __init__(
+        self, session: Session, options: TuneOptions, progress: Callable[[Progress], None]
+    ) -> None:
+        self._session, self._options, self._progress = session, options, progress
+        self._tasks, self._used = len(session.tasks), 0
+        self._racing = int(options.budget * RACE_SHARE) // self._tasks
+        self._confirming = (options.budget // self._tasks - self._racing) // 2
+        starts = session.pairing.env.spec.starts or 1
+        period = starts if starts > 1 else PERIOD
+        indices = np.arange(2 * (self._racing + self._confirming) * 2 + 2 * period)
+        races = indices % period < min(round(period * RACE_SHARE), period - 1)
+        self._race_indices, self._fresh_indices = indices[races], indices[~races]
+
+    def tune(self, cells: Sequence[Setting], default: Setting, model: str | None) -> TuneResult:
+        limit, margin = self._options.max_ms_per_step or math.inf, self._options.margin / 100
+        costs = {cell: self._cost(cell) for cell in (default, *cells)}
+        entrants = [cell for cell in cells if costs[cell] <= limit]
+        if not entrants:
+            raise InputError(
+                f"No cell is within {limit:g} ms a step; the cheapest takes "
+                f"{min(map(costs.__getitem__, cells)):.3g}. Try a longer --s or a smaller --N."
+            )
+        self._session.announce(dict.fromkeys(entrants, self._options.budget // len(entrants)))
+        winner, raced = self._race(entrants, costs, margin)
+        is_cheaper = costs[winner] < costs[default]
+        found = None if winner == default else self._confirm(winner, default, is_cheaper, margin)
+        chosen = default if found and found.verdict == WORSE and costs[default] <= limit else winner
+        self._progress(Progress(self._used, self._used, 1.0))
+        knobs, folder = self._ledger().knobs, self._session.store.folder
+        result = TuneResult(
+            *(folder, folder / PROFILE, knobs(chosen), knobs(default)),
+            found.verdict if found else DEFAULT_WINS,
+            _in_words(winner, default, chosen, found),
+            *(costs[chosen], costs[default], found, self._used),
+            tuple(Entrant(knobs(cell), costs[cell], *raced.get(cell, ())) for cell in cells),
+        )
+        self._write_profile(chosen, result, model)
+        return result
+
+    def _race(
+        self, cells: Sequence[Setting], costs: dict[Setting, float], margin: float
+    ) -> tuple[Setting, dict[Setting, tuple[int, float]]]:
+        """The winner, and each cell's episodes and success rate."""
+
+        def play(trials: Array) -> Array:
+            dealt = [self._race_indices[: count // self._tasks] for count in trials]
+            outcomes = self._play(dict(zip(cells, dealt, strict=True)), spent=0)
+            return np.array([won.sum() for won in outcomes])
+
+        prices = np.array([costs[cell] for cell in cells])
+        batches = self._racing if len(cells) > 1 else 1
+        best, trials = race(play, prices, batches, self._tasks, margin)
+        rates = (play(trials) / trials).tolist()
+        return cells[best], dict(zip(cells, zip(trials.tolist(), rates, strict=True), strict=True))
+
+    def _confirm(
+        self, winner: Setting, default: Setting, is_cheaper: bool, margin: float
+    ) -> Confirmation:
+        fresh = self._fresh_indices[: self._confirming]
+        ours, theirs = self._play({winner: fresh, default: fresh}, spent=self._used)
+        starts = self._ledger(fresh[-1] + 1).starts[:, fresh].ravel()
+        return confirm(ours.ravel(), theirs.ravel(), starts, is_cheaper, margin)
+
+    def _play(self, dealt: Mapping[Setting, Array], spent: int) -> list[Array]:
+        """Each cell's successes [tasks, n] at its indices. What is already stored is not run."""
+        width, budget = max(indices[-1] for indices in dealt.values()) + 1, self._options.budget
+        wanted = {cell: np.zeros((self._tasks, width), bool) for cell in dealt}
+        for cell, indices in dealt.items():
+            wanted[cell][:, indices] = True
+        missing = self._session.lacking(wanted)
+        self._used = spent + self._tasks * sum(map(len, dealt.values()))
+        if to_run := sum(int(mask.sum()) for mask in missing.values()):
+            before = self._used - to_run
+            self._session.play(
+                missing,
+                lambda done, part: self._progress(
+                    Progress(before + done, budget, min((before + part * to_run) / budget, 0.99))
+                ),
+            )
+        ledger = self._ledger(width)
+        return [ledger.outcomes(cell).success[:, indices] for cell, indices in dealt.items()]
+
+    def _cost(self, cell: Setting) -> float:
+        """Its amortized latency. With phases that depends on their shares, so an episode runs."""
+        if not cell.phases:
+            return self._ledger().cost(cell).ms_per_step
+        self._play({cell: self._race_indices[:1]}, spent=0)
+        return self._ledger().cost(cell, self._ledger().tallies(cell)).ms_per_step
+
+    def _ledger(self, episodes: int = 1) -> Ledger:
+        return Ledger(self._session.store, self._session.tasks, int(episodes))
+
+    def _write_profile(self, chosen: Setting, result: TuneResult, model: str | None) -> None:
+        protocol, policy = self._session.store.fact("protocol"), self._session.pairing.policy.spec
+        found = dataclasses.asdict(result.confirmation) if result.confirmation else {}
+        evidence = {
+            **found,
+            "verdict": result.verdict,
+            "summary": result.summary,
+            "ms_per_step": result.ms_per_step,
+            "default_ms_per_step": result.default_ms_per_step,
+            "episodes_used": result.episodes_used,
+            "tasks": list(self._session.tasks),
+            "run": str(result.run),
+        }
+        profile = Profile.of(
+            chosen,
+            model=model,
+            env=self._session.pairing.env_arguments["name"],
+            **{key: protocol[key] for key in ("checkpoint", "device", "dtype")},
+            **{key: getattr(policy, key) for key in ROBOT_FACTS},
+            evidence={key: value for key, value in evidence.items() if value is not None},
+        ).model_copy(update=dict.fromkeys({"N", "solver"} & set(policy.fixed)))
+        try:
+            if kept := profile.write(result.profile):
+                log.info("The profile that was there differs, and is kept as %s", kept)
+        except OSError as error:
+            raise RunError(
+                f"Cannot write {result.profile}: {error.strerror}. The episodes are stored, and "
+                "the same command will write it."
+            ) from None
+
+
+def _in_words(
+    winner: Setting, default: Setting, chosen: Setting, found: Confirmation | None
+) -> str:
+    if found is None:
+        return f"The model's default, {default}, won the race: {DEFAULT_WINS}."
+    more = f"; about {found.more_episodes:,} more episodes" if found.verdict == UNSURE else ""
+    low, high = found.gain_ci
+    return (
+        f"{winner} against the default, {default}: {found.verdict}{more}. On {found.episodes:,} "
+        f"fresh episodes each it solved {found.success:.1%} against {found.default_success:.1%}, "
+        f"a gain of {found.gain * 100:+.1f} pp "
+        f"(95% interval {low * 100:+.1f} to {high * 100:+.1f})."
+        + " So the profile keeps the default."
+        * (chosen != winner)
+    )

@@ -1,0 +1,102 @@
+"""A client's end of each protocol. Every wait has a deadline."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from vlatune.errors import InputError, RunError
+from vlatune.wire import codecs
+
+KEY_VARIABLE = "VLATUNE_API_KEY"
+SECONDS_TO_CONNECT = 10
+
+
+class Websocket:
+    """To an openpi server, or to vlatune's."""
+
+    def __init__(self, address: str, api_key: str | None = None) -> None:
+        from websockets.sync.client import connect
+
+        self.address, key = address, api_key or os.environ.get(KEY_VARIABLE)
+        headers = {"Authorization": f"Api-Key {key}"} if key else None
+        options: dict[str, Any] = {"compression": None, "proxy": None, "ping_interval": None}
+        options |= {"open_timeout": SECONDS_TO_CONNECT, "close_timeout": 1, "max_size": 2**28}
+        self._stack = contextlib.ExitStack()
+        weakref.finalize(self, self._stack.close)  # an open one would keep the process alive
+        try:
+            with self._failing():
+                link = connect(address, additional_headers=headers, **options)
+                self._socket = self._stack.enter_context(link)
+                self.metadata = self._receive(SECONDS_TO_CONNECT)
+        except RunError as error:
+            raise InputError(
+                f"{error} Check the address, that the server is ready, and ${KEY_VARIABLE}."
+            ) from None
+
+    def ask(self, packed: bytes, timeout_s: float) -> dict[Any, Any]:
+        with self._failing():
+            self._socket.send(packed)
+            return self._receive(timeout_s)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _receive(self, timeout_s: float) -> dict[Any, Any]:
+        reply = self._socket.recv(timeout_s)
+        if isinstance(reply, str):
+            last_line = reply.strip().rpartition("\n")[2]  # openpi sends a whole traceback
+            raise RunError(f"The server at {self.address} refused: {last_line:.500}")
+        return dict(codecs.unpack(reply)[0])
+
+    @contextlib.contextmanager
+    def _failing(self) -> Iterator[None]:
+        """Any failure closes the connection: a late reply would answer the next request."""
+        from websockets import WebSocketException
+
+        try:
+            yield
+        except (OSError, TypeError, ValueError, WebSocketException, RunError) as error:
+            self.close()
+            if isinstance(error, RunError):
+                raise
+            cause = "no answer in time" if isinstance(error, TimeoutError) else error
+            raise RunError(f"The connection to {self.address} failed: {cause}.") from None
+
+
+class ZeroMq:
+    """To a GR00T server."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self._socket: Any = None
+
+    def ask(
+        self, endpoint: str, data: Any, timeout_s: float, codec: codecs.Codec = codecs.npy
+    ) -> Any:
+        import zmq
+
+        request = {"endpoint": endpoint, "data": data, "api_token": os.environ.get(KEY_VARIABLE)}
+        packed = codecs.pack({k: v for k, v in request.items() if v is not None}, codec)
+        socket: Any = self._socket
+        try:
+            if socket is None:
+                self._socket = socket = zmq.Context.instance().socket(zmq.REQ)
+                socket.linger = 0
+                socket.connect(self.address)
+            socket.rcvtimeo = socket.sndtimeo = int(timeout_s * 1000)
+            socket.send(packed)
+            reply = codecs.unpack(socket.recv())[0]
+        except zmq.ZMQError as error:
+            self.close()  # a socket that timed out cannot send again
+            cause = "no answer in time" if isinstance(error, zmq.Again) else error
+            raise RunError(f"The connection to {self.address} failed: {cause}.") from None
+        if isinstance(reply, dict) and "error" in reply:
+            raise RunError(f"The server at {self.address} refused: {reply['error']!s:.500}")
+        return reply
+
+    def close(self) -> None:
+        if self._socket is not None:
+            self._socket.close()
+        self._socket = None

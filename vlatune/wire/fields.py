@@ -1,0 +1,90 @@
+"""From the fields of any client's message to an observation that a policy can safely be given."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vlatune.errors import InputError
+from vlatune.spec import Array, Observation, PolicySpec, camera_among
+
+MAX_SIDE, MAX_ASPECT = 4096, 8
+MAX_STATE = MAX_PROMPT = 10_000
+MAX_ROWS = 256
+
+
+class Reader(NamedTuple):
+    policy: PolicySpec
+    cameras: Mapping[str, str]  # the policy's name for each that clients call otherwise
+    prompt: str  # for a request that has none
+
+    def observation(self, state: Array, frames: Mapping[Any, Any], prompts: Any) -> Observation:
+        """`state` is [B, D], each of `frames` [B, H, W, 3], and `prompts` B texts or None."""
+        if state.ndim != 2 or len(state) > MAX_ROWS or state.shape[1] > MAX_STATE:
+            raise InputError(f"The state has the wrong shape, or over {MAX_ROWS} rows.")
+        if self.policy.state_dim not in (None, state.shape[1]):
+            raise InputError(
+                f"The policy takes a state of {self.policy.state_dim} numbers, "
+                f"not {state.shape[1]}."
+            )
+        images = {name: self._frames(name, frames) for name in self.policy.cameras}
+        texts = [None] * len(state) if prompts is None else prompts
+        if not (isinstance(texts, list) or np.shape(texts)[:1] == state.shape[:1]):
+            raise InputError("The prompts must be a list, with one for each observation.")
+        return Observation(state, images, [_text(text) or self.prompt for text in texts])
+
+    def _frames(self, camera: str, offered: Mapping[Any, Any]) -> Array:
+        name = camera_among(self.cameras.get(camera, camera), offered)
+        if name not in offered:
+            raise InputError(
+                f"The policy needs the camera {name!r}; the request has {list(offered)!a:.200}. "
+                "Send it, or start the server with --camera POLICY=CLIENT."
+            )
+        frames = offered[name]
+        if not isinstance(frames, np.ndarray) or frames.ndim != 4:
+            raise InputError(f"The camera {name!r} must be a uint8 array, [H, W, 3] a frame.")
+        if frames.shape[1] == 3 != frames.shape[3]:  # ALOHA's channels come first
+            frames = frames.transpose(0, 2, 3, 1)
+        short, long = sorted(frames.shape[1:3])
+        if not 0 < long <= min(MAX_SIDE, short * MAX_ASPECT):
+            raise InputError(
+                f"The camera {name!r} is {frames.shape[1]} by {frames.shape[2]}. The limits are "
+                f"{MAX_SIDE} pixels a side, and an aspect ratio of {MAX_ASPECT}."
+            )
+        return frames
+
+
+def numbers(message: Mapping[Any, Any], key: str) -> Array:
+    """An array, a list or one number."""
+    if key not in message:
+        raise InputError(f"The request lacks {key!r}; it has {list(message)!a:.200}.")
+    value = message[key]
+    is_flat = not isinstance(value, list) or all(isinstance(v, int | float) for v in value)
+    if not is_flat or (array := np.asarray(value)).dtype.kind not in "biuf":
+        raise InputError(f"{key} must be a NumPy array of numbers.")
+    return array
+
+
+def table(value: Any, what: str) -> Mapping[Any, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"{what} must be a map, and not {type(value).__name__}.")
+    return value
+
+
+def under(message: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
+    """The entries whose keys start with `prefix`, less that."""
+    named = ((key, value) for key, value in message.items() if isinstance(key, str))
+    return {key.removeprefix(prefix): value for key, value in named if key.startswith(prefix)}
+
+
+def _text(value: Any) -> str:
+    """Clients wrap it in lists and arrays, whose last entry is the present one."""
+    while isinstance(value, list) and value:
+        value = value[-1]
+    if isinstance(value, np.ndarray) and value.size:
+        value = value.flat[-1]
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if value is not None and (not isinstance(value, str) or len(value) > MAX_PROMPT):
+        raise InputError(f"A prompt must be text of at most {MAX_PROMPT:,} characters.")
+    return str(value or "")

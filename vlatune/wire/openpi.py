@@ -1,0 +1,91 @@
+"""openpi's messages, and vlatune's addition to them. docs/serving.md describes both."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from vlatune.control.knobs import MAX_K
+from vlatune.control.requests import Request
+from vlatune.errors import InputError
+from vlatune.flow.guidance import Guide
+from vlatune.flow.solvers import Depth
+from vlatune.spec import Array, Observation, PolicySpec, camera_among
+from vlatune.wire.fields import Reader, numbers, table, under
+
+OURS = "vlatune"  # the key of everything that openpi's protocol does not have
+VERSION = 1
+DROID_STATE = ("observation/joint_position", "observation/gripper_position")
+ALOHA_CAMERAS = ("cam_high", "cam_left_wrist", "cam_right_wrist")
+
+
+def read_stock(message: Mapping[Any, Any], reader: Reader) -> Observation:
+    """One observation, in LIBERO's layout or DROID's or ALOHA's."""
+    if "state" in message:
+        keys, frames = ["state"], table(message.get("images", {}), "images")
+    else:
+        is_droid = "observation/state" not in message and DROID_STATE[0] in message
+        keys = [*DROID_STATE] if is_droid else ["observation/state"]
+        frames = under(message, "observation/")
+    parts = [np.atleast_1d(numbers(message, key)) for key in keys]
+    if any(part.ndim > 1 for part in parts):
+        raise InputError(f"{keys[0]} must have one axis: a request is one observation.")
+    batched = {name: v[None] if isinstance(v, np.ndarray) else v for name, v in frames.items()}
+    return reader.observation(np.concatenate(parts)[None], batched, [message.get("prompt")])
+
+
+def write_stock(obs: Observation, row: int) -> dict[str, Any]:
+    """In ALOHA's layout if the cameras are ALOHA's, and otherwise in LIBERO's."""
+    message: dict[str, Any] = {"prompt": obs.prompt[row] if obs.prompt else ""}
+    images = {name: frames[row] for name, frames in obs.images.items()}
+    aloha = {camera_among(name, ALOHA_CAMERAS): frame for name, frame in images.items()}
+    if aloha and aloha.keys() <= set(ALOHA_CAMERAS):
+        first = {name: frame.transpose(2, 0, 1) for name, frame in aloha.items()}
+        return message | {"state": obs.state[row], "images": first}
+    return message | {f"observation/{k}": v for k, v in {"state": obs.state[row], **images}.items()}
+
+
+def write_request(request: Request, wants_normalised: bool = False) -> dict[str, Any]:
+    """A batch, with the knobs and the noise that a stock client leaves to the server."""
+    depth, obs, noise, guide = request
+    seen = {"state": obs.state, "images": obs.images, "prompt": obs.prompt and list(obs.prompt)}
+    asked = {"noise": noise, **(guide._asdict() if guide else {}), "normalised": wants_normalised}
+    return {OURS: depth._asdict() | seen | asked}
+
+
+def read_request(fields: Mapping[Any, Any], reader: Reader) -> Request:
+    N, solver = fields.get("N"), fields.get("solver")
+    if not isinstance(N, int) or not isinstance(solver, str) or len(solver) > 100:
+        raise InputError("The request needs N, a whole number, and solver, a name.")
+    frames = table(fields.get("images", {}), "images")
+    obs = reader.observation(numbers(fields, "state"), frames, fields.get("prompt"))
+    policy, K = reader.policy, (*numbers(fields, "noise").shape, 0, 0)[1]
+    if not 1 <= K <= MAX_K:
+        raise InputError(f"noise must hold from 1 to {MAX_K} draws for each observation.")
+    noise, guide = _floats(fields, "noise", len(obs), K, *policy.noise_shape), None
+    if "weights" in fields:
+        actions = _floats(fields, "actions", len(obs), policy.horizon, policy.action_dim)
+        guide = Guide(actions, _floats(fields, "weights", len(obs), policy.horizon))
+    return Request(Depth.parse(N, solver), obs, noise, guide)
+
+
+def write_spec(policy: PolicySpec) -> dict[str, Any]:
+    return dataclasses.asdict(dataclasses.replace(policy, groups=None, env=None, protocol=None))
+
+
+def read_spec(fields: Mapping[str, Any]) -> PolicySpec:
+    """A newer server may state more, which is left out."""
+    known = {field.name for field in dataclasses.fields(PolicySpec)}
+    stated: dict[str, Any] = {
+        key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()
+    }
+    return PolicySpec(**{key: stated[key] for key in known & stated.keys()})
+
+
+def _floats(fields: Mapping[Any, Any], key: str, *shape: int) -> Array:
+    with np.errstate(over="ignore"):
+        values = numbers(fields, key).astype(np.float32)
+    if values.shape != shape or not np.isfinite(values).all():
+        raise InputError(f"{key} must be finite numbers of shape {list(shape)}.")
+    return values
