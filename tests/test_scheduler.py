@@ -66,17 +66,17 @@ def test_changes_are_held_by_zeros_with_the_gripper_as_it_was():
 
 def test_blending_fades_the_arm_and_never_averages_the_gripper():
     actions, _ = run(Setting(3, 2, join="blend"), 6)
-    assert actions[3:, 0] == pytest.approx(np.array([200, 201, 202]) - 97 * np.array([3, 2, 1]) / 4)
+    assert actions[3:, 0] == pytest.approx(np.array([200, 201, 202]) - 97 * np.array([2, 1, 0]) / 3)
     assert actions[3:, 1].tolist() == [200, 201, 202]
 
 
 def test_rtc_is_guided_toward_what_is_left_of_the_old_chunk():
     _, replans = run(Setting(2, 2, delay=1, join="rtc"), 3)
     assert not replans[0].guide.weights.any()
-    assert replans[2].guide.actions[:4, 0].tolist() == [102, 103, 104, 105]
+    assert replans[2].guide.actions[:3, 0].tolist() == [102, 103, 104]
     weights = replans[2].guide.weights
-    assert (weights[0], *weights[4:]) == (1, 0, 0)
-    assert (np.diff(weights[:5]) < 0).all()
+    assert (weights[0], *weights[3:]) == (1, 0, 0, 0)
+    assert (np.diff(weights[:4]) < 0).all()
 
 
 @pytest.mark.parametrize(

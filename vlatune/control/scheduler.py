@@ -91,7 +91,9 @@ class Scheduler:
         guide = None
         if stage.call.is_guided:
             shape = self._policy.horizon, self._policy.action_dim
-            guide = guide_from(self._chunk[self._position :], self.delay, shape)
+            guide = guide_from(
+                self._chunk[self._position :][: self.delay + _fade(stage.s)], self.delay, shape
+            )
         return Replan(stage.call, next(self._noise), guide)
 
     def receive(self, candidates: Array) -> None:
@@ -105,7 +107,7 @@ class Scheduler:
                 rank(self._score, window, state, plan if len(plan) else self._last)[0]
             ]
         if self._setting.join == "blend":
-            chunk = self._blended(plan[:s], chunk, consumed)
+            chunk = self._blended(plan[: _fade(s)], chunk, consumed)
         self._chunk, self._position, self._due_at = chunk, consumed, s
         self._chunks_received += 1
         self.is_waiting = False
@@ -170,3 +172,8 @@ class Scheduler:
         plan = self._chunk[self._position :]
         last = self._last if len(self._last) else plan[:1]
         return np.concatenate([last, plan])[:, list(self._policy.gripper)]
+
+
+def _fade(s: int) -> int:
+    """The steps over which the old chunk gives way. Any longer, and the robot reacts late."""
+    return max(s // 4, 2)

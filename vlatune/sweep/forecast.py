@@ -35,7 +35,11 @@ def forecast(
         request, started = trial_request(call, obs, pairing.policy.spec), time.perf_counter()
         site.batcher.answer([request])
         chunk_s[call] = (time.perf_counter() - started) / rows
-    simulating, computing = costs(counts, probe.steps, pace, chunk_s)
+    steps, replans, seconds = (
+        probe.effort.tolist()
+    )  # a step among contacts costs more than the first
+    pace = pace._replace(step_s=max((seconds - replans * pace.render_s) / steps, pace.step_s))
+    simulating, computing = costs(counts, steps, pace, chunk_s)
     return simulating / min(workers, site.cores) + computing / min(workers, site.policy_copies)
 
 

@@ -31,7 +31,7 @@ CAMERA_KEY = "images/"
 class Probe(NamedTuple):
     obs: Observation  # that the policy meets at its default setting
     actions: Array  # its answers to them
-    steps: float  # the mean length of those episodes
+    effort: Array  # the mean steps, replans and simulator's seconds of those episodes
 
 
 def probe_episodes(policy: Backend) -> int:
@@ -49,7 +49,7 @@ def probe_policy(
     stored = store.arrays("probe")
     if stored is None:
         count = LARGE_OBSERVATIONS if policy.spec.large else OBSERVATIONS
-        obs, _, steps = gather(policy, runner, episodes, count)
+        obs, _, effort = gather(policy, runner, episodes, count)
         actions = _answers(policy, obs)
         if not _agree(policy, actions[:1], _answers(policy, obs.take(np.arange(1)))):
             raise InputError(
@@ -59,8 +59,8 @@ def probe_policy(
             )
         images = {CAMERA_KEY + name: frames for name, frames in obs.images.items()}
         arrays = {"state": obs.state, "prompt": np.array(obs.prompt), **images}
-        store.put_arrays("probe", {**arrays, "actions": actions, "steps": steps})
-        return Probe(obs, actions, steps)
+        store.put_arrays("probe", {**arrays, "actions": actions, "effort": effort})
+        return Probe(obs, actions, effort)
     images = {name: stored.get(CAMERA_KEY + name, np.empty(0)) for name in policy.spec.cameras}
     obs = Observation(stored["state"], images, stored["prompt"].tolist())
     if not _agree(policy, stored["actions"], _answers(policy, obs)):
@@ -68,7 +68,7 @@ def probe_policy(
             "the policy gives other actions for the same observations and noise, so its weights "
             "or its code have changed"
         )
-    return Probe(obs, stored["actions"], float(stored["steps"]))
+    return Probe(obs, stored["actions"], stored["effort"])
 
 
 def measure(store: Store, policy: Backend, obs: Observation, cells: Sequence[Setting]) -> None:
@@ -103,11 +103,11 @@ def first_contact() -> Iterator[None]:
 
 def gather(
     policy: Backend, runner: Runner, episodes: Sequence[Episode], count: int
-) -> tuple[Observation, Array, float]:
-    """Up to `count` observations along `episodes`, which one each is from, and their mean steps."""
+) -> tuple[Observation, Array, Array]:
+    """Up to `count` observations along `episodes`, which one each is from, and their effort."""
     default = Setting(policy.spec.s, policy.spec.N)
     places = {Job(default, one, keep_observations=True): n for n, one in enumerate(episodes)}
-    parts, steps, share = {}, 0, -(-count // len(episodes))
+    parts, efforts, share = {}, [], -(-count // len(episodes))
     with first_contact():
         for record in itertools.chain.from_iterable(runner.run(places)):
             seen = record.observations
@@ -116,10 +116,14 @@ def gather(
             offset = (places[record.job] + 0.5) / len(episodes)
             rows = ((np.arange(share) + offset) * len(seen) / share).astype(int)
             parts[places[record.job]] = seen.take(np.unique(rows))
-            steps += len(record.rewards)
+            efforts.append((len(record.rewards), record.replans, record.seconds))
     ordered = [parts[place] for place in sorted(parts)]
     origins = np.repeat(np.arange(len(ordered)), list(map(len, ordered)))[:count]
-    return Observation.join(ordered).take(np.arange(len(origins))), origins, steps / len(episodes)
+    return (
+        Observation.join(ordered).take(np.arange(len(origins))),
+        origins,
+        np.mean(efforts, axis=0),
+    )
 
 
 def _spread(policy: Backend, obs: Observation, cell: Setting) -> float:

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -38,6 +39,7 @@ class Record(NamedTuple):
     actions: Array  # [steps, A], as executed
     rewards: Array  # [steps]
     tallies: dict[str, float]  # counts and sums, which add up over episodes
+    seconds: float  # that the worker spent on its steps
     observations: Observation | None  # one a replan, if the job keeps them
 
 
@@ -85,7 +87,7 @@ class Rollout:
         self.now = env.reset(job.episode, self._cameras)
         self.prompt = self.now.prompt or brief.prompt
         self.replan = self._scheduler.replan(self.now.state)
-        self.work_done = 0.0
+        self.work_done = self._seconds = 0.0
         self._work_a_step = work(job.setting) / env.spec.max_steps
         self._actions: list[Array] = []
         self._rewards: list[float] = []
@@ -95,7 +97,7 @@ class Rollout:
         """Run until the next replan is due; True if the episode has ended instead."""
         if self.job.keep_observations:
             self._seen.append(observe([self], self._brief.cameras))
-        scheduler = self._scheduler
+        scheduler, started = self._scheduler, time.perf_counter()
         steps_left = self.env.spec.max_steps - len(self._rewards)
         meanwhile = scheduler.take(min(scheduler.delay, steps_left))
         scheduler.receive(candidates.copy())  # a view would hold the whole batch
@@ -105,6 +107,7 @@ class Rollout:
         self._actions.append(actions[: len(steps)])
         self._rewards += [step.reward for step in steps]
         self.now = steps[-1]
+        self._seconds += time.perf_counter() - started
         self.work_done += self._work_a_step * len(steps)
         if is_last or self.now.success or self.now.failure:
             return True
@@ -120,7 +123,9 @@ class Rollout:
         tallies |= {phase_key(phase): count for phase, count in replans.items() if phase}
         seen = Observation.join(self._seen) if self._seen else None
         success = bool(self.now.success)
-        return Record(self.job, success, replans.total(), actions, rewards, tallies, seen)
+        return Record(
+            self.job, success, replans.total(), actions, rewards, tallies, self._seconds, seen
+        )
 
 
 def observe(rollouts: Sequence[Rollout], cameras: Mapping[str, str]) -> Observation:

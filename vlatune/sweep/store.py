@@ -93,7 +93,7 @@ class Store:
                 *(success, float(rewards.max()), len(rewards), replans, json.dumps(tallies)),
                 *(actions.astype("<f4").tobytes(), rewards.astype("<f8").tobytes()),
             )
-            for job, success, replans, actions, rewards, tallies, _ in records
+            for job, success, replans, actions, rewards, tallies, *_ in records
         ]
         with self._db:
             self._db.executemany("INSERT INTO episodes VALUES (?,?,?,?,?,?,?,?,?,?,?)", rows)
