@@ -104,18 +104,21 @@ def throughput(clients=16, seconds=10):
 def realtime(rate=50, seconds=300):
     Path(card := "reports/realtime.toml").parent.mkdir(exist_ok=True)
     Path(card).write_text(f'delay = 4\nrate_hz = {rate}\naction_kind = "delta"')
-    with served("--model", f"{POLICIES}:Slow", "--profile", card) as server:
-        with vlatune.Client(server["openpi"]) as client:
-            client.step(OBS)  # the robot stands still until the first chunk
-            start, finished = time.perf_counter(), []
-            for tick in range(1, rate * seconds + 1):
-                time.sleep(max(start + tick / rate - time.perf_counter(), 0))
-                client.step(OBS)
-                finished.append((time.perf_counter() - start - tick / rate) * 1000)
+    with (
+        served("--model", f"{POLICIES}:Slow", "--profile", card) as server,
+        vlatune.Client(server["openpi"]) as client,
+    ):
+        client.step(OBS)  # the robot stands still until the first chunk
+        start, finished = time.perf_counter(), []
+        for tick in range(1, rate * seconds + 1):
+            time.sleep(max(start + tick / rate - time.perf_counter(), 0))
+            client.step(OBS)
+            finished.append((time.perf_counter() - start - tick / rate) * 1000)
     print(
         f"{len(finished):,} ticks: {client.starved_ticks} starved, {client.late_ticks} with a late "
-        f"chunk, {sum(ms > 1000 / rate for ms in finished)} overran. An action was ready this many "
-        f"ms into its tick, at p50, p99 and worst: {np.percentile(finished, [50, 99, 100]).round(2)}"
+        f"chunk, {sum(ms > 1000 / rate for ms in finished)} overran. An action was ready this "
+        f"many ms into its tick, at p50, p99 and worst: "
+        f"{np.percentile(finished, [50, 99, 100]).round(2)}"
     )
 
 

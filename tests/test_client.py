@@ -91,6 +91,28 @@ def test_a_plan_from_before_a_pause_is_never_handed_out(pusht):
             client.step(STILL)
 
 
+def test_closing_never_waits_for_a_stalled_send(pusht):
+    huge = vlatune.Observation(STILL.state, {"unused": np.zeros((1, 3000, 3000, 3), np.uint8)})
+    client = vlatune.Client(pusht.openpi, timeout_s=0.2)
+    pusht.process.suspend()
+    try:
+        with pytest.raises(vlatune.RunError, match="late"):
+            client.step(huge)
+        (closing := threading.Thread(target=client.close, daemon=True)).start()
+        closing.join(30)
+        assert not closing.is_alive()
+    finally:
+        pusht.process.resume()
+
+
+def test_an_error_in_a_replan_is_never_followed_by_old_actions(pusht):
+    with vlatune.Client(pusht.openpi, timeout_s=60) as client:
+        with pytest.raises(vlatune.InputError, match="Unknown phase"):
+            client.step(STILL, phase="absent")
+        with pytest.raises(vlatune.RunError, match="call reset"):
+            client.step(STILL)
+
+
 def test_the_client_loads_no_torch(pusht):
     script = (
         f"import sys, vlatune; client = vlatune.Client({pusht.openpi!r}, timeout_s=60);"

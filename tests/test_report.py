@@ -145,13 +145,17 @@ def test_a_claim_allows_for_the_number_of_cells():
 
 
 def test_runs_are_compared_and_differing_protocols_are_named(visit):
-    for out, options in {"a": {"N": 2}, "b": {"N": 10}, "c": {"N": 10, "seed": 1}}.items():
+    for out, options in {
+        "a": {"N": 2},
+        "b": {"N": 10},
+        "c": {"N": 10, "seed": 1, "delay": 1},
+    }.items():
         vlatune.grid(**COINS, s=2, episodes=150, out=out, **options)
     page = visit(write_report(["a", "b"])["report"])
     assert "it beats every other run" in page.locator(".verdict").first.inner_text()
     assert page.locator(".warning").count() == 0
     done = run_cli("report", "a", "c", "--out", "both")
-    assert "they differ in seed" in done.stdout
+    assert "they differ in seed, delay" in done.stdout
     assert "a: 0; c: 1" in visit("both/report.html").locator(".warning").inner_text()
 
 

@@ -133,6 +133,15 @@ def test_a_long_chunk_is_cut_short_before_the_gripper_moves():
     assert depths(run(setting, 9, policy=grips_at_step_4)[1]) == {0: 2, 3: 9, 4: 9, 5: 2}
 
 
+@pytest.mark.parametrize(("rules", "observed_at"), [({}, [0, 1, 2]), ({"from_step": 50}, [0])])
+def test_a_grasp_right_at_a_chunks_start_is_not_run_blind(rules, observed_at):
+    def grips_at_once(n, replan):
+        return (np.arange(6, dtype=np.float32) >= 2)[None, :, None].repeat(2, axis=2)
+
+    setting = phases({"name": "grasp", "s": 1, "gripper_within": 2, **rules})
+    assert list(run(setting, 3, policy=grips_at_once)[1]) == observed_at
+
+
 @pytest.mark.parametrize("seed", range(200))
 def test_any_setting_runs_each_action_once_and_in_order_whatever_the_lateness(seed):
     generator = np.random.default_rng(seed)

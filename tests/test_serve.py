@@ -122,7 +122,7 @@ def test_an_aloha_request_is_answered_and_recorded():
         server.process.terminate()
         assert server.process.wait(60) == 0
     assert reply["actions"].tolist() == [[*range(2, 16)], [63] * 14, [2] * 14, [15] * 14]
-    obs = read_demos("seen").observations(np.array([0, 2]), {"wrist": "left_camera"})
+    obs = next(read_demos("seen").observations(np.array([0, 2]), {"wrist": "left_camera"}, [99]))
     assert (obs.state[:, 0].tolist(), obs.prompt) == ([0, 2], ["ab", "ab"])
     assert np.array_equal(obs.images["wrist"][1], frame(30))
     assert vlatune.spread(model=own("AlohaEcho"), data="seen", N=2).observations == 3

@@ -1,10 +1,12 @@
 import json
+import time
 import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import LINE, own, run_cli, run_json, stored_episodes
+from own_policies import Gaussian
 
 import vlatune
 from vlatune.analysis.confirmation import confirm
@@ -103,6 +105,19 @@ def test_a_cell_over_the_latency_limit_never_runs_and_an_edited_profile_is_kept(
     assert Profile.read(result.profile).N == 10
     with pytest.raises(vlatune.InputError, match="No cell is within"):
         vlatune.tune(**options, max_ms_per_step=1e-6)
+
+
+def test_a_profile_tuned_at_its_measured_delay_covers_the_servers_call_and_keeps_its_prompt():
+    class Heavy(Gaussian):
+        spec = vlatune.PolicySpec(4, 1, s=2, N=2, rate_hz=100, action_kind="delta")
+
+        def encode(self, obs):
+            time.sleep(0.001 * len(obs))  # 64 times as long in the server's padded batch
+            return super().encode(obs)
+
+    options = {"N": 2, "delay": "measured", "prompt": "flip", "budget": 10}
+    profile = Profile.read(vlatune.tune(**COINS | options | {"model": Heavy()}).profile)
+    assert (profile.delay >= 7, profile.prompt, profile.model) == (True, "flip", None)
 
 
 def test_the_command_says_what_it_found():

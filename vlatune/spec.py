@@ -1,5 +1,6 @@
 """What a policy sees, and what it states about itself."""
 
+import itertools
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -25,6 +26,12 @@ _SAME_CAMERAS = {
 CAMERA_ALIASES = _SAME_CAMERAS | {theirs: ours for ours, theirs in _SAME_CAMERAS.items()}
 
 
+def under(message: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
+    """The entries whose keys start with `prefix`, less that."""
+    named = ((key, value) for key, value in message.items() if isinstance(key, str))
+    return {key.removeprefix(prefix): value for key, value in named if key.startswith(prefix)}
+
+
 def camera_among(name: str, offered: Container[str]) -> str:
     """`name` or, if only that is offered, the other usual name of the same camera."""
     other = CAMERA_ALIASES.get(name, name)
@@ -38,6 +45,9 @@ class Observation:
     state: Array  # [B, D] in the robot's units, held as float32
     images: Mapping[str, Array] = field(default_factory=dict)  # uint8 [B, H, W, 3], RGB, upright
     prompt: Sequence[str] | None = None  # B instructions
+    # For a policy that remembers. A scheduler supplies them; left out, the episode has just begun.
+    past: Sequence["Observation"] = ()  # the `spec.history` earlier steps, oldest first
+    past_actions: Array | None = None  # [B, spec.past_actions, A] likewise; NaN before the episode
 
     def __post_init__(self) -> None:
         state = np.asarray(self.state)
@@ -64,6 +74,16 @@ class Observation:
             or not all(isinstance(text, str) for text in self.prompt)
         ):
             raise InputError(f"prompt must be a list of {len(state)} strings, one an observation.")
+        alike = (len(state), state.shape[1], {name: v.shape for name, v in images.items()})
+        for then in self.past:
+            if alike != (*then.state.shape, {name: v.shape for name, v in then.images.items()}):
+                raise InputError("Each of `past` must have the present's shapes and cameras.")
+        if self.past_actions is not None:
+            with np.errstate(over="ignore"):
+                acted = np.asarray(self.past_actions, np.float32)
+            if acted.ndim != 3 or len(acted) != len(state) or np.isinf(acted).any():
+                raise InputError(f"past_actions must have the shape [{len(state)}, steps, A].")
+            object.__setattr__(self, "past_actions", acted)
         object.__setattr__(self, "state", state)
         object.__setattr__(self, "images", images)
 
@@ -73,7 +93,8 @@ class Observation:
     def shapes(self) -> tuple[Any, ...]:
         """Equal for observations that can be joined."""
         images = sorted((name, frames.shape[1:]) for name, frames in self.images.items())
-        return self.state.shape[1], self.prompt is None, *images
+        acted = None if self.past_actions is None else self.past_actions.shape[1:]
+        return self.state.shape[1], self.prompt is None, len(self.past), acted, *images
 
     def take(self, rows: Array) -> Self:
         """The observations at `rows`, which may repeat."""
@@ -81,16 +102,38 @@ class Observation:
             self.state[rows],
             {name: frames[rows] for name, frames in self.images.items()},
             None if self.prompt is None else [self.prompt[row] for row in rows],
+            [then.take(rows) for then in self.past],
+            None if self.past_actions is None else self.past_actions[rows],
         )
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         """Several batches with the same cameras, as one."""
-        first = parts[0]
+        first, acted = parts[0], [p.past_actions for p in parts if p.past_actions is not None]
         return cls(
             np.concatenate([part.state for part in parts]),
             {name: np.concatenate([part.images[name] for part in parts]) for name in first.images},
             None if first.prompt is None else [text for p in parts for text in p.prompt or ()],
+            [cls.join(thens) for thens in zip(*(part.past for part in parts), strict=True)],  # type: ignore[arg-type]
+            np.concatenate(acted) if acted else None,
+        )
+
+    def arrays(self) -> dict[str, Array]:
+        """Under names that `from_arrays` reads."""
+        found = {"state": self.state, "past_actions": self.past_actions}
+        found |= {"prompt": self.prompt and np.array(self.prompt)}  # type: ignore[dict-item]
+        found |= {f"images/{name}": frames for name, frames in self.images.items()}
+        for lag, then in enumerate(self.past):
+            found |= {f"{lag}/{name}": values for name, values in then.arrays().items()}
+        return {name: values for name, values in found.items() if values is not None}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> Self:
+        lags = itertools.takewhile(bool, (under(arrays, f"{lag}/") for lag in itertools.count()))
+        prompt = arrays["prompt"].tolist() if "prompt" in arrays else None
+        past = list(map(cls.from_arrays, lags))
+        return cls(
+            arrays["state"], under(arrays, "images/"), prompt, past, arrays.get("past_actions")
         )
 
 
@@ -120,6 +163,8 @@ class PolicySpec:
     gripper: tuple[int, ...] = ()  # action dimensions that spread leaves out
     latent_shape: tuple[int, int] | None = None  # where the flow runs on a padded chunk
     large: bool = False  # too costly to run in padded batches, or once on each core
+    history: int = 0  # earlier observations that it looks at
+    past_actions: int = 0  # and earlier actions
     groups: Groups | None = field(default=None, hash=False)
     fixed: Mapping[str, str] = field(default_factory=dict, hash=False)  # knobs it lacks, and why
 

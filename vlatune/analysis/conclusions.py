@@ -4,8 +4,9 @@ Each cell's outcomes are in the same order of episodes, and `starts` numbers eac
 """
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,26 +27,33 @@ class Interaction:
     where: str  # the values of any other knobs that were swept
 
 
-def interaction(
-    successes: Mapping[Setting, Array], starts: Array | None = None
-) -> Interaction | None:
-    """From the four corners, with the other knobs as near their usual values as were swept."""
+def corners(cells: Iterable[Setting]) -> list[Setting] | None:
+    """Long s then short, each at shallow N then deep. Other knobs are as usual as can be."""
     families: dict[Setting, dict[tuple[int, int], Setting]] = {}
-    for cell in sorted(successes, key=lambda cell: (cell.unusual_knobs, bool(cell.delay))):
+    for cell in sorted(cells, key=lambda cell: (cell.unusual_knobs, bool(cell.delay))):
         delay = 0 if cell.is_measured else cell.delay
         family = dataclasses.replace(cell, s=0, N=0, delay=delay)
         families.setdefault(family, {})[cell.s, cell.N] = cell
-    base, cells = next(iter(families.items()))
-    (short, *_, long), (shallow, *_, deep) = (sorted(axis * 2) for axis in zip(*cells, strict=True))
-    corners = [cells[s, N] for s in (long, short) for N in (shallow, deep) if (s, N) in cells]
-    if len(set(corners)) < 4 or not len(successes[corners[0]]):
+    grid = next(iter(families.values()))
+    s, N = zip(*grid, strict=True)
+    places = dict.fromkeys(itertools.product((max(s), min(s)), (min(N), max(N))))
+    found = [grid[place] for place in places if place in grid]
+    return found if len(found) == 4 else None
+
+
+def interaction(
+    successes: Mapping[Setting, Array], starts: Array | None = None, among: Sequence[Setting] = ()
+) -> Interaction | None:
+    """From the four corners. `among` is the whole grid, if `successes` has only those."""
+    square = corners(successes)
+    if square is None or not len(successes[square[0]]):
         return None
-    value, low, high = contrast(
-        np.stack([successes[cell] for cell in corners]), (1, -1, -1, 1), starts=starts
-    )
-    return Interaction(
-        value, (low, high), (short, long), (shallow, deep), label(base, list(families))
-    )
+    outcomes = np.stack([successes[cell] for cell in square])
+    value, low, high = contrast(outcomes, (1, -1, -1, 1), starts=starts)
+    long_shallow, _, _, short_deep = square
+    s, N = (short_deep.s, long_shallow.s), (long_shallow.N, short_deep.N)
+    apart = ("s", "N", *["delay"] * short_deep.is_measured)
+    return Interaction(value, (low, high), s, N, label(short_deep, among or list(successes), apart))
 
 
 def verdict(successes: Mapping[Setting, Array], starts: Array | None = None) -> str:
@@ -78,8 +86,10 @@ def verdict(successes: Mapping[Setting, Array], starts: Array | None = None) -> 
     return f"{unsure} the leader, {name}, from {others}."
 
 
-def label(cell: Setting, cells: Sequence[Setting]) -> str:
+def label(cell: Setting, cells: Sequence[Setting], but: Sequence[str] = ()) -> str:
     """The knobs that set `cell` apart within the grid."""
     knobs, others = cell.knobs(), [other.knobs() for other in cells]
     varied = [knob for knob in knobs if any(other[knob] != knobs[knob] for other in others)]
-    return " ".join(f"{knob}={knobs[knob] or str(knobs[knob]).lower()}" for knob in varied)
+    return " ".join(
+        f"{knob}={knobs[knob] or str(knobs[knob]).lower()}" for knob in varied if knob not in but
+    )

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlatune.analysis.intervals import contrast
+from vlatune.analysis.intervals import contrast, inflation
 from vlatune.spec import Array
 
 BETTER, CHEAPER, WORSE, UNSURE = "better", "no worse, and cheaper", "worse", "cannot tell"
-POWER = 2.04  # ((1.96 + 0.84) / 1.96)²: an interval this much tighter decides 4 times in 5
+POWER = (1.96 + 0.84) ** 2  # squared standard errors: a gain this large is found 4 times in 5
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,10 @@ def confirm(
         verdict = UNSURE
         # The gain's distance from the nearest line that would decide, taken to be a point at least.
         room = max(gain + margin * is_cheaper, -gain, margin, 0.01)
-        needed = len(chosen) * POWER * ((high - low) / 2 / room) ** 2
+        # As in `contrast`, n episodes have a variance of that of one over n, plus 2 over n².
+        gaps = chosen.astype(float) - default
+        scale = POWER * inflation(gaps, starts) / room**2
+        needed = max(np.roots([1, -scale * gaps.var(), -2 * scale]))
         more = _two_figures(2 * max(needed - len(chosen), len(chosen) / 2))
     rates = float(chosen.mean()), float(default.mean())
     return Confirmation(verdict, len(chosen), *rates, gain, (low, high), more)

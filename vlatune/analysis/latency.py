@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from vlatune.backends.base import Backend
+from vlatune.backends.batching import sample_together
 from vlatune.control.requests import Request, trial_request
-from vlatune.control.setting import Call
+from vlatune.control.setting import Call, Setting
 from vlatune.spec import Observation, PolicySpec
 
 MIN_CALLS, MAX_CALLS = 3, 100
@@ -19,7 +21,6 @@ def time_calls(
     policy: PolicySpec,
     obs: Observation,
     calls: Sequence[Call],
-    seconds_each: float = SECONDS_EACH,
 ) -> dict[Call, list[float]]:
     """Milliseconds of each timed call. The kinds take turns, so that drift touches all alike."""
     singles = [obs.take(np.array([row])) for row in range(len(obs))]
@@ -27,7 +28,7 @@ def time_calls(
     for request in requests.values():
         ask(request)
     timings: dict[Call, list[float]] = {call: [] for call in calls}
-    deadline = time.perf_counter() + seconds_each * len(calls)
+    deadline = time.perf_counter() + SECONDS_EACH * len(calls)
     for turn in range(MAX_CALLS):
         if turn >= MIN_CALLS and time.perf_counter() > deadline:
             break
@@ -37,6 +38,15 @@ def time_calls(
             ask(request)
             timings[call].append((time.perf_counter() - start) * 1000)
     return timings
+
+
+def time_served(policy: Backend, obs: Observation, setting: Setting) -> list[float]:
+    """The milliseconds of the setting's slowest call as the server makes it: padded, if exact."""
+    calls = list(dict.fromkeys(stage.call for stage in setting.stages))
+    timings = time_calls(
+        lambda request: sample_together(policy, [request]), policy.spec, obs, calls
+    )
+    return max(timings.values(), key=np.median)
 
 
 def steps_of_delay(timings_ms: Sequence[float], rate_hz: float) -> int:

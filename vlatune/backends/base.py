@@ -2,13 +2,14 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
 from vlatune.flow.guidance import Guide
 from vlatune.flow.solvers import Depth
@@ -41,6 +42,7 @@ class Backend(ABC):
     dtype: torch.dtype = torch.float32
     origins: Mapping[str, str] = {}  # where H, s and N came from
     training: Mapping[str, Any] = {}  # what is known of it, for reports
+    is_streaming = False
     is_opaque = False  # its weights and its noise are out of sight, on a server
     batch: int | None = None  # the chunks to ask for at once, where it pads or batches for itself
 
@@ -72,6 +74,11 @@ class Backend(ABC):
         changed = {knob: [value] for knob, value in depth._asdict().items() if value != usual[knob]}
         self.refuse_fixed(changed | {"join": ["rtc"] * is_guided})
 
+    def require_runnable(self, setting: Setting) -> None:
+        setting.require_fit(self.spec)
+        for stage in setting.stages:
+            self.require_possible(stage.call.depth, stage.call.is_guided)
+
     def device_kind(self) -> str:
         return torch.device(self.device).type
 
@@ -101,8 +108,22 @@ class Backend(ABC):
         `noise` is [B, *spec.noise_shape], or [B, samples, *spec.noise_shape]. Without it, the
         noise comes from torch's global generator.
         """
-        depth = Depth.parse(self.spec.N if N is None else N, solver)
-        self.require_possible(depth)
+        depth, draws = self.prepare(obs, N, solver, noise, samples)
+        actions = self.draw_chunks(obs, [depth] * len(obs), draws).actions
+        require_finite(actions, [depth] * len(obs))
+        return actions if samples else actions[:, 0]
+
+    def stream(
+        self, obs: Observation, N: int | None = None, *, noise: Array | torch.Tensor | None = None
+    ) -> Iterator[Array]:
+        """The same actions one by one, [B, A]. One that `is_streaming` gives each at once."""
+        yield from self.sample(obs, N, noise=noise).swapaxes(0, 1)
+
+    def prepare(
+        self, obs: Observation, N: int | None, solver: str, noise: Any, samples: int | None
+    ) -> tuple[Depth, Array]:
+        """Check `sample`'s arguments, and give its depth and its draws [B, K, *noise_shape]."""
+        self.require_possible(depth := Depth.parse(self.spec.N if N is None else N, solver))
         self.check_observation(obs)
         if samples is not None and not (
             isinstance(samples, Integral) and 1 <= samples <= MAX_SAMPLES
@@ -110,10 +131,7 @@ class Backend(ABC):
             raise InputError(f"samples must be from 1 to {MAX_SAMPLES}, not {samples!r}.")
         shape = (len(obs), *([samples] if samples else []), *self.spec.noise_shape)
         draws = torch.randn(shape).numpy() if noise is None else _given_noise(noise, shape)
-        draws = draws if samples else draws[:, None]
-        actions = self.draw_chunks(obs, [depth] * len(obs), draws).actions
-        require_finite(actions, [depth] * len(obs))
-        return actions if samples else actions[:, 0]
+        return depth, draws if samples else draws[:, None]
 
     def checkpoint_hash(self) -> str:
         """SHA-256 of the class's source, and of the modules, tensors and arrays that it holds."""
@@ -142,6 +160,15 @@ class Backend(ABC):
                 f"The policy takes a state of {self.spec.state_dim} numbers, "
                 f"not {obs.state.shape[1]}."
             )
+        wanted = (len(obs), self.spec.past_actions, self.spec.action_dim)
+        if (
+            self.spec.past_actions
+            and obs.past_actions is not None
+            and obs.past_actions.shape != wanted
+        ):
+            raise InputError(f"past_actions must have the shape {list(wanted)}.")
+        if self.spec.history and len(obs.past) not in (0, self.spec.history):
+            raise InputError(f"The policy takes {self.spec.history} `past` observations, or none.")
         for camera in self.spec.cameras:
             if camera not in obs.images:
                 raise InputError(

@@ -1,10 +1,11 @@
-"""From a folder of pi0, pi0.5 or GR00T files to a policy."""
+"""From a folder of pi0, pi0.5, GR00T or Diffusion Policy files to a policy."""
 
 import torch
 
+from vlatune.backends.base import Backend
 from vlatune.backends.groot import GrootBackend
+from vlatune.backends.lerobot_diffusion import LerobotDiffusion
 from vlatune.backends.pi import PiBackend
-from vlatune.backends.vla import VlaBackend
 from vlatune.checkpoints import lora
 from vlatune.checkpoints.cards import Card
 from vlatune.checkpoints.folder import Folder
@@ -30,10 +31,14 @@ def require_extra() -> None:
 
 def load_pretrained(
     folder: Folder, card: Card, device: torch.device | None, dtype: torch.dtype | None
-) -> VlaBackend:
+) -> Backend:
     device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
     try:
+        if not folder.has(lora.CONFIG) and (found := detect(folder))[0] == "lerobot diffusion":
+            if dtype not in (None, torch.float32):
+                raise InputError("A Diffusion Policy runs in fp32. Leave out --dtype.")
+            return LerobotDiffusion(folder, found[1], card, device)
+        dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
         base = _lora_base(folder, card) if folder.has(lora.CONFIG) else None
         if base is not None:
             card = Card.parse(card.model_dump(exclude={"base"}, exclude_unset=True))

@@ -67,9 +67,8 @@ class VlatuneServer(Backend):
     ) -> Chunks:
         shape = (*noise.shape[:2], self.spec.horizon, self.spec.action_dim)
         chunks = Chunks(np.empty(shape, np.float32), np.empty(shape, np.float32))
-        obs = Observation(obs.state, {c: obs.images[c] for c in self.spec.cameras}, obs.prompt)
         row_bytes = (
-            sum(frames[0].nbytes for frames in obs.images.values()) + noise[0, :MAX_K].nbytes
+            sum(values[0].nbytes for values in obs.arrays().values()) + noise[0, :MAX_K].nbytes
         )
         most = min(max(codecs.MAX_MESSAGE_BYTES // 2 // row_bytes, 1), MAX_ROWS)
         for depth, first in itertools.product(dict.fromkeys(depths), range(0, shape[1], MAX_K)):

@@ -2,22 +2,27 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 import safetensors.torch
 import torch
+from pydantic import AfterValidator
 from torch import Tensor
 
-from vlatune.backends.base import ModelInput
-from vlatune.backends.flow import FlowBackend
+from vlatune.backends.base import ModelInput, require_finite
+from vlatune.backends.sampler import Sampler
 from vlatune.checkpoints.folder import Folder
 from vlatune.config import Settings
-from vlatune.errors import InputError, unknown
+from vlatune.errors import InputError, choose, unknown
+from vlatune.families import FAMILIES
+from vlatune.families.base import Context, Family, build
+from vlatune.flow.guidance import Steer
+from vlatune.flow.solvers import Depth
 from vlatune.networks.eye import SIDE
-from vlatune.networks.mlp import FlowMlp, MlpShape, Senses
+from vlatune.networks.mlp import MlpShape, Senses
 from vlatune.spec import Array, Observation, PolicySpec
 from vlatune.transforms.images import thumbnail
 
@@ -27,7 +32,7 @@ MANIFEST, WEIGHTS = "policy.json", "model.safetensors"
 
 class Manifest(Settings):
     format: int = FORMAT
-    family: Literal["flow"]
+    family: Annotated[str, AfterValidator(lambda name: choose("family", name, FAMILIES))]
     network: MlpShape
     s: int
     N: int
@@ -35,10 +40,10 @@ class Manifest(Settings):
     action_meaning: str | None = None
     action_kind: str | None = None
     rate_hz: float | None = None
-    training: dict[str, Any] = {}  # how it was made; never read back  # noqa: RUF012
+    training: dict[str, Any] = {}  # how it was made  # noqa: RUF012
 
 
-def save(folder: Path, manifest: Manifest, network: FlowMlp) -> None:
+def save(folder: Path, manifest: Manifest, network: Family) -> None:
     """The manifest goes last, so a folder that has one is whole."""
     (folder / WEIGHTS).write_bytes(safetensors.torch.save(network.state_dict()))
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
@@ -65,19 +70,23 @@ def senses_of(
     return Senses(*map(torch.from_numpy, (state, views, ids)))
 
 
-class TrainedPolicy(FlowBackend):
+class TrainedPolicy(Sampler):
     def __init__(
         self, folder: Folder, device: torch.device | None, dtype: torch.dtype | None
     ) -> None:
         manifest = _read_manifest(folder)
         self.shape = shape = manifest.network
+        with torch.random.fork_rng(devices=[]):  # loading must not move the caller's generator
+            self.network = build(manifest.family, shape).eval()
         self.spec = PolicySpec(
             **shape.model_dump(include={"horizon", "action_dim", "state_dim", "cameras"}),
             **manifest.model_dump(exclude={"format", "family", "network", "training"}),
+            past_actions=self.network.PAST_ACTIONS,
+            fixed=dict(self.network.FIXED),
         )
         self.origins = dict.fromkeys("HsN", MANIFEST)
-        with torch.random.fork_rng(devices=[]):  # loading must not move the caller's generator
-            self.network = FlowMlp(shape).eval()
+        self.family, self.training = manifest.family, manifest.training
+        self.is_streaming = type(self.network).stream is not Family.stream
         try:
             weights = folder.file(WEIGHTS).read_bytes()
             self.network.load_state_dict(safetensors.torch.load(weights))
@@ -98,23 +107,47 @@ class TrainedPolicy(FlowBackend):
     def checkpoint_facts(self) -> dict[str, str]:
         count = sum(weight.numel() for weight in self.network.parameters())
         return {
-            "kind": "a flow policy from vlatune train",
+            "kind": f"a policy from vlatune train, of the {self.family} family",
             "tensors": f"all present: {count:,} parameters",
             "statistics": "mean and std, stored with the weights",
         }
 
-    def encode(self, obs: Observation) -> tuple[Tensor, Tensor]:
+    def encode(self, obs: Observation) -> Context:
         senses = Senses(*(part.to(self.device) for part in self._senses(obs)))
-        return senses.state, self.network.encode(senses)
+        past = senses.state.new_full(
+            (len(obs), self.spec.past_actions, self.spec.action_dim), np.nan
+        )
+        if self.spec.past_actions and obs.past_actions is not None:
+            past = self.network.frame.to_local(
+                senses.state, past.copy_(torch.tensor(obs.past_actions))
+            )
+        return Context(senses.state, self.network.encode(senses), past)
 
-    def velocity(self, context: tuple[Tensor, Tensor], x: Tensor, t: Tensor) -> Tensor:
-        return self.network.velocity(context[1], x, t)
+    def solve(self, context: Context, x: Tensor, depth: Depth, steer: Steer) -> Tensor:
+        return self.network.sample(context, x, depth, steer)
 
-    def decode(self, context: tuple[Tensor, Tensor], x: Tensor) -> Tensor:
-        return self.network.denormalise(context[0], x)
+    def decode(self, context: Context, x: Tensor) -> Tensor:
+        return self.network.denormalise(context.state, x)
 
-    def normalise(self, context: tuple[Tensor, Tensor], actions: Tensor) -> Tensor:
-        return self.network.normalise(context[0], actions)
+    def normalise(self, context: Context, actions: Tensor) -> Tensor:
+        return self.network.normalise(context.state, actions)
+
+    def evaluations(self, depth: Depth) -> int:
+        return self.network.evaluations(depth)
+
+    @torch.inference_mode()
+    def stream(
+        self, obs: Observation, N: int | None = None, *, noise: Array | Tensor | None = None
+    ) -> Iterator[Array]:
+        if not self.is_streaming:
+            yield from super().stream(obs, N, noise=noise)
+            return
+        depth, draws = self.prepare(obs, N, "euler", noise, None)
+        context, x = self.encode(obs), torch.tensor(draws[:, 0], device=self.device)
+        for index, action in enumerate(self.network.stream(context, x, depth) or ()):
+            decoded = self.decode(context, action[:, None].expand_as(x))[:, index].cpu().numpy()
+            require_finite(decoded, [depth] * len(obs))
+            yield decoded
 
     def example(self, prompt: str = "") -> Observation:
         return super().example(prompt or next(iter(self.shape.prompts), ""))

@@ -10,7 +10,7 @@ from vlatune.cli.options import Json, stated, takes
 @takes(
     data=("PATH", "An .npz, or a LeRobot folder or hub id. Required."),
     out=("DIR", "A folder for the policy. Required."),
-    family=("NAME", "The kind of policy: flow."),
+    family=("NAME", "flow, mse, diffusion, meanflow, sfp or sfpj. Default: flow."),
     env=("NAME", "The environment that the data came from. pusht adds that task's geometry."),
     camera=("LIST", "The cameras to learn from, or none. Default: all."),
     horizon=("H", "Actions in a chunk. Default: 24."),
@@ -18,8 +18,8 @@ from vlatune.cli.options import Json, stated, takes
     seed=("NUMBER", "Default: 0."),
 )
 def train(as_json: Json = False, **given: str | None) -> None:
-    """Train a small policy on demonstrations."""
-    with command("Nothing was saved.") as output:
+    """Train a small policy on demonstrations. The same command resumes."""
+    with command("The same command resumes.") as output:
         from vlatune.train.options import TrainOptions
 
         options = TrainOptions.parse(stated(given))
@@ -30,7 +30,7 @@ def train(as_json: Json = False, **given: str | None) -> None:
         with progress_bar() as show:
             summary = run.train(
                 options,
-                lambda done, loss: show(done / options.steps, f"step {done:,}, loss {loss:.3f}"),
+                lambda done, loss, share: show(share, f"step {done:,}, loss {loss:.3f}"),
             )
         if as_json:
             print(json.dumps(summary), file=output)

@@ -50,12 +50,14 @@ class Phase(Settings):
     def has_rule(self) -> bool:
         return bool(self.state) or {self.from_step, self.until_step, self.gripper_within} != {None}
 
+    def covers(self, step: int) -> bool:
+        return (self.from_step or 0) <= step and (self.until_step is None or step < self.until_step)
+
     def holds(self, step: int, state: Array, gripper: Array) -> bool:
         """`gripper` [1 + n, G] is the last action's, then those of the n planned ones."""
         return (
             self.has_rule
-            and (self.from_step or 0) <= step
-            and (self.until_step is None or step < self.until_step)
+            and self.covers(step)
             and all(rule.holds(state) for rule in self.state)
             and (self.gripper_within is None or self.steps_to_window(gripper) == 0)
         )

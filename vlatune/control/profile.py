@@ -23,7 +23,9 @@ class Profile(Settings):
     format: int = FORMAT
     model: str | None = None
     checkpoint: str | None = None  # its hash
+    code: str | None = None  # the hash of the functions that it names
     env: str | None = None
+    prompt: str = Field("", max_length=10_000)
     device: str | None = None
     dtype: str | None = None
     state_dim: Annotated[int, whole(1, 100_000)] | None = None
@@ -70,7 +72,7 @@ class Profile(Settings):
         values = {knob: getattr(setting, knob) for knob in KNOBS if knob != "phases"}
         if setting.phases:
             values |= {"phases": setting.phases.phases, "phase_function": setting.phases.function}
-        return cls(**facts, **values)
+        return cls(**facts, **values, code=setting.code or None)
 
     def write(self, path: Path) -> Path | None:
         """A different file that lies there may have been edited: it moves to the path returned."""

@@ -1,5 +1,6 @@
 """What schedulers ask of a policy, a batch at a time."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,6 +34,8 @@ def request_for(obs: Observation, replans: Sequence[Replan]) -> Request:
     """One row for each of `replans`, which share their call."""
     guides = [replan.guide for replan in replans if replan.guide]
     guide = Guide(*map(np.array, zip(*guides, strict=True))) if guides else None
+    if replans[0].past_actions is not None:
+        obs = dataclasses.replace(obs, past_actions=np.array([r.past_actions for r in replans]))
     return Request(replans[0].call.depth, obs, np.array([r.noise for r in replans]), guide)
 
 

@@ -4,6 +4,7 @@ A sweep and a robot's client drive it alike. When a replan `is_due`, the caller 
 the policy, goes on with `take` for as long as the answer is delayed, and then calls `receive`.
 """
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple, Self
@@ -15,7 +16,7 @@ from vlatune.control.knobs import SELECTORS
 from vlatune.control.setting import Call, Setting, Stage
 from vlatune.errors import unknown
 from vlatune.flow.guidance import Guide, guide_from
-from vlatune.plugins import import_function
+from vlatune.plugins import import_function, source_hash
 from vlatune.spec import Array, PolicySpec
 
 HELD = 0  # in place of a chunk's number
@@ -39,6 +40,10 @@ class Hooks(NamedTuple):
     def of(cls, setting: Setting) -> Self:
         return cls(*(import_function(name) if name else None for name in cls.names(setting)))
 
+    def source_hash(self) -> str:
+        sources = [source_hash(function) for function in self if function]
+        return hashlib.sha256("".join(sources).encode()).hexdigest()[:16] if sources else ""
+
 
 class Replan(NamedTuple):
     """Chunks to sample from the present observation."""
@@ -46,6 +51,7 @@ class Replan(NamedTuple):
     call: Call
     noise: Array  # [K, *noise_shape]
     guide: Guide | None
+    past_actions: Array | None = None  # [spec.past_actions, A]
 
 
 class Scheduler:
@@ -60,6 +66,7 @@ class Scheduler:
         self._score = hooks.score or built_in(setting.select, policy.gripper)
         self._chunk: Array = np.empty((0, policy.action_dim), np.float32)
         self._last: Array = self._chunk  # the latest action, once there is one: [1, A]
+        self._acted: Array = np.full((policy.past_actions, policy.action_dim), np.nan, np.float32)
         self._position = self._due_at = self._asked_at = 0  # indices into the chunk
         self._chunks_received = 0
         self.is_waiting = False
@@ -94,7 +101,9 @@ class Scheduler:
             guide = guide_from(
                 self._chunk[self._position :][: self.delay + _fade(stage.s)], self.delay, shape
             )
-        return Replan(stage.call, next(self._noise), guide)
+        return Replan(
+            stage.call, next(self._noise), guide, self._acted if len(self._acted) else None
+        )
 
     def receive(self, candidates: Array) -> None:
         """Take over with one of [K, H, A], skipping as many actions as ran meanwhile."""
@@ -127,6 +136,8 @@ class Scheduler:
             actions = np.concatenate([actions, self._last.repeat(most - count, axis=0)])
             self.sources.append((HELD, most - count))
         self.step += len(actions)
+        if kept := len(self._acted):
+            self._acted = np.concatenate([self._acted, actions])[-kept:]
         return actions
 
     def _standing_still(self) -> Array:
@@ -165,8 +176,11 @@ class Scheduler:
     def _look_before_gripping(self) -> None:
         """Cut the chunk short where a phase on the gripper would begin, or s could jump past it."""
         for phase in self._setting.phases.phases if self._setting.phases else ():
-            if steps := phase.steps_to_window(self._gripper_plan()):
-                self._due_at = min(self._due_at, self._position + steps)
+            steps = phase.steps_to_window(self._gripper_plan())
+            if steps is not None and phase.covers(self.step + steps):
+                # If the window is open already, the phase's own s applies to this chunk too.
+                due_at = self._position + steps if steps else phase.s or self._due_at
+                self._due_at = min(self._due_at, due_at)
 
     def _gripper_plan(self) -> Array:
         plan = self._chunk[self._position :]

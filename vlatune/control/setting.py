@@ -70,6 +70,10 @@ class Setting:
 
     def knobs(self) -> dict[str, Any]:
         """As tables show them."""
+        return dict(self._knobs)
+
+    @cached_property
+    def _knobs(self) -> dict[str, Any]:
         values = {knob: getattr(self, knob) for knob in KNOBS}
         return values | {"phases": self.phases and self.phases.label}
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -66,10 +67,25 @@ class Demos:
             self.frame_steps if cameras and self.frame_steps is not None else np.arange(len(self))
         )
 
-    def observations(self, rows: Array, cameras: Mapping[str, str]) -> Observation:
-        """At rising `rows`. `cameras` holds the policy's name for each, and the data's."""
-        images = {ours: np.stack(list(self.cameras[name](rows))) for ours, name in cameras.items()}
-        return Observation(self.state[rows], images, self.prompts_at(rows))
+    def frames(self, camera: str, rows: Array) -> Iterator[Array]:
+        """At `rows`, which may repeat but never fall."""
+        steps, repeats = np.unique(rows, return_counts=True)
+        if not np.isin(steps, self.steps_seen_by([camera])).all():
+            raise InputError("The policy looks at earlier frames too, and the data skips some.")
+        for frame, count in zip(self.cameras[camera](steps), repeats, strict=True):
+            yield from [frame] * count
+
+    def observations(
+        self, rows: Array, cameras: Mapping[str, str], batches: Sequence[int]
+    ) -> Iterator[Observation]:
+        """At `rows`, in batches of those sizes. `cameras` maps the policy's names to the data's."""
+        films = {ours: self.frames(name, rows) for ours, name in cameras.items()}
+        for part in np.split(rows, np.cumsum(batches)[:-1]):
+            frames = {name: list(itertools.islice(film, len(part))) for name, film in films.items()}
+            if any(len({frame.shape for frame in some}) > 1 for some in frames.values()):
+                raise InputError("A camera's frames differ in size within the data.")
+            images = {name: np.stack(some) for name, some in frames.items()}
+            yield Observation(self.state[part], images, self.prompts_at(part))
 
     def prompts_at(self, rows: Array) -> list[str]:
         ids = np.zeros_like(rows) if self.prompt_ids is None else self.prompt_ids[rows]
@@ -78,6 +94,19 @@ class Demos:
     def steps_left(self, rows: Array) -> Array:
         """In each row's episode, counting that row."""
         return self.episode_ends[np.searchsorted(self.episode_ends, rows, side="right")] - rows
+
+    def earlier(self, rows: Array, steps: int) -> Array:
+        """Each row less `steps`, but never before its episode's first."""
+        firsts = np.append(0, self.episode_ends)[
+            np.searchsorted(self.episode_ends, rows, side="right")
+        ]
+        return np.maximum(rows - steps, firsts)
+
+    def past_actions(self, rows: Array, count: int) -> Array:
+        """[B, count, A] before each of `rows`, oldest first; NaN before its episode."""
+        wanted = rows[:, None] - np.arange(count, 0, -1)
+        is_known = wanted >= self.earlier(rows, count)[:, None]
+        return np.where(is_known[..., None], self.action[np.maximum(wanted, 0)], np.float32("nan"))
 
     def chunks(self, rows: Array, horizon: int) -> Array:
         """The actions [B, H, A] from each of `rows` on. At an episode's end, the last repeats."""

@@ -32,7 +32,7 @@ def read_npz(path: Path) -> Demos:
         raise
     except DAMAGE as error:
         raise InputError(f"cannot read it as arrays of numbers: {error}") from None
-    needed = ARRAYS[:3] if arrays.keys() & {"action", "episode_ends"} else ARRAYS[:1]
+    needed = ARRAYS[:3] if "action" in arrays else ARRAYS[:1]
     if lacking := [name for name in needed if name not in arrays]:
         raise InputError(
             f"it lacks the array {lacking[0]!r}. It needs {', '.join(needed)}, "

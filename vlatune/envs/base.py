@@ -52,6 +52,7 @@ class EnvSpec:
     action_dim: int
     max_steps: int
     cameras: tuple[str, ...] = ()
+    shorter_states: tuple[int, ...] = ()  # a policy may take only so many of its first numbers
     tasks: tuple[str, ...] = ("default",)
     episodes: int = 100  # default, per task and cell
     starts: int | None = None  # where a task has only so many, later episodes repeat them

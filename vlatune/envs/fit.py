@@ -28,7 +28,7 @@ def require_fit(policy: PolicySpec, env: NamedEnv, renames: Mapping[str, str]) -
         for key, fact in FACTS.items()
         if None not in (theirs := getattr(policy, key), ours := getattr(env.spec, key))
         and str(theirs).casefold().split() != str(ours).casefold().split()
-        and theirs != ours
+        and theirs not in (ours, *env.spec.shorter_states * (key == "state_dim"))
     ]
     absent = [name for name in cameras.values() if name not in env.spec.cameras]
     offered = ", ".join(env.spec.cameras) or "none"

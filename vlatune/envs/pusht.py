@@ -14,6 +14,7 @@ class PushT(Environment):
         action_dim=2,
         max_steps=300,
         cameras=("image",),
+        shorter_states=(2,),  # lerobot's Push-T policies see the block only through the camera
         tasks=("pusht",),
         episodes=100,
         action_meaning="target position of the agent, in pixels",

@@ -7,6 +7,7 @@ vlatune, take that Jacobian to be the identity, so guidance costs no evaluation.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ if TYPE_CHECKING:  # schedulers make guides without loading torch
     from torch import Tensor
 
 MAX_STRENGTH = 10.0
+Steer = Callable[["Tensor", "Tensor", float], "Tensor"]  # (dx, x, t) -> dx, guided or as it was
 
 
 class Guide(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from vlatune.checkpoints.folder import Folder
 from vlatune.errors import InputError
 
-Layout = Literal["lerobot pi", "lerobot groot", "native groot", "openpi"]
+Layout = Literal["lerobot pi", "lerobot groot", "lerobot diffusion", "native groot", "openpi"]
 OLD_GROOT = re.compile(r"gr00t[-_]?n1[._d]?([56])", re.IGNORECASE)
 
 
@@ -20,12 +20,19 @@ def detect(folder: Folder) -> tuple[Layout, Mapping[str, Any]]:
         return "lerobot pi", config
     if config.get("type") == "groot":
         return "lerobot groot", config
+    if config.get("type") == "diffusion":
+        if not folder.has("policy_preprocessor.json"):
+            raise InputError(
+                "It keeps its statistics in its weights, as lerobot once did. Convert it with "
+                "`python -m lerobot.processor.migrate_policy_normalization`."
+            )
+        return "lerobot diffusion", config
     if "gr00tn1d7" in str([config.get("model_type"), config.get("architectures")]).lower():
         return "native groot", config
     if kind := config.get("type") or config.get("model_type"):
         raise InputError(
-            f"It holds a model of type {kind!r}. vlatune runs pi0, pi0.5 and GR00T N1.7; wrap any "
-            "other flow policy in a class of your own (file.py:Name)."
+            f"It holds a model of type {kind!r}. vlatune runs pi0, pi0.5, GR00T N1.7 and "
+            "Diffusion Policy; wrap any other flow policy in a class of your own (file.py:Name)."
         )
     is_jax = (
         (folder.path / "params").is_dir() or folder.has("_METADATA") or folder.has("manifest.ocdbt")

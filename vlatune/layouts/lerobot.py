@@ -10,12 +10,14 @@ from vlatune.checkpoints.folder import Folder
 from vlatune.checkpoints.weights import Weights
 from vlatune.errors import InputError
 from vlatune.transforms.actions import AddState
-from vlatune.transforms.scaling import statistic
+from vlatune.transforms.scaling import Scaling, statistic
 
 BEFORE, AFTER = "policy_preprocessor.json", "policy_postprocessor.json"
 STATE, ACTION, IMAGES = "observation.state", "action", "observation.images."
 RENAME, RELATIVE = "rename_observations_processor", "relative_actions_processor"
 ABSOLUTE = "absolute_actions_processor"
+NORMALISE, RESTORE = "normalizer_processor", "unnormalizer_processor"
+RANGES = {"MIN_MAX": ("min", "max"), "QUANTILES": ("q01", "q99"), "QUANTILE10": ("q10", "q90")}
 PLUMBING = ("to_batch_processor", "device_processor")
 
 
@@ -66,6 +68,18 @@ class Pipeline(dict[str, ProcessorStep]):
     def config(self, name: str) -> Mapping[str, Any]:
         """The settings of a step that may be absent."""
         return self[name].config if name in self else {}
+
+
+def scaling(step: ProcessorStep, feature: str, kind: str, features: Mapping[str, Any]) -> Scaling:
+    mode, eps = step.config["norm_map"].get(kind, "IDENTITY"), step.config.get("eps", 1e-8)
+    only = step.config.get("normalize_observation_keys")
+    if mode == "IDENTITY" or (kind != "ACTION" and only is not None and feature not in only):
+        return Scaling.identity(1 if kind == "VISUAL" else features[feature]["shape"][0])
+    if mode == "MEAN_STD":
+        mean, std = step.statistics(feature, "mean", "std")
+        return Scaling.standard(mean, std + eps if kind != "ACTION" else std)
+    low, high = step.statistics(feature, *RANGES[mode])
+    return Scaling.between(" and ".join(RANGES[mode]), low, (high - low).where(high != low, eps))
 
 
 def image_features(config: Mapping[str, Any]) -> list[str]:

@@ -10,25 +10,20 @@ from vlatune.layouts import lerobot
 from vlatune.layouts.lerobot import (
     ABSOLUTE,
     ACTION,
+    NORMALISE,
     RELATIVE,
     RENAME,
+    RESTORE,
     STATE,
     Pipeline,
-    ProcessorStep,
 )
 from vlatune.layouts.recipe import PiRecipe, name_cameras
 from vlatune.transforms.images import Letterbox
-from vlatune.transforms.scaling import Scaling
 from vlatune.transforms.text import PiPrompt
 
-NORMALISE, RESTORE, TOKENIZE = (
-    "normalizer_processor",
-    "unnormalizer_processor",
-    "tokenizer_processor",
-)
+TOKENIZE = "tokenizer_processor"
 STATE_TEXT = "pi05_prepare_state_tokenizer_processor_step"
 NEWLINES = ("pi0_new_line_processor", "smolvla_new_line_processor")
-RANGES = {"MIN_MAX": ("min", "max"), "QUANTILES": ("q01", "q99"), "QUANTILE10": ("q10", "q90")}
 
 
 def read(folder: Folder, config: Mapping[str, Any], card: Card) -> PiRecipe:
@@ -44,8 +39,8 @@ def read(folder: Folder, config: Mapping[str, Any], card: Card) -> PiRecipe:
             "It normalises its images by statistics, which vlatune does not reproduce."
         )
 
-    state = _scaling(before[NORMALISE], STATE, "STATE", config["input_features"])
-    actions = _scaling(after[RESTORE], ACTION, "ACTION", config["output_features"])
+    state = lerobot.scaling(before[NORMALISE], STATE, "STATE", config["input_features"])
+    actions = lerobot.scaling(after[RESTORE], ACTION, "ACTION", config["output_features"])
     lerobot.require_action_size(config, actions.size)
     state_numbers = state.size if STATE_TEXT in before else 0
     if card.pad_state_in_prompt:
@@ -72,15 +67,3 @@ def read(folder: Folder, config: Mapping[str, Any], card: Card) -> PiRecipe:
         ),
         periods=(config["min_period"], config["max_period"]),
     )
-
-
-def _scaling(step: ProcessorStep, feature: str, kind: str, features: Mapping[str, Any]) -> Scaling:
-    mode, eps = step.config["norm_map"].get(kind, "IDENTITY"), step.config.get("eps", 1e-8)
-    only = step.config.get("normalize_observation_keys")
-    if mode == "IDENTITY" or (kind == "STATE" and only is not None and feature not in only):
-        return Scaling.identity(features[feature]["shape"][0])
-    if mode == "MEAN_STD":
-        mean, std = step.statistics(feature, "mean", "std")
-        return Scaling.standard(mean, std + eps if kind == "STATE" else std)
-    low, high = step.statistics(feature, *RANGES[mode])
-    return Scaling.between(" and ".join(RANGES[mode]), low, (high - low).where(high != low, eps))

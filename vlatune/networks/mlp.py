@@ -1,4 +1,4 @@
-"""The small flow network that `vlatune train` fits."""
+"""The small network under every family that `vlatune train` fits."""
 
 from typing import Literal, NamedTuple
 
@@ -25,6 +25,10 @@ class MlpShape(Settings):
     blocks: int = Field(3, ge=1, le=64)
     cameras: tuple[str, ...] = ()
     prompts: tuple[str, ...] = ()  # the instructions that it tells apart; it reads no language
+
+    @property
+    def chunk_size(self) -> int:
+        return self.horizon * self.action_dim
 
 
 class Senses(NamedTuple):
@@ -67,16 +71,17 @@ class Block(nn.Module):
         return hidden + self.outer(F.silu(self.inner(self.norm(hidden))))
 
 
-class FlowMlp(nn.Module):
+class SmallNetwork(nn.Module):
     """An encoder that runs once a chunk, and a residual MLP that runs once an evaluation."""
 
     frequencies: Tensor
 
-    def __init__(self, shape: MlpShape) -> None:
-        super().__init__()
+    def assemble(self, shape: MlpShape, inputs: int, times: int, outputs: int) -> None:
+        """With a head of so many inputs, times and outputs."""
+        nn.Module.__init__(self)
         self.frame = PushTFrame() if shape.frame == "pusht" else Frame(shape.anchored)
         features = self.frame.features(torch.zeros(1, shape.state_dim)).shape[1]
-        width, chunk = shape.width, shape.horizon * shape.action_dim
+        width = shape.width
         self.feature_units = Standardiser(features)
         self.action_units = Standardiser(shape.horizon, shape.action_dim)
         self.eyes = Eyes(shape.cameras)
@@ -88,9 +93,9 @@ class FlowMlp(nn.Module):
             nn.Linear(width, width),
         )
         self.register_buffer("frequencies", torch.logspace(0, 1.5, TIME_FREQUENCIES))
-        self.input = nn.Linear(chunk + 2 * TIME_FREQUENCIES, width)
+        self.input = nn.Linear(inputs + times * 2 * TIME_FREQUENCIES, width)
         self.blocks = nn.Sequential(*(Block(width) for _ in range(shape.blocks)))
-        self.output = nn.Linear(width, chunk)
+        self.output = nn.Linear(width, outputs)
 
     def fit_units(self, state: Tensor, chunk: Tensor) -> None:
         self.feature_units.fit(self.frame.features(state), if_constant=1.0)
@@ -111,12 +116,14 @@ class FlowMlp(nn.Module):
             features.append(self.prompts(senses.prompt).to(dtype))
         return self.encoder(torch.cat(features, dim=1))
 
-    def velocity(self, encoded: Tensor, x: Tensor, t: Tensor) -> Tensor:
-        phases = t[:, None] * self.frequencies
-        inputs = torch.cat([x.flatten(1), phases.sin(), phases.cos()], dim=1)
-        return self.output(self.blocks(encoded + self.input(inputs.to(encoded.dtype)))).view_as(x)
+    def head(self, encoded: Tensor, inputs: Tensor, *times: Tensor) -> Tensor:
+        """Each of `times` has the leading shape of `inputs`, and runs from 0 to 1."""
+        phases = [t[..., None] * self.frequencies for t in times]
+        waves = [wave for phase in phases for wave in (phase.sin(), phase.cos())]
+        inputs = torch.cat([inputs, *waves], dim=-1).to(encoded.dtype)
+        return self.output(self.blocks(encoded + self.input(inputs))).float()
 
     def set_precision(self, dtype: torch.dtype) -> None:
-        """Convert the layers only: in bf16, positions would lose whole pixels."""
-        for layers in (self.eyes, self.encoder, self.input, self.blocks, self.output):
-            layers.to(dtype)
+        """Convert the weights only: in bf16, positions would lose whole pixels."""
+        for weight in self.parameters():
+            weight.data = weight.data.to(dtype)

@@ -39,6 +39,8 @@ def cell_rows(cells: Sequence[CellResult]) -> list[dict[str, str]]:
             "NFE/step": number(cell.nfe_per_step, ".2f"),
             "spread": number(cell.spread, ".2f"),
         }
+        if any(cell.first_action_ms for cell in cells):
+            row["first action ms"] = f"{cell.first_action_ms or cell.latency_ms:.2f}"
         if is_joined:
             row |= {"seam jump": number(cell.seam_jump, ".2f"), "starved": f"{cell.starved:.0%}"}
     return rows

@@ -40,6 +40,7 @@ def run_cards(run: RunFindings) -> Iterator[Card]:
             svg(plots.differences, compared, rows=len(compared)),
         )
     yield from _cell_cards(shown)
+    yield from _training([shown[0]._replace(name=run.about.model)])
 
 
 def comparison_cards(runs: Sequence[RunFindings], names: Sequence[str]) -> Iterator[Card]:
@@ -56,6 +57,10 @@ def comparison_cards(runs: Sequence[RunFindings], names: Sequence[str]) -> Itera
     )
     yield _bars(shown, "ms_per_step", "Amortized latency", "ms a step", "Mean latency over s.")
     yield from _cell_cards(shown)
+    yield from _training(shown)
+
+
+def _training(shown: Sequence[Series]) -> Iterator[Card]:
     if trained := [one for one in shown if one.entry.ledger.about.training.get("losses")]:
         caption = "Each family has a loss of its own, so compare their shapes and not their levels."
         yield Card("Training loss", caption, svg(plots.losses, trained), trained)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlatune.analysis.conclusions import interaction, label
+from vlatune.analysis.conclusions import corners, interaction, label
 from vlatune.analysis.intervals import Estimate, across, contrast
 from vlatune.control.setting import KNOBS, Setting
 from vlatune.spec import Array
@@ -63,8 +63,8 @@ class Entry:
         return (total + ended.cumsum())[:-1] / self.result.episodes
 
     @property
-    def timings_ms(self) -> list[float]:
-        return self.ledger.facts.timings(self.cell.stages[0].call)
+    def timings_ms(self) -> Sequence[float]:
+        return self.ledger.facts.call(self.cell.stages[0].call).ms
 
 
 class Contest(NamedTuple):
@@ -101,7 +101,8 @@ class RunFindings:
         tuned = store.fact("tune")
         self.tuned = tuned if tuned and tuned["command"] == self.commands[-1]["id"] else None
         self.is_even = len({entry.result.episodes for entry in self.entries}) == 1
-        self.interaction = interaction(*ledger.paired(cells)) if self.is_even else None
+        square = None if tuned else corners(cells)  # a race stops cells by their luck
+        self.interaction = square and interaction(*ledger.paired(square), cells)
 
     @property
     def recommendations(self) -> list[str]:
@@ -127,11 +128,11 @@ class RunFindings:
     def families(self) -> dict[str, list[Entry]]:
         """The cells that differ only in s and N, by the values of their other knobs."""
         found: dict[str, list[Entry]] = {}
+        cells = [entry.cell for entry in self.entries]
         for entry in self.entries:
-            rest = [part for part in entry.name.split(" ") if not part.startswith(("s=", "N="))]
-            if entry.cell.is_measured:
-                rest = [part for part in rest if not part.startswith("delay=")] + ["delay=measured"]
-            found.setdefault(" ".join(rest), []).append(entry)
+            is_measured = entry.cell.is_measured
+            name = label(entry.cell, cells, but=("s", "N", *["delay"] * is_measured))
+            found.setdefault(name + " delay=measured" * is_measured, []).append(entry)
         return found
 
     def _contest(self, entries: Sequence[Entry]) -> Contest:
@@ -197,6 +198,7 @@ def protocol_differences(runs: Sequence[RunFindings]) -> dict[str, list[Any]]:
     """What differs between the runs, besides their policies."""
     stated = [
         {**run.protocol, "tasks": ", ".join(run.ledger.tasks)}
+        | {"delay": "measured" if run.recommended.cell.is_measured else run.recommended.cell.delay}
         | dict.fromkeys(("checkpoint", "horizon", "cameras"))
         for run in runs
     ]

@@ -1,6 +1,9 @@
 """A control loop's side of `vlatune serve`: the sweep's scheduler, on the real clock."""
 
+import copy
+import dataclasses
 import time
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
@@ -57,6 +60,7 @@ class Client:
         identity = seed, task, self._episode
         self._scheduler = Scheduler(self.setting, self.spec, identity, self._hooks)
         self._last_tick: float | None = None
+        self._past = deque[Observation](maxlen=self.spec.history)
 
     def step(self, obs: Observation, phase: str | None = None) -> Array:
         """The action [A] for this tick. `obs` has one row; `phase` applies at the next replan."""
@@ -77,6 +81,11 @@ class Client:
         except RunError as error:
             self._fault = str(error)
             return self.step(obs)
+        except BaseException as error:  # the user's own function, or Ctrl-C, in mid-replan
+            self._fault = f"An earlier step raised {type(error).__name__}."
+            raise
+        if self.spec.history:  # the first stands in for those before it
+            self._past.extend([copy.deepcopy(obs)] * (1 if self._past else self.spec.history))
         self.starved_ticks += not scheduler.queued
         self._last_tick = time.monotonic()
         return scheduler.take(1)[0].copy()
@@ -121,6 +130,8 @@ class Client:
 
     def _ask(self, obs: Observation, phase: str | None) -> None:
         scheduler, now = self._scheduler, time.monotonic()
+        if self._past:
+            obs = dataclasses.replace(obs, past=list(self._past))
         request = request_for(obs, [scheduler.replan(obs.state[0], phase)])
         packed = codecs.pack(openpi.write_request(request))  # now: the caller may reuse its frames
         delay_s = scheduler.delay * self._period_s

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vlatune.analysis.latency import steps_of_delay, time_calls
+from vlatune.analysis.latency import steps_of_delay, time_served
 from vlatune.backends.base import Backend
 from vlatune.backends.batching import batch_size, sample_together
 from vlatune.backends.loading import load
@@ -24,8 +24,6 @@ from vlatune.errors import InputError, describe
 from vlatune.serve.options import ServeOptions
 from vlatune.spec import ROBOT_FACTS
 
-SECONDS_OF_TIMING = 0.5
-
 log = logging.getLogger("vlatune")
 
 
@@ -34,12 +32,18 @@ class Deployment(NamedTuple):
     setting: Setting
     checkpoint: str  # its hash
     is_pinned: bool  # by a profile: clients may ask for its settings only
+    prompt: str  # for requests that have none
+
+    @property
+    def remembers(self) -> bool:
+        return bool(self.policy.spec.history or self.policy.spec.past_actions)
 
     def beyond_stock_clients(self) -> str | None:
         """What a client that keeps no episode state, and waits for each chunk, could not run."""
         setting = self.setting
         is_plain = setting.join == "wait" or (setting.join == "splice" and not setting.delay)
         needs = {
+            "a memory of the episode": self.is_pinned and self.remembers,
             "phases": setting.phases is not None,
             "frozen noise": setting.noise == "frozen",
             f"joining by {setting.join}": not is_plain,
@@ -69,9 +73,15 @@ def deploy(options: ServeOptions) -> Deployment:
     stated = profile.model_dump(include=set(KNOBS), exclude_none=True)
     policy.refuse_fixed({knob: [value] for knob, value in stated.items()})
     setting = profile.setting(policy.spec)
-    setting.require_fit(policy.spec)
-    Hooks.of(setting)  # a wrong name is found now
-    return Deployment(policy, setting, checkpoint, options.profile is not None)
+    policy.require_runnable(setting)
+    if profile.code not in (None, code := Hooks.of(setting).source_hash()) and code:
+        raise InputError(
+            f"A function that {options.profile} names has changed since it was measured. "
+            "Restore it, or tune again."
+        )
+    return Deployment(
+        policy, setting, checkpoint, options.profile is not None, options.prompt or profile.prompt
+    )
 
 
 def _load(options: ServeOptions, profile: Profile) -> Backend:
@@ -102,10 +112,7 @@ def warm_up(deployment: Deployment) -> float | None:
     policy, setting = deployment.policy, deployment.setting
     calls, obs = list(dict.fromkeys(stage.call for stage in setting.stages)), policy.example()
     try:
-        timings = time_calls(
-            lambda request: sample_together(policy, [request]),
-            *(policy.spec, obs, calls, SECONDS_OF_TIMING),
-        )
+        slowest = time_served(policy, obs, setting)
         for call in calls if policy.device_kind() != "cpu" else ():  # each size has its kernels
             for rows in range(2, batch_rows(batch_size(policy), call.K) + 1):
                 many = obs.take(np.zeros(rows, int))
@@ -116,7 +123,6 @@ def warm_up(deployment: Deployment) -> float | None:
             raise InputError(f"{cause} Check its spec's state_dim and cameras.") from error
         log.warning("%s It starts cold; state_dim in its spec would let it warm up.", cause)
         return None
-    slowest = max(timings.values(), key=np.median)
     if deployment.is_pinned or setting.delay:
         _require_delay(setting, policy.spec.rate_hz, slowest)
     return float(np.median(slowest))

@@ -6,7 +6,7 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,11 @@ def serve(
 ) -> None:
     """Until SIGTERM, or Ctrl-C, which is raised again. `show` gets the status once a second."""
     with contextlib.ExitStack() as stack:
-        bound = stack.enter_context(_claim(options))  # clients are refused until it listens
+        family = socket.AF_INET6 if options.address.version == 6 else socket.AF_INET
+        bound = stack.enter_context(socket.socket(family))  # clients are refused until it listens
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with _port_must_be_free(options):
+            bound.bind((str(options.address), options.port))
         deployment = deploy(options)
         recorder = None
         if options.record:
@@ -74,6 +78,8 @@ async def _run(
             stack.callback(
                 asyncio.create_task(zeromq.ZeroMqFront(service, router, port).listen()).cancel
             )
+        with _port_must_be_free(options):  # two servers can both bind, while neither listens
+            bound.listen()
         await stack.enter_async_context(WebsocketFront(service).listen(bound))
         announce({"openpi": f"ws://{host}:{port}", "groot": groot})
         stop = asyncio.create_task(signals.get())
@@ -86,18 +92,15 @@ async def _run(
         return stop.result()
 
 
-def _claim(options: ServeOptions) -> socket.socket:
-    bound = socket.socket(socket.AF_INET6 if options.address.version == 6 else socket.AF_INET)
-    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+@contextlib.contextmanager
+def _port_must_be_free(options: ServeOptions) -> Iterator[None]:
     try:
-        bound.bind((str(options.address), options.port))
+        yield
     except OSError as error:
-        bound.close()
         raise InputError(
             f"Cannot listen on {options.host}, port {options.port}: {error.strerror}. "
             "Choose another --port or --host."
         ) from None
-    return bound
 
 
 def _claim_for_groot(
@@ -136,4 +139,6 @@ def _say_what_is_served(
             "action_horizon, GR00T's n_action_steps), or add --cut.",
             s,
         )
+    if deployment.remembers and not beyond:
+        log.info("  They send no history, so each of their chunks is drawn as an episode's first.")
     log.info("Ready at %s", " and ".join(filter(None, addresses.values())))

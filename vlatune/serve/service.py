@@ -46,7 +46,7 @@ class Service:
             if camera not in policy.spec.cameras:
                 raise unknown("camera of the policy", camera, policy.spec.cameras)
         self._deployment, self._options, self._recorder = deployment, options, recorder
-        self.reader = Reader(policy.spec, options.camera, options.prompt)
+        self.reader = Reader(policy.spec, options.camera, deployment.prompt)
         self.metrics = Metrics()
         self.engine = Engine(policy, self.metrics)
         self.s, self.latency_s = setting.s, (latency_ms or 0) / 1000

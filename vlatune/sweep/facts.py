@@ -27,6 +27,12 @@ class About(NamedTuple):
         return cls(model, env.name, ours.s, ours.N, list(ours.fixed), *world, dict(policy.training))
 
 
+class Timed(NamedTuple):
+    ms: Sequence[float] = ()  # each call's
+    nfe: int | None = None
+    first_action_ms: float | None = None  # for a policy that streams
+
+
 class Facts:
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -34,15 +40,11 @@ class Facts:
     def about(self) -> About:
         return About(**self._store.fact("about"))
 
-    def timings(self, call: Call) -> list[float]:
-        """In milliseconds; empty if it was never timed."""
-        return (self._store.fact(_call_key(call)) or {}).get("ms", [])
+    def call(self, call: Call) -> Timed:
+        return Timed(**self._store.fact(_call_key(call)) or {})
 
-    def evaluations(self, call: Call) -> int | None:
-        return self._store.fact(_call_key(call))["nfe"]
-
-    def put_call(self, call: Call, timings_ms: list[float], evaluations: int | None) -> None:
-        self._store.put_fact(_call_key(call), {"ms": timings_ms, "nfe": evaluations})
+    def put_call(self, call: Call, timed: Timed) -> None:
+        self._store.put_fact(_call_key(call), timed._asdict())
 
     def spread(self, cell: Setting) -> float | None:
         return self._store.fact(_spread_key(cell))

@@ -23,7 +23,9 @@ class Pairing(NamedTuple):
     env_arguments: dict[str, str]  # with which `find_env` gives it again
 
     def brief(self, batch: int) -> Brief:
-        return Brief(self.env.make, self.policy.spec, self.cameras, self.prompt, batch)
+        spec = self.policy.spec
+        size = spec.state_dim if spec.state_dim in self.env.spec.shorter_states else None
+        return Brief(self.env.make, spec, self.cameras, self.prompt, batch, size)
 
 
 def load_policy(options: RunOptions, loaded: Backend | None = None) -> Backend:

@@ -1,7 +1,6 @@
 """Every episode of a grid, fixed before any of them runs."""
 
 import dataclasses
-import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from vlatune.control.scheduler import Hooks
 from vlatune.control.setting import Setting, usual_join
 from vlatune.envs.base import EnvSpec, Episode
 from vlatune.errors import InputError, choose
-from vlatune.plugins import from_anywhere, source_hash
+from vlatune.plugins import from_anywhere
 from vlatune.spec import Array
 from vlatune.sweep.options import MAX_CELLS, Axes, GridOptions
 from vlatune.sweep.rollout import Job
@@ -74,9 +73,9 @@ def cells_of(axes: Axes, policy: Backend) -> tuple[Setting, ...]:
         steps, select = 1 if delay == MEASURED else delay, select if K > 1 else Setting.select
         join = join or usual_join(steps)
         cell = Setting(s, N, solver, noise, steps, join, K, select, phases, delay == MEASURED)
-        cell.require_fit(spec)
+        policy.require_runnable(cell)
         if (names := Hooks.names(cell)) not in hashes:
-            hashes[names] = _code_hash(cell)
+            hashes[names] = Hooks.of(cell).source_hash()
         cells[dataclasses.replace(cell, code=hashes[names])] = None
     return tuple(cells)
 
@@ -112,8 +111,3 @@ def _read_phases(name: str) -> Phases | None:
     if phases := Profile.read(path := Path(name.strip())).named_phases(path.stem):
         return phases
     raise InputError(f"{name} has no [[phases]].")
-
-
-def _code_hash(cell: Setting) -> str:
-    sources = [source_hash(function) for function in Hooks.of(cell) if function]
-    return hashlib.sha256("".join(sources).encode()).hexdigest()[:16] if sources else ""

@@ -17,7 +17,7 @@ from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
 from vlatune.errors import InputError, RunError, describe
 from vlatune.spec import Array, Observation
-from vlatune.sweep.facts import Facts
+from vlatune.sweep.facts import Facts, Timed
 from vlatune.sweep.rollout import Job
 from vlatune.sweep.runner import Runner
 from vlatune.sweep.store import Store
@@ -25,7 +25,6 @@ from vlatune.sweep.store import Store
 EPISODES, OBSERVATIONS = 4, 32
 LARGE_EPISODES, LARGE_OBSERVATIONS = 2, 8  # each call of a large policy is dear
 OBSERVATIONS_A_CALL = 8
-CAMERA_KEY = "images/"
 
 
 class Probe(NamedTuple):
@@ -57,12 +56,9 @@ def probe_policy(
                 "asked again, alone. Put its dropout and batch norm in eval mode, and let it "
                 "draw no random numbers of its own."
             )
-        images = {CAMERA_KEY + name: frames for name, frames in obs.images.items()}
-        arrays = {"state": obs.state, "prompt": np.array(obs.prompt), **images}
-        store.put_arrays("probe", {**arrays, "actions": actions, "effort": effort})
+        store.put_arrays("probe", {**obs.arrays(), "actions": actions, "effort": effort})
         return Probe(obs, actions, effort)
-    images = {name: stored.get(CAMERA_KEY + name, np.empty(0)) for name in policy.spec.cameras}
-    obs = Observation(stored["state"], images, stored["prompt"].tolist())
+    obs = Observation.from_arrays(stored)
     if not _agree(policy, stored["actions"], _answers(policy, obs)):
         raise store.differs(
             "the policy gives other actions for the same observations and noise, so its weights "
@@ -75,13 +71,18 @@ def measure(store: Store, policy: Backend, obs: Observation, cells: Sequence[Set
     """Store what is lacking. If any call has not been timed, all are timed again together."""
     facts = Facts(store)
     calls = list(dict.fromkeys(stage.call for cell in cells for stage in cell.stages))
-    if not all(map(facts.timings, calls)):
+    if not all(facts.call(call).ms for call in calls):
 
         def ask(request: Request) -> None:
             policy.draw_chunks(request.obs, [request.depth], request.noise, request.guide)
 
+        def ask_for_one(request: Request) -> None:
+            next(policy.stream(request.obs, request.depth.N, noise=request.noise[:, 0]))
+
+        first = time_calls(ask_for_one, policy.spec, obs, calls) if policy.is_streaming else {}
         for call, timings in time_calls(ask, policy.spec, obs, calls).items():
-            facts.put_call(call, timings, policy.evaluations(call.depth))
+            first_ms = float(np.mean(first[call])) if first else None
+            facts.put_call(call, Timed(timings, policy.evaluations(call.depth), first_ms))
     for cell in cells:
         if facts.spread(cell) is None:
             facts.put_spread(cell, _spread(policy, obs, cell))

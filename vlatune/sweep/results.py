@@ -48,6 +48,7 @@ class CellResult:
     latency_ms: float
     ms_per_step: float
     nfe_per_step: float | None
+    first_action_ms: float | None
     spread: float | None
     seam_jump: float | None
     reversal_rate: float | None
@@ -101,12 +102,12 @@ class Ledger:
         counts[0] = (tallies or {}).get("replans", 1) - sum(counts)
         shares = np.array(counts) / sum(counts)
         latency_ms = float(
-            shares @ [statistics.fmean(self.facts.timings(c)) for *_, c in cell.stages]
+            shares @ [statistics.fmean(self.facts.call(c).ms) for *_, c in cell.stages]
         )
         steps = float(shares @ [stage.s for stage in cell.stages])
         if cell.phases and tallies:  # a chunk may be cut short before the gripper moves
             steps = min(steps, (tallies["steps"] - tallies["held_steps"]) / tallies["replans"])
-        nfe = [self.facts.evaluations(stage.call) for stage in cell.stages]
+        nfe = [self.facts.call(stage.call).nfe for stage in cell.stages]
         nfe_per_step = None if None in nfe else float(shares @ np.array(nfe)) / steps
         return Cost(latency_ms, latency_ms / steps, nfe_per_step)
 
@@ -126,6 +127,7 @@ class Ledger:
             success_ci=(rate.low, rate.high),
             reward=float(outcomes.reward[outcomes.stored].mean()),
             **self.cost(cell, tallies)._asdict(),
+            first_action_ms=self.facts.call(cell.stages[0].call).first_action_ms,
             spread=self.facts.spread(cell),
             seam_jump=seam_jump(tallies),
             reversal_rate=reversal_rate(tallies),

@@ -3,7 +3,7 @@
 import functools
 import gc
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -69,6 +69,7 @@ class Brief(NamedTuple):
     cameras: Mapping[str, str] = {}  # the policy's name for each, and the environment's
     prompt: str = ""  # for an environment that gives none
     batch: int = 1  # the most chunks in a request
+    state_size: int | None = None  # where the policy takes only the state's first numbers
 
 
 _hooks = functools.cache(Hooks.of)
@@ -85,25 +86,26 @@ class Rollout:
             job.setting, brief.policy, (seed, task, index), _hooks(job.setting)
         )
         self.now = env.reset(job.episode, self._cameras)
+        self.seen = deque([self.now] * (1 + brief.policy.history), 1 + brief.policy.history)
         self.prompt = self.now.prompt or brief.prompt
         self.replan = self._scheduler.replan(self.now.state)
         self.work_done = self._seconds = 0.0
         self._work_a_step = work(job.setting) / env.spec.max_steps
         self._actions: list[Array] = []
         self._rewards: list[float] = []
-        self._seen: list[Observation] = []
+        self._kept: list[Observation] = []
 
     def execute(self, candidates: Array) -> bool:
         """Run until the next replan is due; True if the episode has ended instead."""
         if self.job.keep_observations:
-            self._seen.append(observe([self], self._brief.cameras))
+            self._kept.append(request_for(observe([self], self._brief), [self.replan]).obs)
         scheduler, started = self._scheduler, time.perf_counter()
         steps_left = self.env.spec.max_steps - len(self._rewards)
         meanwhile = scheduler.take(min(scheduler.delay, steps_left))
         scheduler.receive(candidates.copy())  # a view would hold the whole batch
         actions = np.concatenate([meanwhile, scheduler.take(steps_left - len(meanwhile))])
         is_last = len(actions) == steps_left
-        steps: list[Step] = self.env.run(actions.copy(), () if is_last else self._cameras)
+        steps = self._run(actions.copy(), () if is_last else self._cameras)
         self._actions.append(actions[: len(steps)])
         self._rewards += [step.reward for step in steps]
         self.now = steps[-1]
@@ -114,6 +116,16 @@ class Rollout:
         self.replan = scheduler.replan(self.now.state)
         return False
 
+    def _run(self, actions: Array, cameras: Sequence[str]) -> list[Step]:
+        """Rendering only the last steps, as many as the policy looks at."""
+        steps: list[Step] = []
+        for end in range(max(len(actions) - len(self.seen), 0) + 1, len(actions) + 1):
+            steps += self.env.run(actions[len(steps) : end], cameras)
+            self.seen.append(steps[-1])
+            if steps[-1].success or steps[-1].failure:
+                break
+        return steps
+
     def record(self) -> Record:
         rewards, actions = np.array(self._rewards, np.float64), np.concatenate(self._actions)
         if not np.isfinite(rewards).all():
@@ -121,22 +133,23 @@ class Rollout:
         replans = self._scheduler.replans
         tallies = motion_tallies(actions, self._scheduler.sources, self._brief.policy)
         tallies |= {phase_key(phase): count for phase, count in replans.items() if phase}
-        seen = Observation.join(self._seen) if self._seen else None
+        seen = Observation.join(self._kept) if self._kept else None
         success = bool(self.now.success)
         return Record(
             self.job, success, replans.total(), actions, rewards, tallies, self._seconds, seen
         )
 
 
-def observe(rollouts: Sequence[Rollout], cameras: Mapping[str, str]) -> Observation:
-    return Observation(
-        np.array([rollout.now.state for rollout in rollouts]),
-        {
-            ours: np.array([r.now.images[theirs] for r in rollouts])
-            for ours, theirs in cameras.items()
-        },
-        [rollout.prompt for rollout in rollouts],
-    )
+def observe(rollouts: Sequence[Rollout], brief: Brief) -> Observation:
+    def moment(index: int, *rest: Any) -> Observation:
+        steps = [rollout.seen[index] for rollout in rollouts]
+        names = brief.cameras.items()
+        images = {ours: np.array([step.images[theirs] for step in steps]) for ours, theirs in names}
+        state = np.array([step.state for step in steps])
+        return Observation(state[:, : brief.state_size], images, *rest)
+
+    past = [moment(index) for index in range(brief.policy.history)]
+    return moment(-1, [rollout.prompt for rollout in rollouts], past)
 
 
 class Lanes:
@@ -170,7 +183,7 @@ class Lanes:
         underway = sum(rollout.work_done for group in self._waiting.values() for rollout in group)
         self._asked = self._next_batches()
         requests = [
-            request_for(observe(rollouts, self._brief.cameras), [one.replan for one in rollouts])
+            request_for(observe(rollouts, self._brief), [one.replan for one in rollouts])
             for rollouts in self._asked
         ]
         return Round(requests, records, underway)

@@ -3,18 +3,19 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from vlatune.analysis.latency import steps_of_delay
+from vlatune.analysis.latency import steps_of_delay, time_served
 from vlatune.backends.base import Backend
 from vlatune.backends.placement import dtype_name
 from vlatune.control.setting import KNOBS, Setting
 from vlatune.spec import Array
 from vlatune.sweep.crew import Crew
-from vlatune.sweep.facts import About, Facts
+from vlatune.sweep.facts import About
 from vlatune.sweep.forecast import forecast, in_words
 from vlatune.sweep.options import GridOptions
 from vlatune.sweep.pairing import Pairing, load_policy
@@ -103,14 +104,13 @@ class Session:
 
     def _with_own_delay(self, cell: Setting) -> Setting:
         """Kept once it is measured, so that a resumed run has the same cells."""
-        policy, name = self.pairing.policy.spec, f"delay {dataclasses.replace(cell, delay=0)}"
+        policy = self.pairing.policy
+        name = f"delay {json.dumps(dataclasses.replace(cell, delay=0).stored())}"
         if self.store.fact(name) is None:
-            timings = [Facts(self.store).timings(stage.call) for stage in cell.stages]
-            self.store.put_fact(
-                name, max(steps_of_delay(ms, policy.rate_hz or 0) for ms in timings)
-            )
+            timings = time_served(policy, self._probe.obs, cell)
+            self.store.put_fact(name, steps_of_delay(timings, policy.spec.rate_hz or 0))
         cell = dataclasses.replace(cell, delay=self.store.fact(name))
-        cell.require_fit(policy)
+        cell.require_fit(policy.spec)
         return cell
 
     def _vet(self, task: str, count: int) -> None:

@@ -1,6 +1,5 @@
 """The observations that `vlatune spread` samples at: from rollouts, or from recorded data."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -91,16 +90,18 @@ class Recording:
         return count, self._sightings(np.sort(chosen), rows_a_call)
 
     def _sightings(self, steps: Array, rows_a_call: int) -> Iterator[Sighting]:
-        demos, given = self._demos, self._options.prompt or ""
-        films = {ours: demos.cameras[name](steps) for ours, name in self._cameras.items()}
-        for rows in _batches(steps, rows_a_call):
-            frames = {name: list(itertools.islice(film, len(rows))) for name, film in films.items()}
-            if any(len({frame.shape for frame in some}) > 1 for some in frames.values()):
-                raise InputError("A camera's frames differ in size within the data.")
-            images = {name: np.stack(some) for name, some in frames.items()}
-            prompts = [prompt or given for prompt in demos.prompts_at(rows)]
+        demos, spec, batches = self._demos, self.policy.spec, _batches(steps, rows_a_call)
+        moments = [
+            demos.observations(demos.earlier(steps, lag), self._cameras, list(map(len, batches)))
+            for lag in range(spec.history, -1, -1)
+        ]
+        for rows, *past, now in zip(batches, *moments, strict=True):
+            prompts = [prompt or self._options.prompt or "" for prompt in now.prompt or ()]
+            acted = demos.past_actions(rows, spec.past_actions) if demos.action.size else None
             yield Sighting(
-                Observation(demos.state[rows], images, prompts),
+                Observation(
+                    now.state, now.images, prompts, past, acted if spec.past_actions else None
+                ),
                 np.searchsorted(demos.episode_ends, rows, side="right"),
                 demos.chunks(rows, self.policy.spec.horizon) if demos.action.size else None,
                 demos.steps_left(rows),

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from vlatune.analysis.confirmation import UNSURE, WORSE, Confirmation, confirm
+from vlatune.analysis.confirmation import WORSE, Confirmation, confirm
 from vlatune.analysis.race import race
 from vlatune.backends.base import Backend
 from vlatune.backends.loading import lasting_name
@@ -97,10 +97,9 @@ class Tuner:
         self._session, self._options, self._progress = session, options, progress
         self._tasks, self._used = len(session.tasks), 0
         self._racing = int(options.budget * RACE_SHARE) // self._tasks
-        self._confirming = (options.budget // self._tasks - self._racing) // 2
         starts = session.pairing.env.spec.starts or 1
         period = starts if starts > 1 else PERIOD
-        indices = np.arange(2 * (self._racing + self._confirming) * 2 + 2 * period)
+        indices = np.arange(2 * options.budget // self._tasks + 2 * period)
         races = indices % period < min(round(period * RACE_SHARE), period - 1)
         self._race_indices, self._fresh_indices = indices[races], indices[~races]
 
@@ -149,7 +148,7 @@ class Tuner:
     def _confirm(
         self, winner: Setting, default: Setting, is_cheaper: bool, margin: float
     ) -> Confirmation:
-        fresh = self._fresh_indices[: self._confirming]
+        fresh = self._fresh_indices[: (self._options.budget - self._used) // self._tasks // 2]
         ours, theirs = self._play({winner: fresh, default: fresh}, spent=self._used)
         starts = self._ledger(fresh[-1] + 1).starts[:, fresh].ravel()
         return confirm(ours.ravel(), theirs.ravel(), starts, is_cheaper, margin)
@@ -200,7 +199,7 @@ class Tuner:
             chosen,
             model=model,
             env=self._session.pairing.env_arguments["name"],
-            **{key: protocol[key] for key in ("checkpoint", "device", "dtype")},
+            **{key: protocol[key] for key in ("checkpoint", "prompt", "device", "dtype")},
             **{key: getattr(policy, key) for key in ROBOT_FACTS},
             evidence={key: value for key, value in evidence.items() if value is not None},
         ).model_copy(update=dict.fromkeys({"N", "solver"} & set(policy.fixed)))
@@ -219,7 +218,10 @@ def _in_words(
 ) -> str:
     if found is None:
         return f"The model's default, {default}, won the race: {DEFAULT_WINS}."
-    more = f"; about {found.more_episodes:,} more episodes" if found.verdict == UNSURE else ""
+    more = ""
+    if found.more_episodes:
+        budget = round((2 * found.episodes + found.more_episodes) / (1 - RACE_SHARE))
+        more = f"; about {found.more_episodes:,} more episodes, which --budget {budget} would give"
     low, high = found.gain_ci
     return (
         f"{winner} against the default, {default}: {found.verdict}{more}. On {found.episodes:,} "

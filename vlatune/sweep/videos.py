@@ -10,10 +10,12 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from vlatune.config import Distinct, Listed, Text, whole
+from vlatune.control.knobs import MEASURED
 from vlatune.control.setting import Setting
 from vlatune.envs.base import NamedEnv
 from vlatune.envs.registry import find_env
 from vlatune.errors import InputError, choose
+from vlatune.plugins import from_anywhere
 from vlatune.sweep.crew import Crew
 from vlatune.sweep.options import Axes, Tasks, Workers
 from vlatune.sweep.plan import task_named
@@ -98,8 +100,15 @@ def _takes(
 
 
 def _matches(cell: Setting, options: VideoOptions) -> bool:
-    knobs = cell.knobs() | {"phases": cell.phases.label if cell.phases else "none"}
-    return all(value in (getattr(options, knob) or (value,)) for knob, value in knobs.items())
+    names = {knob: {value} for knob, value in cell.knobs().items()}
+    names["delay"] |= {MEASURED} if cell.is_measured else set()
+    asked = options.model_dump(include=set(names), exclude_none=True) | {
+        "select": [from_anywhere(name) for name in options.select or [cell.select]],
+        "phases": [
+            None if name.lower() == "none" else Path(name).stem for name in options.phases or ()
+        ],
+    }
+    return all(names[knob] & set(values) for knob, values in asked.items() if values)
 
 
 def _label(text: str) -> str:

@@ -1,5 +1,6 @@
 """Demonstrations as a network's training examples, held in memory."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from vlatune.networks.mlp import MlpShape, Senses
 
 MAX_FRAMES = 1_000_000  # 12 GB
 MAX_SHIFT = 2  # pixels
+FORGETTING = 0.1  # the share of examples shown as if they began an episode, with no past actions
 
 
 class Examples:
@@ -32,15 +34,25 @@ class Examples:
     def __len__(self) -> int:
         return len(self._steps)
 
-    def chunks(self, rows: Tensor) -> Tensor:
-        return torch.from_numpy(self._demos.chunks(self._steps[rows.numpy()], self._horizon))
+    def sample_of_units(self, most: int, frame: Frame) -> tuple[Tensor, Tensor]:
+        """States and their chunks, to standardise by."""
+        rows = torch.randperm(len(self))[:most]
+        return frame.augment(self.senses.state[rows], self._window(rows, 0))
 
-    def draw(self, count: int, frame: Frame) -> tuple[Senses, Tensor]:
-        """A random batch, augmented, with its chunks [count, H, A]."""
+    def draw(self, count: int, frame: Frame, past: int) -> tuple[Senses, Tensor, Tensor]:
+        """A random batch, augmented, with the `past` actions before each and its chunk."""
         rows = torch.randint(len(self), (count,))
         state, views, prompt = (part[rows] for part in self.senses)
-        state, chunk = frame.augment(state, self.chunks(rows))
-        return Senses(state, _shifted(views) if views.numel() else views, prompt), chunk
+        state, window = frame.augment(state, self._window(rows, past))
+        if past:
+            window[torch.rand(count) < FORGETTING, :past] = torch.nan
+        senses = Senses(state, _shifted(views) if views.numel() else views, prompt)
+        return senses, window[:, :past], window[:, past:]
+
+    def _window(self, rows: Tensor, past: int) -> Tensor:
+        steps = self._steps[rows.numpy()]
+        parts = self._demos.past_actions(steps, past), self._demos.chunks(steps, self._horizon)
+        return torch.from_numpy(np.concatenate(parts, axis=1))
 
 
 def _shifted(views: Tensor) -> Tensor:

@@ -6,12 +6,13 @@ from pydantic import AfterValidator
 
 from vlatune.config import Distinct, Listed, Settings, whole
 from vlatune.errors import choose
+from vlatune.families import FAMILIES
 
 
 class TrainOptions(Settings):
     data: str
     out: str
-    family: Annotated[str, AfterValidator(lambda name: choose("family", name, ["flow"]))] = "flow"
+    family: Annotated[str, AfterValidator(lambda name: choose("family", name, FAMILIES))] = "flow"
     env: str | None = None
     camera: Annotated[tuple[str, ...], Listed, Distinct] | None = None
     horizon: Annotated[int, whole(1, 1000)] = 24

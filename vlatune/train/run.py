@@ -1,8 +1,7 @@
 """`vlatune train`: from demonstrations to a checkpoint folder."""
 
-import collections
+import json
 import logging
-import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -17,55 +16,60 @@ from vlatune.data.sources import read_demos
 from vlatune.envs.fit import require_fit
 from vlatune.envs.registry import find_env
 from vlatune.errors import InputError
-from vlatune.networks.mlp import FlowMlp, MlpShape
+from vlatune.families.base import build
+from vlatune.networks.mlp import MlpShape
 from vlatune.spec import PolicySpec
 from vlatune.train.examples import Examples
-from vlatune.train.fit import fit
+from vlatune.train.fit import Training
 from vlatune.train.options import TrainOptions
 
-DEFAULT_S, DEFAULT_N = 8, 10
+DEFAULT_S = 8
+UNFINISHED = "unfinished.safetensors"
 
 log = logging.getLogger("vlatune")
 
 
-def train(options: TrainOptions, progress: Callable[[int, float], None]) -> dict[str, Any]:
-    """Fit and save a policy, calling `progress(steps done, loss)`; return what `--json` prints."""
+def train(options: TrainOptions, progress: Callable[[int, float, float], None]) -> dict[str, Any]:
+    """Fit and save a policy, and return what `--json` prints.
+
+    `progress` gets the steps done, the loss, and the share done of this command's steps.
+    """
     demos = read_demos(options.data)
     manifest = _describe_policy(options, demos)
     examples = Examples(demos, manifest.network)
     folder = _claim(Path(options.out).expanduser())
-    recent: collections.deque[float] = collections.deque(maxlen=200)
+    facts = options.model_dump(include={"steps", "seed"}) | {"data_sha256": demos.sha256}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(options.seed)
-        network = FlowMlp(manifest.network)
+        network = build(options.family, manifest.network)
         parameters = sum(weight.numel() for weight in network.parameters())
+        purpose = json.dumps(manifest.model_dump(include={"family", "network"}) | facts)
+        training = Training(network, examples, options.steps, folder / UNFINISHED, purpose)
         log.info(
             "Fitting %s parameters to %s steps in %s episodes, with the cameras: %s",
             *(f"{count:,}" for count in (parameters, len(examples), len(demos.episode_ends))),
             ", ".join(manifest.network.cameras) or "none",
         )
-        for done, loss in enumerate(fit(network, examples, options.steps), start=1):
-            recent.append(loss)
-            progress(done, statistics.fmean(recent))
-    training = {
-        "steps": options.steps,
-        "seed": options.seed,
-        "loss": statistics.fmean(recent),
-        "data": Path(options.data).name,
-        "data_sha256": demos.sha256,
-    }
-    save(folder, manifest.model_copy(update={"training": training}), network)
+        if first := training.done:
+            log.info("Going on from step %s", f"{first:,}")
+        for loss in training.run():
+            progress(training.done, loss, (training.done - first) / (options.steps - first))
+    losses = training.curve()
+    facts |= {"data": Path(options.data).name, "loss": losses[-1][1]}
+    update = {"N": network.N, "training": facts | {"losses": losses}}
+    save(folder, manifest.model_copy(update=update), network)
+    (folder / UNFINISHED).unlink(missing_ok=True)
     return {
         "model": spelled(folder),
         "family": options.family,
         "parameters": parameters,
-        **training,
+        **facts,
     }
 
 
 def _describe_policy(options: TrainOptions, demos: Demos) -> Manifest:
     if not demos.action.size:
-        raise InputError(f"{options.data} has no actions to learn from.")
+        raise InputError(f"{options.data} lacks the array 'action', so there is nothing to learn.")
     cameras = tuple(demos.cameras) if options.camera is None else options.camera
     sizes: dict[str, Any] = {
         "cameras": () if [name.lower() for name in cameras] == ["none"] else cameras,
@@ -75,7 +79,7 @@ def _describe_policy(options: TrainOptions, demos: Demos) -> Manifest:
     }
     stated: dict[str, Any] = {
         "s": min(DEFAULT_S, options.horizon),
-        "N": DEFAULT_N,
+        "N": 1,
         "rate_hz": demos.rate_hz,
     }
     if options.env is not None:
@@ -102,6 +106,8 @@ def _claim(folder: Path) -> Path:
         raise InputError(
             f"Cannot write to the folder {folder}: {error.strerror}. Choose another --out."
         ) from None
-    if (folder / MANIFEST).exists() or (folder / WEIGHTS).exists():
+    if (folder / MANIFEST).exists() or (
+        (folder / WEIGHTS).exists() and not (folder / UNFINISHED).exists()
+    ):
         raise InputError(f"{folder} already holds a policy. Choose another --out, or delete it.")
     return folder

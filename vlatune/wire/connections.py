@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import socket
+import struct
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +12,7 @@ from vlatune.errors import InputError, RunError
 from vlatune.wire import codecs
 
 KEY_VARIABLE = "VLATUNE_API_KEY"
-SECONDS_TO_CONNECT = 10
+SECONDS_TO_CONNECT, SECONDS_TO_SEND = 10, 60
 
 
 class Websocket:
@@ -23,12 +25,14 @@ class Websocket:
         headers = {"Authorization": f"Api-Key {key}"} if key else None
         options: dict[str, Any] = {"compression": None, "proxy": None, "ping_interval": None}
         options |= {"open_timeout": SECONDS_TO_CONNECT, "close_timeout": 1, "max_size": 2**28}
-        self._stack = contextlib.ExitStack()
+        self._stack, self._is_sending = contextlib.ExitStack(), False
         weakref.finalize(self, self._stack.close)  # an open one would keep the process alive
         try:
             with self._failing():
                 link = connect(address, additional_headers=headers, **options)
                 self._socket = self._stack.enter_context(link)
+                deadline = struct.pack("ll", SECONDS_TO_SEND, 0)
+                self._socket.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, deadline)
                 self.metadata = self._receive(SECONDS_TO_CONNECT)
         except RunError as error:
             raise InputError(
@@ -37,10 +41,15 @@ class Websocket:
 
     def ask(self, packed: bytes, timeout_s: float) -> dict[Any, Any]:
         with self._failing():
+            self._is_sending = True
             self._socket.send(packed)
+            self._is_sending = False
             return self._receive(timeout_s)
 
     def close(self) -> None:
+        if self._is_sending:  # a stalled send holds the lock that a polite goodbye needs
+            with contextlib.suppress(OSError):
+                self._socket.socket.shutdown(socket.SHUT_RDWR)
         self._stack.close()
 
     def _receive(self, timeout_s: float) -> dict[Any, Any]:
@@ -79,15 +88,15 @@ class ZeroMq:
 
         request = {"endpoint": endpoint, "data": data, "api_token": os.environ.get(KEY_VARIABLE)}
         packed = codecs.pack({k: v for k, v in request.items() if v is not None}, codec)
-        socket: Any = self._socket
+        link: Any = self._socket
         try:
-            if socket is None:
-                self._socket = socket = zmq.Context.instance().socket(zmq.REQ)
-                socket.linger = 0
-                socket.connect(self.address)
-            socket.rcvtimeo = socket.sndtimeo = int(timeout_s * 1000)
-            socket.send(packed)
-            reply = codecs.unpack(socket.recv())[0]
+            if link is None:
+                self._socket = link = zmq.Context.instance().socket(zmq.REQ)
+                link.linger = 0
+                link.connect(self.address)
+            link.rcvtimeo = link.sndtimeo = int(timeout_s * 1000)
+            link.send(packed)
+            reply = codecs.unpack(link.recv())[0]
         except zmq.ZMQError as error:
             self.close()  # a socket that timed out cannot send again
             cause = "no answer in time" if isinstance(error, zmq.Again) else error

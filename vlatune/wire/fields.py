@@ -71,12 +71,6 @@ def table(value: Any, what: str) -> Mapping[Any, Any]:
     return value
 
 
-def under(message: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
-    """The entries whose keys start with `prefix`, less that."""
-    named = ((key, value) for key, value in message.items() if isinstance(key, str))
-    return {key.removeprefix(prefix): value for key, value in named if key.startswith(prefix)}
-
-
 def _text(value: Any) -> str:
     """Clients wrap it in lists and arrays, whose last entry is the present one."""
     while isinstance(value, list) and value:

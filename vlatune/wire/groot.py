@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from vlatune.errors import InputError
-from vlatune.spec import LIBERO_ACTIONS, Array, Groups, Observation, PolicySpec
-from vlatune.wire.fields import Reader, numbers, table, under
+from vlatune.spec import LIBERO_ACTIONS, Array, Groups, Observation, PolicySpec, under
+from vlatune.wire.fields import Reader, numbers, table
 
 LANGUAGE = "annotation.human.action.task_description"
 POSE = dict.fromkeys(("x", "y", "z", "roll", "pitch", "yaw"), 1)

@@ -1,6 +1,7 @@
 """openpi's messages, and vlatune's addition to them. docs/serving.md describes both."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,11 +12,12 @@ from vlatune.control.requests import Request
 from vlatune.errors import InputError
 from vlatune.flow.guidance import Guide
 from vlatune.flow.solvers import Depth
-from vlatune.spec import Array, Observation, PolicySpec, camera_among
-from vlatune.wire.fields import Reader, numbers, table, under
+from vlatune.spec import Array, Observation, PolicySpec, camera_among, under
+from vlatune.wire.fields import Reader, numbers, table
 
 OURS = "vlatune"  # the key of everything that openpi's protocol does not have
 VERSION = 1
+BENCHMARK = re.compile(r"[a-z-]+|libero:\w+")
 DROID_STATE = ("observation/joint_position", "observation/gripper_position")
 ALOHA_CAMERAS = ("cam_high", "cam_left_wrist", "cam_right_wrist")
 
@@ -49,7 +51,13 @@ def write_stock(obs: Observation, row: int) -> dict[str, Any]:
 def write_request(request: Request, wants_normalised: bool = False) -> dict[str, Any]:
     """A batch, with the knobs and the noise that a stock client leaves to the server."""
     depth, obs, noise, guide = request
-    seen = {"state": obs.state, "images": obs.images, "prompt": obs.prompt and list(obs.prompt)}
+    seen: dict[str, Any] = {
+        "state": obs.state,
+        "images": obs.images,
+        "prompt": obs.prompt and list(obs.prompt),
+    }
+    seen |= {"past": [{"state": then.state, "images": then.images} for then in obs.past]}
+    seen |= {"past_actions": obs.past_actions}
     asked = {"noise": noise, **(guide._asdict() if guide else {}), "normalised": wants_normalised}
     return {OURS: depth._asdict() | seen | asked}
 
@@ -58,8 +66,24 @@ def read_request(fields: Mapping[Any, Any], reader: Reader) -> Request:
     N, solver = fields.get("N"), fields.get("solver")
     if not isinstance(N, int) or not isinstance(solver, str) or len(solver) > 100:
         raise InputError("The request needs N, a whole number, and solver, a name.")
-    frames = table(fields.get("images", {}), "images")
-    obs = reader.observation(numbers(fields, "state"), frames, fields.get("prompt"))
+    earlier = fields.get("past") or []
+    if not isinstance(earlier, list) or len(earlier) not in (0, reader.policy.history):
+        raise InputError(f"The policy takes {reader.policy.history} past observations, or none.")
+    *past, obs = (
+        reader.observation(
+            numbers(table(then, "past"), "state"),
+            table(then.get("images", {}), "images"),
+            then.get("prompt"),
+        )
+        for then in (*earlier, fields)
+    )
+    acted = None
+    if reader.policy.past_actions and fields.get("past_actions") is not None:
+        acted = numbers(fields, "past_actions")
+        if acted.shape[1:] != (reader.policy.past_actions, reader.policy.action_dim):
+            raise InputError(f"The policy takes its last {reader.policy.past_actions} actions.")
+    if past or acted is not None:
+        obs = dataclasses.replace(obs, past=past, past_actions=acted)
     policy, K = reader.policy, (*numbers(fields, "noise").shape, 0, 0)[1]
     if not 1 <= K <= MAX_K:
         raise InputError(f"noise must hold from 1 to {MAX_K} draws for each observation.")
@@ -71,7 +95,7 @@ def read_request(fields: Mapping[Any, Any], reader: Reader) -> Request:
 
 
 def write_spec(policy: PolicySpec) -> dict[str, Any]:
-    return dataclasses.asdict(dataclasses.replace(policy, groups=None, env=None, protocol=None))
+    return dataclasses.asdict(dataclasses.replace(policy, groups=None))
 
 
 def read_spec(fields: Mapping[str, Any]) -> PolicySpec:
@@ -80,6 +104,8 @@ def read_spec(fields: Mapping[str, Any]) -> PolicySpec:
     stated: dict[str, Any] = {
         key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()
     }
+    if not BENCHMARK.fullmatch(str(stated.get("env"))):  # never import what a server names
+        stated["env"] = None
     return PolicySpec(**{key: stated[key] for key in known & stated.keys()})
 
 

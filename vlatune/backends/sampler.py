@@ -1,0 +1,109 @@
+"""A policy that encodes an observation once, and then turns noise into chunks."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from vlatune.backends.base import Backend, Chunks
+from vlatune.errors import InputError
+from vlatune.flow.guidance import Guide, Steer, guided
+from vlatune.flow.solvers import Depth
+from vlatune.spec import Array, Observation
+
+
+class Sampler(Backend):
+    @abstractmethod
+    def encode(self, obs: Observation) -> Any:
+        """The context of each observation: a tensor or a tuple of tensors, batch first."""
+
+    @abstractmethod
+    def solve(self, context: Any, x: Tensor, depth: Depth, steer: Steer) -> Tensor:
+        """From noise x [B, *noise_shape] to a chunk of that shape, in the model's units."""
+
+    def decode(self, context: Any, x: Tensor) -> Tensor:
+        """The finished x as actions [B, H, A] in the robot's units."""
+        return x[:, : self.spec.horizon, : self.spec.action_dim]
+
+    def normalise(self, context: Any, actions: Tensor) -> Tensor:
+        """The inverse of `decode`, on [B, H, A]. Only real-time chunking needs it."""
+        return actions
+
+    def fixed_knobs(self) -> Mapping[str, str]:
+        kind = type(self)
+        if kind.decode is Sampler.decode or kind.normalise is not Sampler.normalise:
+            return self.spec.fixed
+        reason = f"{kind.__name__} needs `normalise(context, actions)`, the inverse of its `decode`"
+        return {"rtc": reason, **self.spec.fixed}
+
+    @torch.inference_mode()
+    def draw_chunks(
+        self, obs: Observation, depths: Sequence[Depth], noise: Array, guide: Guide | None = None
+    ) -> Chunks:
+        batch, K = noise.shape[:2]
+        shape = (batch, K, self.spec.horizon, self.spec.action_dim)
+        chunks = Chunks(np.empty(shape, np.float32), np.empty(shape, np.float32))
+        context = self.encode(obs)  # once, whatever the depths and the number of samples
+        pull = guide and self._pull(context, guide)
+        for depth in dict.fromkeys(depths):
+            rows = [row for row in range(batch) if depths[row] == depth]
+            own = context
+            if K > 1 or len(rows) < batch:
+                own = self.select_context(context, rows, K)
+            own_pull = [part[rows].repeat_interleave(K, dim=0) for part in pull or ()]
+            for out, part in zip(
+                chunks, self._draw(own, noise[rows], depth, own_pull), strict=True
+            ):
+                out[rows] = part
+        return chunks
+
+    @torch.inference_mode()
+    def draw_at_each(self, obs: Observation, depths: Sequence[Depth], noise: Array) -> list[Chunks]:
+        context = self.select_context(self.encode(obs), list(range(len(obs))), noise.shape[1])
+        return [self._draw(context, noise, depth, []) for depth in depths]
+
+    def select_context(self, context: Any, rows: list[int], K: int) -> Any:
+        """The context of `rows`, each repeated K times in a row."""
+        if isinstance(context, Tensor):
+            return context[rows].repeat_interleave(K, dim=0)
+        if context is None:
+            return None
+        if not isinstance(context, tuple | list):
+            raise InputError(
+                f"encode must return a tensor or a tuple of tensors, not {type(context).__name__}."
+            )
+        parts = [self.select_context(part, rows, K) for part in context]
+        return getattr(context, "_make", tuple)(parts)  # a named tuple keeps its names
+
+    def _pull(self, context: Any, guide: Guide) -> tuple[Tensor, Tensor]:
+        """The guide's target and weights, each [B, *noise_shape] in the model's units."""
+        actions, weights = (torch.tensor(part, device=self.device) for part in guide)
+        target = checked("normalise", self.normalise(context, actions), actions.shape)
+        # A dimension that never varied in training has no finite place in the model's units.
+        weights = weights[..., None] * target.isfinite()
+        rows, columns = np.subtract(self.spec.noise_shape, actions.shape[1:]).tolist()
+        padding = (0, columns, 0, rows)
+        return F.pad(target.where(weights > 0, 0), padding), F.pad(weights, padding)
+
+    def _draw(self, context: Any, noise: Array, depth: Depth, pull: Sequence[Tensor]) -> Chunks:
+        def steer(dx: Tensor, x: Tensor, t: float) -> Tensor:
+            return guided(dx, x, t, depth.N, *pull) if pull else dx
+
+        x = self.solve(context, torch.tensor(noise, device=self.device).flatten(0, 1), depth, steer)
+        real = x[:, : self.spec.horizon, : self.spec.action_dim]
+        normalised = real.cpu().numpy().copy()  # decode may work in place
+        actions = checked("decode", self.decode(context, x), real.shape).cpu().numpy()
+        shape = (*noise.shape[:2], *real.shape[1:])
+        return Chunks(actions.reshape(shape), normalised.reshape(shape))
+
+
+def checked(method: str, result: Tensor, shape: torch.Size) -> Tensor:
+    """`result` as float32. Any other shape could broadcast into wrong actions, unnoticed."""
+    if not isinstance(result, Tensor) or result.shape != shape:
+        found = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        raise InputError(f"{method} must return a tensor of shape {list(shape)}, not {found}.")
+    return result.float()
