@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import vlatune
-from vlatune.analysis.motion import motion_tallies, reversal_rate, seam_jump
 from vlatune.control.phases import Phases
 from vlatune.control.scheduler import Hooks, Scheduler
 from vlatune.control.setting import Setting
+from vlatune.control.tallies import motion_tallies, reversal_rate, seam_jump
 
 SPEC = vlatune.PolicySpec(horizon=6, action_dim=2, s=3, N=2, action_kind="position", gripper=(1,))
 
@@ -136,7 +136,7 @@ def test_a_long_chunk_is_cut_short_before_the_gripper_moves():
 @pytest.mark.parametrize(("rules", "observed_at"), [({}, [0, 1, 2]), ({"from_step": 50}, [0])])
 def test_a_grasp_right_at_a_chunks_start_is_not_run_blind(rules, observed_at):
     def grips_at_once(n, replan):
-        return (np.arange(6, dtype=np.float32) >= 2)[None, :, None].repeat(2, axis=2)
+        return (np.arange(6, dtype=np.float32) >= 2)[None, :, None].astype("f4").repeat(2, axis=2)
 
     setting = phases({"name": "grasp", "s": 1, "gripper_within": 2, **rules})
     assert list(run(setting, 3, policy=grips_at_once)[1]) == observed_at

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from vlatune.envs.registry import make_env as make_env
     from vlatune.errors import InputError as InputError
     from vlatune.errors import RunError as RunError
+    from vlatune.robot.file import RobotFile as RobotFile
+    from vlatune.robot.safety import SafetyLayer as SafetyLayer
     from vlatune.serve.client import Client as Client
     from vlatune.spec import Observation as Observation
     from vlatune.spec import PolicySpec as PolicySpec
@@ -42,6 +44,8 @@ _HOMES = {
     "make_env": "envs.registry",
     "InputError": "errors",
     "RunError": "errors",
+    "RobotFile": "robot.file",
+    "SafetyLayer": "robot.safety",
     "Observation": "spec",
     "PolicySpec": "spec",
     "grid": "api",

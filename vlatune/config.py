@@ -137,7 +137,7 @@ def cache_folder() -> Path:
 
 
 def shipped(folder: str) -> dict[str, Path]:
-    """The TOML files that come with vlatune in `backends` or `grids`, by name."""
+    """The TOML files that come with vlatune in `backends`, `grids` or `robots`, by name."""
     package = Path(__file__).parent
     root = package / "shipped" if (package / "shipped").is_dir() else package.parent  # a checkout
     return {path.stem: path for path in sorted((root / folder).glob("*.toml"))}

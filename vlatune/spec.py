@@ -114,7 +114,7 @@ class Observation:
             np.concatenate([part.state for part in parts]),
             {name: np.concatenate([part.images[name] for part in parts]) for name in first.images},
             None if first.prompt is None else [text for p in parts for text in p.prompt or ()],
-            [cls.join(thens) for thens in zip(*(part.past for part in parts), strict=True)],  # type: ignore[arg-type]
+            [cls.join(thens) for thens in zip(*(part.past for part in parts), strict=True)],
             np.concatenate(acted) if acted else None,
         )
 

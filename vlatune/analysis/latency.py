@@ -10,6 +10,7 @@ from vlatune.backends.base import Backend
 from vlatune.backends.batching import sample_together
 from vlatune.control.requests import Request, trial_request
 from vlatune.control.setting import Call, Setting
+from vlatune.errors import InputError
 from vlatune.spec import Observation, PolicySpec
 
 MIN_CALLS, MAX_CALLS = 3, 100
@@ -52,3 +53,18 @@ def time_served(policy: Backend, obs: Observation, setting: Setting) -> list[flo
 def steps_of_delay(timings_ms: Sequence[float], rate_hz: float) -> int:
     """The whole control steps within which 19 calls in 20 finish."""
     return math.ceil(np.percentile(timings_ms, 95) / 1000 * rate_hz)
+
+
+def require_delay(
+    setting: Setting, rate_hz: float | None, timings_ms: Sequence[float], waiting: float = 1.0
+) -> None:
+    """With no delay the robot waits for each chunk, which is harmless for `waiting` of a step."""
+    if rate_hz is None:
+        if setting.delay:
+            raise InputError("A delay counts control steps, so give the client's rate with --rate.")
+    elif (slow_ms := np.percentile(timings_ms, 95)) / 1000 * rate_hz > (setting.delay or waiting):
+        raise InputError(
+            f"This machine cannot keep a delay of {setting.delay} steps at {rate_hz:g} Hz: a call "
+            f"takes up to {slow_ms:.0f} ms, which needs {steps_of_delay(timings_ms, rate_hz)}. "
+            "Tune here with --delay measured; or, if the client is slower, give its --rate."
+        )

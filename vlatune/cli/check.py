@@ -3,16 +3,16 @@
 import json
 
 from vlatune.cli.console import command
-from vlatune.cli.options import ENV, MODEL, Json, takes
+from vlatune.cli.options import ENV, MODEL, Json, Sim, takes
 
 
 @takes(*MODEL, *ENV, out=("DIR", "For the picture. Default: reports/."))
-def check(as_json: Json = False, **given: str | None) -> None:
-    """Try the checkpoint, the device and the simulator once, and say what was found."""
+def check(sim: Sim = False, as_json: Json = False, **given: str | None) -> None:
+    """Try the checkpoint, the device and the simulator or robot once, and say what was found."""
     with command("Nothing was changed.") as output:
         from vlatune.sweep.options import RunOptions
 
-        options = RunOptions.gather(None, given)
+        options = RunOptions.gather(None, given | {"sim": sim or None})
 
         from vlatune.sweep import preflight
 

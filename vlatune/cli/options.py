@@ -18,8 +18,8 @@ SHARED: dict[str, Help] = {
     "dtype": ("NAME", "fp32 or bf16. Default: bf16 for a VLA on a GPU."),
     "env": (
         "NAME",
-        "pusht, libero:spatial, :object, :goal, :long, :90, :all, robotwin or file.py:Name. "
-        "Default: the card's.",
+        "pusht, libero:spatial, :object, :goal, :long, :90, :all, robotwin, franka-reach, franka "
+        "or file.py:Name. Default: the card's.",
     ),
     "tasks": ("LIST", "Names or indices. Default: all."),
     "prompt": ("TEXT", "The instruction, if the environment has none."),
@@ -28,6 +28,8 @@ SHARED: dict[str, Help] = {
     "assets": ("DIR", "LIBERO's assets. Default: from the hub."),
     "checkout": ("DIR", "Your RoboTwin folder."),
     "python": ("FILE", "Your RoboTwin interpreter."),
+    "robot": ("FILE", "The robot file, for franka and franka-reach."),
+    "safety": ("ON", "off runs franka-reach without the safety layer."),
     "s": ("LIST", "Actions run from each chunk. Default: the model's, H/2, H."),
     "N": ("LIST", "Solver steps. Default: 2 and the model's."),
     "solver": ("LIST", "euler, midpoint or heun. Default: euler."),
@@ -36,6 +38,7 @@ SHARED: dict[str, Help] = {
     "join": ("LIST", "How chunks join: wait, splice, blend or rtc."),
     "K": ("LIST", "Candidate chunks to choose among. Default: 1."),
     "select": ("LIST", "first, medoid, closest or file.py:function. Default: medoid."),
+    "correct": ("LIST", "file.py:function that changes the candidates, or none."),
     "phases": ("LIST", "Profiles whose phases to use, or none."),
     "seed": ("NUMBER", "Of the starts and the noise. Default: 0."),
     "workers": ("COUNT", "Simulator processes. Default: as the cores and memory allow."),
@@ -43,12 +46,24 @@ SHARED: dict[str, Help] = {
     "out": ("DIR", "The run's folder. Default: under reports/."),
 }
 MODEL = ("model", "device", "dtype")
-ENV = ("env", "tasks", "prompt", "camera", "protocol", "assets", "checkout", "python")
-KNOBS = ("s", "N", "solver", "noise", "delay", "join", "K", "select", "phases")
+ENV = (
+    "env",
+    "tasks",
+    "prompt",
+    "camera",
+    "protocol",
+    "assets",
+    "checkout",
+    "python",
+    "robot",
+    "safety",
+)
+KNOBS = ("s", "N", "solver", "noise", "delay", "join", "K", "select", "correct", "phases")
 SWEEP = (*MODEL, *ENV, *KNOBS, "seed", "workers", "ray", "out")
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 NoReport = Annotated[bool, typer.Option("--no-report", help="Do not write the report.")]
+Sim = Annotated[bool, typer.Option("--sim", help="Rehearse a Franka in franky-sim, on loopback.")]
 GridFile = Annotated[
     str | None,
     typer.Argument(
@@ -73,7 +88,8 @@ def takes(*shared: str, **own: Help) -> Callable[[Command], Command]:
 
 
 def stated(given: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in given.items() if value is not None}
+    """Without the options and flags that were left out."""
+    return {key: value for key, value in given.items() if value is not None and value is not False}
 
 
 def _parameter(name: str, metavar: str, help: str) -> inspect.Parameter:

@@ -1,7 +1,9 @@
 """`vlatune tune`."""
 
+from typing import Any
+
 from vlatune.cli.console import command, print_result
-from vlatune.cli.options import SWEEP, GridFile, Json, NoReport, takes
+from vlatune.cli.options import SWEEP, GridFile, Json, NoReport, Sim, takes
 
 
 @takes(
@@ -12,9 +14,14 @@ from vlatune.cli.options import SWEEP, GridFile, Json, NoReport, takes
     episodes=("COUNT", "Taken, as by grid, and not used: --budget decides."),
 )
 def tune(
-    file: GridFile = None, no_report: NoReport = False, as_json: Json = False, **given: str | None
+    file: GridFile = None,
+    sim: Sim = False,
+    no_report: NoReport = False,
+    as_json: Json = False,
+    **given: Any,
 ) -> None:
     """Find the best setting with few episodes, and write a profile. The same command resumes."""
+    given |= {"sim": sim or None, "report": False if no_report else None}
     with command("Finished episodes are stored; the same command resumes.") as output:
         from vlatune.sweep.options import TuneOptions
 
@@ -25,5 +32,5 @@ def tune(
         from vlatune.report.terminal import print_tune
 
         with episode_bar() as progress:
-            result = api.tune(file, progress=progress, report=False if no_report else None, **given)
+            result = api.tune(file, progress=progress, **given)
         print_result(result, as_json, print_tune, output)

@@ -38,3 +38,12 @@ def rank(score: Score, candidates: Array, state: Array, plan: Array) -> Array:
             f"NaN; it gave {scores!r:.80}."
         )
     return np.argsort(-scores, kind="stable")
+
+
+def corrected(correct: Callable[[Array, Array], Array], candidates: Array, state: Array) -> Array:
+    changed = np.asarray(correct(candidates.copy(), state.copy()), np.float32)
+    if changed.shape != candidates.shape or not np.isfinite(changed).all():
+        raise InputError(
+            f"A correction must give finite numbers of shape {list(candidates.shape)}."
+        )
+    return changed

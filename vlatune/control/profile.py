@@ -40,6 +40,7 @@ class Profile(Settings):
     join: knobs.JoinName | None = None
     K: knobs.Candidates | None = None
     select: knobs.Selector | None = None
+    correct: str | None = None
     phase_function: str | None = None
     phases: tuple[Phase, ...] = Field((), max_length=MAX_PHASES)
     evidence: dict[str, Any] = Field(default_factory=dict)  # for people; never read back
@@ -61,7 +62,7 @@ class Profile(Settings):
             )
         profile = cls.parse(values, path)
         places = profile.model_dump(
-            include={"model", "select", "phase_function"}, exclude_none=True
+            include={"model", "select", "correct", "phase_function"}, exclude_none=True
         )
         return profile.model_copy(
             update={key: from_anywhere(beside(path, name.strip())) for key, name in places.items()}

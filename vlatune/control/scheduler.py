@@ -7,11 +7,11 @@ the policy, goes on with `take` for as long as the answer is delayed, and then c
 import hashlib
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from vlatune.control.candidates import Score, built_in, rank
+from vlatune.control.candidates import Score, built_in, corrected, rank
 from vlatune.control.knobs import SELECTORS
 from vlatune.control.setting import Call, Setting, Stage
 from vlatune.errors import unknown
@@ -25,16 +25,32 @@ HELD = 0  # in place of a chunk's number
 ChoosePhase = Callable[[int, Array, Array], str | None]
 
 
+# From candidates [K, H, A] and the state [D] that they answer, to others of that shape.
+Correct = Callable[[Array, Array], Array]
+
+
+class Guard(Protocol):
+    """A safety layer. Its own targets are what gets executed."""
+
+    tallies: Counter[str]
+
+    def choose(self, candidates: Array) -> tuple[int, int]:
+        """From [K, n, A], best first: the one to run, and how many of its actions; maybe none."""
+
+    def advance(self, count: int) -> Array: ...
+
+
 class Hooks(NamedTuple):
     """The user's functions."""
 
     score: Score | None = None
     choose_phase: ChoosePhase | None = None
+    correct: Correct | None = None
 
     @staticmethod
-    def names(setting: Setting) -> tuple[str | None, str | None]:
+    def names(setting: Setting) -> tuple[str | None, ...]:
         score = None if setting.select in SELECTORS else setting.select
-        return score, setting.phases.function if setting.phases else None
+        return score, setting.phases.function if setting.phases else None, setting.correct
 
     @classmethod
     def of(cls, setting: Setting) -> Self:
@@ -58,10 +74,16 @@ class Scheduler:
     """One episode's control. It observes every s actions, or as often as the delay lets it."""
 
     def __init__(
-        self, setting: Setting, policy: PolicySpec, episode: tuple[int, str, int], hooks: Hooks
+        self,
+        setting: Setting,
+        policy: PolicySpec,
+        episode: tuple[int, str, int],
+        hooks: Hooks,
+        guard: Guard | None = None,
     ) -> None:
         """`episode` is the seed, the task and the index, which decide the noise."""
-        self._setting, self._policy, self._choose_phase = setting, policy, hooks.choose_phase
+        self._setting, self.policy, self._choose_phase = setting, policy, hooks.choose_phase
+        self._correct, self.guard = hooks.correct, guard
         self._noise = setting.noise_mode.draws((setting.K, *policy.noise_shape), *episode)
         self._score = hooks.score or built_in(setting.select, policy.gripper)
         self._chunk: Array = np.empty((0, policy.action_dim), np.float32)
@@ -97,7 +119,7 @@ class Scheduler:
         self.replans[stage.phase] += 1
         guide = None
         if stage.call.is_guided:
-            shape = self._policy.horizon, self._policy.action_dim
+            shape = self.policy.horizon, self.policy.action_dim
             guide = guide_from(
                 self._chunk[self._position :][: self.delay + _fade(stage.s)], self.delay, shape
             )
@@ -108,16 +130,22 @@ class Scheduler:
     def receive(self, candidates: Array) -> None:
         """Take over with one of [K, H, A], skipping as many actions as ran meanwhile."""
         consumed, plan = self._position - self._asked_at, self._chunk[self._position :]
-        s, chunk = self._stage.s, candidates[0]
+        s, state = self._stage.s, np.asarray(self._state, np.float32)
+        if self._correct:
+            candidates = corrected(self._correct, candidates, state)
+        order: Array = np.zeros(1, int)
         if len(candidates) > 1:
             window = candidates[:, consumed : consumed + max(s, consumed)]
-            state = np.asarray(self._state, np.float32)
-            chunk = candidates[
-                rank(self._score, window, state, plan if len(plan) else self._last)[0]
-            ]
+            order = rank(self._score, window, state, plan if len(plan) else self._last)
+        chunks = candidates[order if self.guard else order[:1]]
         if self._setting.join == "blend":
-            chunk = self._blended(plan[: _fade(s)], chunk, consumed)
-        self._chunk, self._position, self._due_at = chunk, consumed, s
+            self._blend(plan[: _fade(s)], chunks[:, consumed:])
+        chunk = chunks[0]
+        if self.guard:
+            runs_on = self._setting.delay * (self._setting.join != "wait")  # into the next delay
+            best, ticks = self.guard.choose(chunks[:, consumed : max(s, consumed) + runs_on])
+            chunk = chunks[best, : consumed + max(ticks, 1)]  # a stop, too, takes a tick
+        self._chunk, self._position, self._due_at = chunk, consumed, min(s, len(chunk))
         self._chunks_received += 1
         self.is_waiting = False
         if self._setting.phases:
@@ -138,25 +166,23 @@ class Scheduler:
         self.step += len(actions)
         if kept := len(self._acted):
             self._acted = np.concatenate([self._acted, actions])[-kept:]
-        return actions
+        return self.guard.advance(len(actions)).astype(np.float32) if self.guard else actions
 
     def _standing_still(self) -> Array:
-        if self._policy.action_kind == "position":
+        if self.policy.action_kind == "position":
             return self._last
-        assert self._policy.action_kind == "delta", "Setting.require_fit refuses this"
-        still, gripper = np.zeros_like(self._last), list(self._policy.gripper)
+        assert self.policy.action_kind == "delta", "Setting.require_fit refuses this"
+        still, gripper = np.zeros_like(self._last), list(self.policy.gripper)
         still[:, gripper] = self._last[:, gripper]
         return still
 
-    def _blended(self, old: Array, chunk: Array, start: int) -> Array:
-        """Fading from `old` to the chunk. A gripper is open or shut, and is never averaged."""
-        new = (chunk := chunk.copy())[start : start + len(old)]
-        share = np.linspace(1, 0, len(new) + 2, dtype=np.float32)[1:-1, None].repeat(
-            new.shape[1], 1
-        )
-        share[:, list(self._policy.gripper)] = 0
-        new += share * (old[: len(new)] - new)
-        return chunk
+    def _blend(self, old: Array, chunks: Array) -> None:
+        """Fade each in from `old`, in place. A gripper is open or shut, and is never averaged."""
+        new = chunks[:, : len(old)]
+        _, count, size = new.shape
+        share = np.linspace(1, 0, count + 2, dtype=np.float32)[1:-1, None].repeat(size, axis=1)
+        share[:, list(self.policy.gripper)] = 0
+        new += share * (old[:count] - new)
 
     def _choose_stage(self, state: Array, name: str | None) -> Stage:
         phases, stages = self._setting.phases, self._setting.stages
@@ -185,7 +211,7 @@ class Scheduler:
     def _gripper_plan(self) -> Array:
         plan = self._chunk[self._position :]
         last = self._last if len(self._last) else plan[:1]
-        return np.concatenate([last, plan])[:, list(self._policy.gripper)]
+        return np.concatenate([last, plan])[:, list(self.policy.gripper)]
 
 
 def _fade(s: int) -> int:

@@ -12,7 +12,7 @@ from vlatune.flow.noise import Noise
 from vlatune.flow.solvers import Depth
 from vlatune.spec import PolicySpec
 
-KNOBS = ("s", "N", "solver", "noise", "delay", "join", "K", "select", "phases")
+KNOBS = ("s", "N", "solver", "noise", "delay", "join", "K", "select", "correct", "phases")
 ALWAYS_STORED = KNOBS[:4]
 
 
@@ -48,6 +48,7 @@ class Setting:
     join: str = "splice"
     K: int = 1  # candidates
     select: str = "medoid"
+    correct: str | None = None  # file.py:function
     phases: Phases | None = None
     is_measured: bool = False  # the delay is this setting's own latency
     code: str = ""  # a hash of the user's functions that it names

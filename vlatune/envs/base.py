@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from vlatune.control.scheduler import Guard
+from vlatune.robot.file import RobotFile
 from vlatune.spec import Array
 
 STARTS_PER_SEED = 1_000_000
@@ -72,6 +74,7 @@ class Environment(ABC):
     """A simulator, constructed without arguments. An episode must not depend on earlier ones."""
 
     spec: EnvSpec
+    guard: Guard | None = None  # this episode's safety layer, through which every action passes
 
     @abstractmethod
     def reset(self, episode: Episode, cameras: Sequence[str]) -> Step:
@@ -91,6 +94,10 @@ class Environment(ABC):
                 break
         return steps
 
+    def tallies(self) -> dict[str, float]:
+        """Counts and sums of the episode that has just ended, for the results."""
+        return {}
+
     def vet(self, task: str, seed: int, number: int) -> Start | str:
         """With `spec.vets_starts`: candidate `number` as a start, or the reason to refuse it."""
         raise NotImplementedError
@@ -107,6 +114,7 @@ class NamedEnv:
     spec: EnvSpec
     make: Callable[[], Environment]  # pickled, and called in a worker
     identity: Mapping[str, Any] = field(default_factory=dict)
+    robot: RobotFile | None = None  # if it is an arm that runs on the real clock
 
     def protocol(self) -> dict[str, Any]:
         """What must be equal for two runs in this environment to be pooled."""

@@ -1,6 +1,11 @@
 """The options that only some benchmarks take."""
 
+from typing import Annotated
+
+from pydantic import AfterValidator
+
 from vlatune.config import Settings, Text
+from vlatune.errors import choose
 
 
 class EnvOptions(Settings):
@@ -8,3 +13,8 @@ class EnvOptions(Settings):
     assets: Text | None = None
     checkout: Text | None = None
     python: Text | None = None
+    robot: Text | None = None
+    safety: (
+        Annotated[str, AfterValidator(lambda on: choose("safety", on, ["on", "off"]))] | None
+    ) = None
+    sim: bool | None = None

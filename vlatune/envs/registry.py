@@ -4,18 +4,28 @@ import functools
 from typing import Any
 
 from vlatune.envs.base import Environment, EnvSpec, NamedEnv
+from vlatune.envs.franka import franka_env
 from vlatune.envs.libero.protocols import SUITES
 from vlatune.envs.libero.setup import libero_env
 from vlatune.envs.options import EnvOptions
 from vlatune.envs.pusht import PushT
+from vlatune.envs.reach.env import reach_env
 from vlatune.envs.robotwin.setup import robotwin_env
 from vlatune.errors import InputError, choose
 from vlatune.plugins import from_anywhere, import_class, names_class, source_hash
 
-BUILT_IN = ("pusht", *(f"libero:{suite}" for suite in (*SUITES, "all")), "robotwin")
+BUILT_IN = (
+    "pusht",
+    *(f"libero:{suite}" for suite in (*SUITES, "all")),
+    "robotwin",
+    "franka-reach",
+    "franka",
+)
 KEYS_BY_BENCHMARK = {
     "libero": ("protocol", "assets"),
     "robotwin": ("protocol", "checkout", "python"),
+    "franka-reach": ("robot", "safety"),
+    "franka": ("robot", "sim"),
 }
 
 
@@ -40,6 +50,10 @@ def find_env(name: str, **options: Any) -> NamedEnv:
         return libero_env(name.removeprefix("libero:"), asked.protocol, asked.assets)
     if name == "robotwin":
         return robotwin_env(asked.protocol, asked.checkout, asked.python)
+    if name == "franka-reach":
+        return reach_env(asked.robot, asked.safety != "off")
+    if name == "franka":
+        return franka_env(asked.robot, bool(asked.sim))
     if name == "pusht":
         return NamedEnv(name, PushT.spec, PushT)
     own = import_class(name, Environment)

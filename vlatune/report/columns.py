@@ -41,6 +41,9 @@ def cell_rows(cells: Sequence[CellResult]) -> list[dict[str, str]]:
         }
         if any(cell.first_action_ms for cell in cells):
             row["first action ms"] = f"{cell.first_action_ms or cell.latency_ms:.2f}"
+        if any("cycles" in cell.counts for cell in cells):
+            row |= {name: f"{cell.counts.get(name, 0):,}" for name in ("clips", "vetoes")}
+            row["stops"] = f"{cell.counts.get('stops', 0) / cell.counts.get('cycles', 1):.1%}"
         if is_joined:
             row |= {"seam jump": number(cell.seam_jump, ".2f"), "starved": f"{cell.starved:.0%}"}
     return rows

@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ def _cell(entry: Entry) -> tuple[Sequence[str], Iterable[Sequence[Any]]]:
             edges = zip(("low", "high"), value or (None, None), strict=True)
             figures |= {f"{key[:-2]}{side}": edge for side, edge in edges}
         elif key not in (*entry.cell.knobs(), "tasks"):
-            figures[key] = value
+            figures[key] = _inert(value)
     return list(figures), [list(figures.values())]
 
 
@@ -83,5 +84,7 @@ def _difference(entry: Entry) -> dict[str, Any]:
 
 def _inert(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, dict):
+        return json.dumps(value)
     is_risky = isinstance(value, str) and value.lstrip().startswith(FORMULA_STARTS)
     return f"'{value}" if is_risky else value

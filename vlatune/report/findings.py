@@ -84,7 +84,7 @@ class RunFindings:
         order = store.fact("about")["tasks"]
         self.ledger = ledger = Ledger(store, [task for task in order if task in tasks], episodes)
         self.about = ledger.about
-        cells.sort(key=lambda cell: (*(getattr(cell, knob) for knob in KNOBS[:-1]), str(cell)))
+        cells.sort(key=lambda cell: (*(getattr(cell, knob) for knob in KNOBS[:-2]), str(cell)))
         names = [label(cell, cells) or str(cell) for cell in cells]
         if len(set(names)) < len(names):  # the same phases or selector, edited in between
             names = [f"{name} #{number}" for number, name in enumerate(names, start=1)]

@@ -2,13 +2,12 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from vlatune.analysis.latency import steps_of_delay, time_served
+from vlatune.analysis.latency import require_delay, time_served
 from vlatune.backends.base import Backend
 from vlatune.backends.batching import batch_size, sample_together
 from vlatune.backends.loading import load
@@ -45,6 +44,7 @@ class Deployment(NamedTuple):
         needs = {
             "a memory of the episode": self.is_pinned and self.remembers,
             "phases": setting.phases is not None,
+            "a correction": setting.correct is not None,
             "frozen noise": setting.noise == "frozen",
             f"joining by {setting.join}": not is_plain,
             f"the selector {Path(setting.select).name}": setting.select not in ("first", "medoid"),
@@ -63,6 +63,8 @@ def deploy(options: ServeOptions) -> Deployment:
                 f"--{next(iter(knobs))} would change what {options.profile} measured. Leave it "
                 "out, or edit the profile."
             )
+    if options.robot and profile.s is None:
+        raise InputError("On a robot s is never a default. Give --s, or a profile that has it.")
     policy = _load(options, profile)
     checkpoint = policy.checkpoint_hash()
     if profile.checkpoint not in (None, checkpoint):
@@ -107,8 +109,11 @@ def _load(options: ServeOptions, profile: Profile) -> Backend:
     return policy
 
 
-def warm_up(deployment: Deployment) -> float | None:
-    """Run every call that the setting makes; give the slowest one's typical milliseconds."""
+def warm_up(deployment: Deployment, waiting: float | None = None) -> float | None:
+    """Run every call that the setting makes; give the slowest one's typical milliseconds.
+
+    `waiting` is as for `require_delay`.
+    """
     policy, setting = deployment.policy, deployment.setting
     calls, obs = list(dict.fromkeys(stage.call for stage in setting.stages)), policy.example()
     try:
@@ -123,19 +128,6 @@ def warm_up(deployment: Deployment) -> float | None:
             raise InputError(f"{cause} Check its spec's state_dim and cameras.") from error
         log.warning("%s It starts cold; state_dim in its spec would let it warm up.", cause)
         return None
-    if deployment.is_pinned or setting.delay:
-        _require_delay(setting, policy.spec.rate_hz, slowest)
+    if deployment.is_pinned or setting.delay or waiting:
+        require_delay(setting, policy.spec.rate_hz, slowest, waiting or 1.0)
     return float(np.median(slowest))
-
-
-def _require_delay(setting: Setting, rate_hz: float | None, timings_ms: Sequence[float]) -> None:
-    if rate_hz is None:
-        if setting.delay:
-            raise InputError("A delay counts control steps, so give the client's rate with --rate.")
-    # With no delay the robot waits for each chunk, which is harmless within one step.
-    elif (needed := steps_of_delay(timings_ms, rate_hz)) > max(setting.delay, 1):
-        raise InputError(
-            f"This machine cannot keep a delay of {setting.delay} steps at {rate_hz:g} Hz: a call "
-            f"takes up to {np.percentile(timings_ms, 95):.0f} ms, which is {needed} steps. Tune "
-            "here with --delay measured; or, if the client is slower than that, give its --rate."
-        )

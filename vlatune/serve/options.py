@@ -12,6 +12,8 @@ from vlatune.wire.connections import KEY_VARIABLE
 
 Port = Annotated[int, whole(0, 65_535)]  # 0 takes any that is free
 USUAL_GROOT_PORT = 5555
+FOR_A_ROBOT = {"sim", "shadow", "trace"}
+FOR_CLIENTS = {"host", "port", "groot_port", "api_key", "no_auth", "cut", "rate", "env"}
 
 
 class ServeOptions(Settings):
@@ -28,6 +30,7 @@ class ServeOptions(Settings):
     join: knobs.JoinName | None = None
     K: knobs.Candidates | None = None
     select: knobs.Selector | None = None
+    correct: str | None = None
     rate: float | None = Field(None, gt=0)
     prompt: str = Field("", max_length=10_000)
     camera: Renames = Field(default_factory=dict)
@@ -38,10 +41,21 @@ class ServeOptions(Settings):
     no_auth: bool = False
     cut: bool = False
     record: Text | None = None
+    robot: Text | None = None
+    sim: bool = False
+    shadow: bool = False
+    trace: Text | None = None
 
     @property
     def address(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
         return ipaddress.ip_address("127.0.0.1" if self.host == "localhost" else self.host)
+
+    @model_validator(mode="after")
+    def _serves_clients_or_a_robot(self) -> Self:
+        for key in sorted(self.model_fields_set & (FOR_CLIENTS if self.robot else FOR_A_ROBOT)):
+            relation = "does not go with" if self.robot else "needs"
+            raise ValueError(f"--{key.replace('_', '-')} {relation} --robot.")
+        return self
 
     @model_validator(mode="after")
     def _others_need_a_key(self) -> Self:

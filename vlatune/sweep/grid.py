@@ -19,7 +19,7 @@ def run_grid(
     options: GridOptions, loaded: Backend | None, progress: Callable[[Progress], None]
 ) -> GridResult:
     pairing = pair(options, loaded)
-    plan = Plan.make(options, pairing.policy, pairing.env.spec)
+    plan = Plan.make(options, pairing.policy, pairing.env)
     with open_session(options, pairing, plan, plan.size, loaded) as session:
         cells = session.measured(plan.cells)
         everything = np.ones((len(plan.tasks), plan.episodes), bool)

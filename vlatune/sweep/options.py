@@ -24,7 +24,7 @@ from vlatune.errors import unknown
 
 MAX_CELLS = 1000
 MAX_WORKERS = 256
-PATH_KEYS = ("assets", "checkout", "python")
+PATH_KEYS = ("assets", "checkout", "python", "robot")
 
 Tasks = Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Listed] | None
 Workers = Annotated[int, whole(1, MAX_WORKERS)] | None
@@ -41,6 +41,7 @@ class Axes(Settings):
     join: Annotated[tuple[knobs.JoinName, ...], Listed, Distinct] | None = None
     K: Annotated[tuple[knobs.Candidates, ...], Listed, Distinct] | None = None
     select: Annotated[tuple[knobs.Selector, ...], Listed, Distinct] | None = None
+    correct: Annotated[tuple[str, ...], Listed, Distinct] | None = None  # functions, or "none"
     phases: Annotated[tuple[Text, ...], Listed, Distinct] | None = None  # profiles, or "none"
 
 
@@ -67,7 +68,7 @@ class RunOptions(EnvOptions):
             values = cls.parse(read_toml(path), path).model_dump(exclude_unset=True)
             for key in values.keys() & {"model", "env", "data", *PATH_KEYS}:
                 values[key] = beside(path, values[key].strip())
-            for key in values.keys() & {"select", "phases"}:
+            for key in values.keys() & {"select", "correct", "phases"}:
                 values[key] = [beside(path, name.strip()) for name in values[key]]
         return cls.parse(values | {key: value for key, value in given.items() if value is not None})
 

@@ -1,13 +1,14 @@
 """The policy and the environment that a command's options name, checked against each other."""
 
 import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vlatune.backends.base import Backend
 from vlatune.backends.loading import load
 from vlatune.backends.remote import Example, connect, is_server
 from vlatune.envs.base import NamedEnv
 from vlatune.envs.fit import completed, require_fit
+from vlatune.envs.franka import require_stated
 from vlatune.envs.registry import benchmark, canonical_name, find_env
 from vlatune.errors import InputError
 from vlatune.plugins import from_anywhere
@@ -20,7 +21,7 @@ class Pairing(NamedTuple):
     env: NamedEnv
     cameras: dict[str, str]  # the policy's name for each, and the environment's
     prompt: str
-    env_arguments: dict[str, str]  # with which `find_env` gives it again
+    env_arguments: dict[str, Any]  # with which `find_env` gives it again
 
     def brief(self, batch: int) -> Brief:
         spec = self.policy.spec
@@ -44,6 +45,8 @@ def pair(options: RunOptions, loaded: Backend | None = None) -> Pairing:
     if policy.spec.protocol and benchmark(name) == benchmark(policy.spec.env or "libero:all"):
         env_options.setdefault("protocol", policy.spec.protocol)
     env = find_env(name, **env_options)
+    if env.robot:
+        require_stated(policy.spec)
     cameras = require_fit(policy.spec, env, options.camera)
     policy = copy.copy(policy)
     policy.spec = completed(policy.spec, env.spec)

@@ -13,7 +13,7 @@ from vlatune.control.phases import Phases
 from vlatune.control.profile import Profile
 from vlatune.control.scheduler import Hooks
 from vlatune.control.setting import Setting, usual_join
-from vlatune.envs.base import EnvSpec, Episode
+from vlatune.envs.base import EnvSpec, Episode, NamedEnv
 from vlatune.errors import InputError, choose
 from vlatune.plugins import from_anywhere
 from vlatune.spec import Array
@@ -31,7 +31,8 @@ class Plan:
     episodes: int  # per task and cell
 
     @classmethod
-    def make(cls, options: GridOptions, policy: Backend, env: EnvSpec) -> Self:
+    def make(cls, options: GridOptions, policy: Backend, named: NamedEnv) -> Self:
+        env, options = named.spec, _for_an_arm(options) if named.robot else options
         tasks = dict.fromkeys(task_named(name, env) for name in options.tasks or env.tasks)
         plan = cls(cells_of(options, policy), tuple(tasks), options.episodes or env.episodes)
         if plan.size > MAX_EPISODES:
@@ -59,6 +60,10 @@ def cells_of(axes: Axes, policy: Backend) -> tuple[Setting, ...]:
         axes.join or [None],
         axes.K or [Setting.K],
         [from_anywhere(name) for name in axes.select or [Setting.select]],
+        [
+            None if name.strip().lower() == "none" else from_anywhere(name)
+            for name in axes.correct or ["none"]
+        ],
         [_read_phases(name) for name in axes.phases or ["none"]],
     )
     combinations = list(itertools.islice(itertools.product(*values), MAX_CELLS + 1))
@@ -69,10 +74,12 @@ def cells_of(axes: Axes, policy: Backend) -> tuple[Setting, ...]:
     if MEASURED in values[4] and spec.rate_hz is None:
         raise InputError("--delay measured needs the control rate. State rate_hz in the card.")
     cells, hashes = dict[Setting, None](), dict[tuple[str | None, ...], str]()
-    for s, N, solver, noise, delay, join, K, select, phases in combinations:
+    for s, N, solver, noise, delay, join, K, select, correct, phases in combinations:
         steps, select = 1 if delay == MEASURED else delay, select if K > 1 else Setting.select
         join = join or usual_join(steps)
-        cell = Setting(s, N, solver, noise, steps, join, K, select, phases, delay == MEASURED)
+        cell = Setting(
+            s, N, solver, noise, steps, join, K, select, correct, phases, delay == MEASURED
+        )
         policy.require_runnable(cell)
         if (names := Hooks.names(cell)) not in hashes:
             hashes[names] = Hooks.of(cell).source_hash()
@@ -103,6 +110,14 @@ def task_named(name: str, env: EnvSpec) -> str:
     if name not in env.tasks and name.isdecimal() and int(name[:30]) < len(env.tasks):
         return env.tasks[int(name)]
     return choose("task", name, env.tasks, f"; or an index up to {len(env.tasks) - 1}")
+
+
+def _for_an_arm(options: GridOptions) -> GridOptions:
+    if not options.s:
+        raise InputError("On a robot s is never a default. Give --s.")
+    if options.ray or options.workers:
+        raise InputError("There is one arm, so leave out --ray and --workers.")
+    return options.model_copy(update={"delay": options.delay or (MEASURED,)})
 
 
 def _read_phases(name: str) -> Phases | None:

@@ -11,6 +11,7 @@ from vlatune.backends.base import Backend
 from vlatune.backends.placement import dtype_name
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
+from vlatune.robot.operator import Operator
 from vlatune.spec import Array, Observation
 from vlatune.sweep.crew import Crew
 from vlatune.sweep.options import RunOptions
@@ -21,6 +22,7 @@ from vlatune.sweep.protocol import file_label
 from vlatune.sweep.replay import side_by_side
 from vlatune.sweep.rollout import Job
 from vlatune.sweep.starts import Starts
+from vlatune.sweep.trials import bridge_to
 from vlatune.sweep.worker import Worker, WorkerLostError
 
 Finding = tuple[str, str]
@@ -38,6 +40,12 @@ def check(options: RunOptions) -> Iterator[Finding]:
 
     pairing = pair(options, policy)
     env = pairing.env
+    if env.robot:
+        with bridge_to(pairing, Operator(is_present=False)) as bridge:
+            obs, nearest = bridge.look(pairing.prompt or next(iter(env.robot.tasks.values()), ""))
+        yield "robot", f"it answers, and was not moved; {nearest}"
+        yield from _try_policy(policy, obs, options)
+        return
     task = task_named((options.tasks or env.spec.tasks)[0], env.spec)
     brief, starts = pairing.brief(batch=1), Starts(env.spec, options.seed, {})
     with Crew(lambda _: Worker(brief, env.spec.timeout_s), 1) as crew:

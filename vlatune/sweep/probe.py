@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,8 +22,6 @@ from vlatune.sweep.rollout import Job
 from vlatune.sweep.runner import Runner
 from vlatune.sweep.store import Store
 
-EPISODES, OBSERVATIONS = 4, 32
-LARGE_EPISODES, LARGE_OBSERVATIONS = 2, 8  # each call of a large policy is dear
 OBSERVATIONS_A_CALL = 8
 
 
@@ -33,12 +31,8 @@ class Probe(NamedTuple):
     effort: Array  # the mean steps, replans and simulator's seconds of those episodes
 
 
-def probe_episodes(policy: Backend) -> int:
-    return LARGE_EPISODES if policy.spec.large else EPISODES
-
-
 def probe_policy(
-    store: Store, policy: Backend, runner: Runner, episodes: Sequence[Episode]
+    store: Store, policy: Backend, look: Callable[[], tuple[Observation, Array]]
 ) -> Probe:
     """Gathered once for a run.
 
@@ -47,9 +41,9 @@ def probe_policy(
     """
     stored = store.arrays("probe")
     if stored is None:
-        count = LARGE_OBSERVATIONS if policy.spec.large else OBSERVATIONS
-        obs, _, effort = gather(policy, runner, episodes, count)
-        actions = _answers(policy, obs)
+        obs, effort = look()
+        with first_contact():
+            actions = _answers(policy, obs)
         if not _agree(policy, actions[:1], _answers(policy, obs.take(np.arange(1)))):
             raise InputError(
                 "The policy gives other actions for the same observation and noise when it is "

@@ -2,7 +2,8 @@
 
 import dataclasses
 import statistics
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,11 +12,10 @@ import numpy as np
 
 from vlatune.analysis.conclusions import Interaction, interaction, verdict
 from vlatune.analysis.intervals import inflation, success_rate
-from vlatune.analysis.motion import reversal_rate, seam_jump
 from vlatune.control.setting import Setting
+from vlatune.control.tallies import MOTION, phase_key, reversal_rate, seam_jump
 from vlatune.spec import Array
 from vlatune.sweep.facts import Facts
-from vlatune.sweep.rollout import phase_key
 from vlatune.sweep.store import Outcomes, Store
 
 
@@ -25,6 +25,7 @@ class TaskResult:
     episodes: int
     successes: int
     steps_to_success: float | None  # the mean, over solved episodes
+    counts: Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class CellResult:
     join: str
     K: int
     select: str
+    correct: str | None
     phases: str | None
     episodes: int
     successes: int
@@ -53,6 +55,7 @@ class CellResult:
     seam_jump: float | None
     reversal_rate: float | None
     starved: float
+    counts: Mapping[str, float]  # the safety layer's, the phases' and the environment's own
     tasks: tuple[TaskResult, ...]
 
 
@@ -112,13 +115,16 @@ class Ledger:
         return Cost(latency_ms, latency_ms / steps, nfe_per_step)
 
     def tallies(self, cell: Setting) -> dict[str, float]:
-        return self.store.tallies(cell, self.tasks, self.episodes)
+        return _summed(self.store.tallies(cell, task, self.episodes) for task in self.tasks)
 
     def summary(self, cell: Setting) -> CellResult:
-        outcomes, tallies = self.outcomes(cell), self.tallies(cell)
+        sums = [self.store.tallies(cell, task, self.episodes) for task in self.tasks]
+        outcomes, tallies = self.outcomes(cell), _summed(sums)
         won = outcomes.success[outcomes.stored]
         rate = success_rate(int(won.sum()), won.size, inflation(won, self.starts[outcomes.stored]))
-        by_task = zip(self.tasks, outcomes.stored, outcomes.success, outcomes.steps, strict=True)
+        by_task = zip(
+            self.tasks, outcomes.stored, outcomes.success, outcomes.steps, sums, strict=True
+        )
         return CellResult(
             **self.knobs(cell),
             episodes=won.size,
@@ -132,6 +138,7 @@ class Ledger:
             seam_jump=seam_jump(tallies),
             reversal_rate=reversal_rate(tallies),
             starved=tallies["held_steps"] / tallies["steps"],
+            counts=_counts(tallies),
             tasks=tuple(_task_result(*row) for row in by_task),
         )
 
@@ -151,6 +158,19 @@ class Ledger:
         )
 
 
-def _task_result(task: str, stored: Array, solved: Array, steps: Array) -> TaskResult:
+def _task_result(
+    task: str, stored: Array, solved: Array, steps: Array, sums: Mapping[str, float]
+) -> TaskResult:
     mean_steps = float(steps[solved].mean()) if solved.any() else None
-    return TaskResult(task, int(stored.sum()), int(solved.sum()), mean_steps)
+    return TaskResult(task, int(stored.sum()), int(solved.sum()), mean_steps, _counts(sums))
+
+
+def _summed(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    total = Counter[str]()
+    for part in parts:
+        total.update(part)
+    return dict(total)
+
+
+def _counts(tallies: Mapping[str, float]) -> dict[str, float]:
+    return {key: n for key, n in tallies.items() if key not in (*MOTION, "steps", "replans")}

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlatune.analysis.motion import motion_tallies
 from vlatune.control.requests import Request, batch_rows, request_for
 from vlatune.control.scheduler import Hooks, Scheduler
 from vlatune.control.setting import Call, Setting
+from vlatune.control.tallies import episode_tallies
 from vlatune.envs.base import Environment, Episode, Step
 from vlatune.spec import Array, Observation, PolicySpec
 
@@ -56,11 +56,6 @@ def work(setting: Setting) -> float:
     return STEP_COST + setting.nfe_per_step * setting.K
 
 
-def phase_key(phase: str | None) -> str:
-    """The tally of a phase's replans."""
-    return f"replans in {phase}"
-
-
 class Brief(NamedTuple):
     """What a worker needs to know of the run. One that only runs errands needs no policy."""
 
@@ -82,10 +77,11 @@ class Rollout:
         self.job, self.env, self._brief = job, env, brief
         self._cameras = tuple(dict.fromkeys(brief.cameras.values()))
         task, index, seed, _ = job.episode
-        self._scheduler = Scheduler(
-            job.setting, brief.policy, (seed, task, index), _hooks(job.setting)
-        )
         self.now = env.reset(job.episode, self._cameras)
+        hooks = _hooks(job.setting)
+        self._scheduler = Scheduler(
+            job.setting, brief.policy, (seed, task, index), hooks, env.guard
+        )
         self.seen = deque([self.now] * (1 + brief.policy.history), 1 + brief.policy.history)
         self.prompt = self.now.prompt or brief.prompt
         self.replan = self._scheduler.replan(self.now.state)
@@ -130,13 +126,18 @@ class Rollout:
         rewards, actions = np.array(self._rewards, np.float64), np.concatenate(self._actions)
         if not np.isfinite(rewards).all():
             raise ValueError("the environment gave a NaN or infinite reward")
-        replans = self._scheduler.replans
-        tallies = motion_tallies(actions, self._scheduler.sources, self._brief.policy)
-        tallies |= {phase_key(phase): count for phase, count in replans.items() if phase}
+        tallies = episode_tallies(self._scheduler, actions) | self.env.tallies()
         seen = Observation.join(self._kept) if self._kept else None
         success = bool(self.now.success)
         return Record(
-            self.job, success, replans.total(), actions, rewards, tallies, self._seconds, seen
+            self.job,
+            success,
+            self._scheduler.replans.total(),
+            actions,
+            rewards,
+            tallies,
+            self._seconds,
+            seen,
         )
 
 

@@ -5,28 +5,27 @@ import dataclasses
 import functools
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from vlatune.analysis.latency import steps_of_delay, time_served
 from vlatune.backends.base import Backend
 from vlatune.backends.placement import dtype_name
 from vlatune.control.setting import KNOBS, Setting
-from vlatune.spec import Array
-from vlatune.sweep.crew import Crew
+from vlatune.envs.base import Episode
+from vlatune.spec import Array, Observation
 from vlatune.sweep.facts import About
-from vlatune.sweep.forecast import forecast, in_words
 from vlatune.sweep.options import GridOptions
 from vlatune.sweep.pairing import Pairing, load_policy
 from vlatune.sweep.plan import Plan, jobs_for
-from vlatune.sweep.probe import measure, probe_episodes, probe_policy
+from vlatune.sweep.probe import Probe, measure, probe_policy
 from vlatune.sweep.protocol import default_folder, protocol_of, versions
-from vlatune.sweep.rollout import work
-from vlatune.sweep.runner import Runner
+from vlatune.sweep.rollout import Job, Record, work
+from vlatune.sweep.simulation import Simulation
 from vlatune.sweep.site import Site, this_machine
-from vlatune.sweep.starts import Starts
 from vlatune.sweep.store import Store, open_store
+from vlatune.sweep.trials import open_trials
 
 log = logging.getLogger("vlatune")
 
@@ -40,24 +39,37 @@ class Progress(NamedTuple):
 Wanted = Mapping[Setting, Array]  # a mask [tasks, episodes] for each cell
 
 
+class Player(Protocol):
+    """Where episodes run: a `Simulation`, or `Trials` on an arm."""
+
+    @property
+    def underway(self) -> float:
+        """The work done so far on episodes that have not ended."""
+
+    def gather(self, task: str) -> tuple[Observation, Array]:
+        """A probe's observations and effort."""
+
+    def admit(self, probe: Probe, cell: Setting) -> None:
+        """Refuse a cell that cannot run here."""
+
+    def prepare(self, task: str, count: int) -> None:
+        """Make the first `count` starts known to `episode`."""
+
+    def episode(self, task: str, index: int) -> Episode: ...
+
+    def announce(self, probe: Probe, task: str, counts: Mapping[Setting, int]) -> None: ...
+
+    def run(self, jobs: Iterable[Job]) -> Iterator[list[Record]]: ...
+
+
 class Session:
     def __init__(
-        self,
-        options: GridOptions,
-        pairing: Pairing,
-        plan: Plan,
-        store: Store,
-        site: Site,
-        crew: Crew,
+        self, options: GridOptions, pairing: Pairing, plan: Plan, store: Store, player: Player
     ) -> None:
         """Checks the policy against the store's probe, or makes that probe."""
-        self.pairing, self.tasks, self.store, self._site = pairing, plan.tasks, store, site
+        self.pairing, self.tasks, self.store, self._player = pairing, plan.tasks, store, player
         policy, env = pairing.policy, pairing.env
-        self._runner = Runner(crew, env.spec, site.batcher)
-        self._starts = Starts.stored(env.spec, store)
-        self._vet(self.tasks[0], count := probe_episodes(policy))
-        self._first = [self._starts.episode(self.tasks[0], index) for index in range(count)]
-        self._probe = probe_policy(store, policy, self._runner, self._first)
+        self._probe = probe_policy(store, policy, lambda: player.gather(self.tasks[0]))
         store.put_fact("env", pairing.env_arguments)
         store.put_fact("about", About.of(options.model, policy, env)._asdict())
         stated = options.model_dump(exclude_unset=True, exclude_none=True)
@@ -66,7 +78,10 @@ class Session:
     def measured(self, cells: Sequence[Setting]) -> tuple[Setting, ...]:
         """`cells` with their latency and spread in the store, and measured delays filled in."""
         measure(self.store, self.pairing.policy, self._probe.obs, cells)  # the workers are idle
-        return tuple(self._with_own_delay(cell) if cell.is_measured else cell for cell in cells)
+        cells = tuple(self._with_own_delay(cell) if cell.is_measured else cell for cell in cells)
+        for cell in cells:
+            self._player.admit(self._probe, cell)
+        return cells
 
     def lacking(self, wanted: Wanted) -> Wanted:
         return {
@@ -76,30 +91,22 @@ class Session:
 
     def announce(self, counts: Mapping[Setting, int]) -> None:
         """Say how long `counts` episodes of each cell will take."""
-        episodes = sum(counts.values())
-        workers = min(len(self._runner.crew.seats), episodes)
-        seconds = forecast(
-            self.pairing, self._site, self._runner, self._probe, self._first[0], counts
-        )
-        log.info(
-            "%s episodes to run on %d worker%s. Expected time: %s",
-            *(f"{episodes:,}", workers, "s" * (workers != 1), in_words(seconds)),
-        )
+        self._player.announce(self._probe, self.tasks[0], counts)
 
     def play(self, missing: Wanted, report: Callable[[int, float], None]) -> None:
         """Run and store `missing`, reporting the episodes done and the share of the work."""
         whole = sum(work(cell) * int(mask.sum()) for cell, mask in missing.items())
-        done, spent = 0, 0.0
+        total, done, spent = sum(int(mask.sum()) for mask in missing.values()), 0, 0.0
         for row, task in enumerate(self.tasks):
             needed = [mask[row].nonzero()[0].max(initial=-1) for mask in missing.values()]
-            self._vet(task, int(max(needed)) + 1)
+            self._player.prepare(task, int(max(needed)) + 1)
         report(0, 0.0)
-        for records in self._runner.run(jobs_for(missing, self.tasks, self._starts.episode)):
+        for records in self._player.run(jobs_for(missing, self.tasks, self._player.episode)):
             if records:
                 self.store.add(records, self.command)
-                done += len(records)
+                done = min(done + len(records), total)  # an operator may undo one
                 spent += sum(work(record.job.setting) for record in records)
-            report(done, min((spent + self._runner.underway) / whole, 0.99))
+            report(done, min((spent + self._player.underway) / whole, 0.99))
         report(done, 1.0)
 
     def _with_own_delay(self, cell: Setting) -> Setting:
@@ -113,10 +120,6 @@ class Session:
         cell.require_fit(policy.spec)
         return cell
 
-    def _vet(self, task: str, count: int) -> None:
-        if self._starts.extend(self._runner.crew, task, count):
-            self.store.put_fact("starts", self._starts.kept)
-
 
 @contextlib.contextmanager
 def open_session(
@@ -127,10 +130,17 @@ def open_session(
     folder = Path(options.out or default_folder(options.model, pairing, protocol))
     _say_what_is_in_force(options, pairing, plan.cells)
     log.info("  the run's folder is %s", folder)
-    with _site(options, pairing, loaded) as site, open_store(folder.expanduser()) as store:
+    with contextlib.ExitStack() as stack:
+        robot = pairing.env.robot
+        site = None if robot else stack.enter_context(_site(options, pairing, loaded))
+        store = stack.enter_context(open_store(folder.expanduser()))
         store.require_protocol(protocol)
-        with site.crew(pairing.env.spec, options.workers, episodes) as crew:
-            yield Session(options, pairing, plan, store, site, crew)
+        if site:
+            crew = stack.enter_context(site.crew(pairing.env.spec, options.workers, episodes))
+            player: Player = Simulation(pairing, store, site, crew)
+        else:
+            player = stack.enter_context(open_trials(pairing, store))
+        yield Session(options, pairing, plan, store, player)
 
 
 def _site(

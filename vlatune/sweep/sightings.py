@@ -50,6 +50,8 @@ class Rollouts:
     """What the policy meets at its default setting, across the tasks."""
 
     def __init__(self, pairing: Pairing, options: SpreadOptions) -> None:
+        if pairing.env.robot:
+            raise InputError("spread moves no arm. Give --data, such as `serve --record` keeps.")
         self.policy, self.scene = pairing.policy, pairing.env.name
         self._pairing, self._options = pairing, options
         env = pairing.env.spec

@@ -17,7 +17,7 @@ import numpy as np
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
 from vlatune.spec import Array
-from vlatune.sweep.rollout import Record
+from vlatune.sweep.rollout import Job, Record
 
 FILE = "run.sqlite"
 FORMAT = 1
@@ -98,6 +98,11 @@ class Store:
         with self._db:
             self._db.executemany("INSERT INTO episodes VALUES (?,?,?,?,?,?,?,?,?,?,?)", rows)
 
+    def remove(self, job: Job) -> None:
+        with self._db:
+            query = "DELETE FROM episodes WHERE cell = ? AND task = ? AND episode = ?"
+            self._db.execute(query, (_cell_key(job.setting), *job.episode[:2]))
+
     def outcomes(self, cell: Setting, tasks: Sequence[str], episodes: int) -> Outcomes:
         """The first `episodes` of each task; the store may hold more, or fewer."""
         shape = (len(tasks), episodes)
@@ -118,15 +123,12 @@ class Store:
                 getattr(found, name)[row, stored["episode"]] = stored[name]
         return found
 
-    def tallies(self, cell: Setting, tasks: Sequence[str], episodes: int) -> dict[str, float]:
-        """Summed over the same episodes as `outcomes`, with their steps and replans."""
+    def tallies(self, cell: Setting, task: str, episodes: int) -> dict[str, float]:
+        """Summed over the task's first `episodes`, with their steps and replans."""
         sums = Counter[str]()
         query = "SELECT steps, replans, tallies FROM episodes WHERE cell=? AND task=? AND episode<?"
-        for task in tasks:
-            for steps, replans, tallies in self._db.execute(
-                query, (_cell_key(cell), task, episodes)
-            ):
-                sums.update(json.loads(tallies) | {"steps": steps, "replans": replans})
+        for steps, replans, tallies in self._db.execute(query, (_cell_key(cell), task, episodes)):
+            sums.update(json.loads(tallies) | {"steps": steps, "replans": replans})
         return dict(sums)
 
     def rewards(self, cell: Setting) -> Iterator[Array]:

@@ -14,6 +14,7 @@ from vlatune.analysis.confirmation import WORSE, Confirmation, confirm
 from vlatune.analysis.race import race
 from vlatune.backends.base import Backend
 from vlatune.backends.loading import lasting_name
+from vlatune.control.knobs import MEASURED
 from vlatune.control.profile import Profile
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
@@ -70,11 +71,13 @@ def run_tune(
         log.info("episodes is for a grid; here --budget decides")
     pairing = pair(options, loaded)
     policy = pairing.policy
-    plan = Plan.make(options.model_copy(update={"episodes": 1}), policy, pairing.env.spec)
+    plan = Plan.make(options.model_copy(update={"episodes": 1}), policy, pairing.env)
     own_N = None if "N" in policy.spec.fixed else policy.spec.N
-    (default,) = cells_of(
-        Axes.parse({"s": policy.spec.s, "N": own_N, "delay": options.delay}), policy
-    )
+    own_s, first = policy.spec.s, plan.cells[0]
+    if pairing.env.robot:  # which runs only an s that was given
+        own_s = min((cell.s for cell in plan.cells), key=lambda s: abs(s - policy.spec.s))
+    delay = MEASURED if first.is_measured else first.delay
+    (default,) = cells_of(Axes.parse({"s": own_s, "N": own_N, "delay": delay}), policy)
     if options.budget < (least := math.ceil(max(plan.size / RACE_SHARE, 5 * len(plan.tasks)))):
         raise InputError(
             f"A budget of {options.budget:,} cannot try {len(plan.cells)} cells on "

@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
@@ -102,8 +102,12 @@ def _takes(
 def _matches(cell: Setting, options: VideoOptions) -> bool:
     names = {knob: {value} for knob, value in cell.knobs().items()}
     names["delay"] |= {MEASURED} if cell.is_measured else set()
-    asked = options.model_dump(include=set(names), exclude_none=True) | {
+    asked: dict[str, Any] = options.model_dump(include=set(names), exclude_none=True) | {
         "select": [from_anywhere(name) for name in options.select or [cell.select]],
+        "correct": [
+            None if name.lower() == "none" else from_anywhere(name)
+            for name in options.correct or ()
+        ],
         "phases": [
             None if name.lower() == "none" else Path(name).stem for name in options.phases or ()
         ],

@@ -5,18 +5,15 @@ import os
 import pickle
 import signal
 import socket
-import subprocess
-import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
 
+from vlatune.processes import start_python
 from vlatune.spec import Array
 from vlatune.sweep.rollout import Brief, Job, Round
 
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 START_TIMEOUTS = 3  # a first import from a cold disk takes longer than any round
-STDERR = 2
 
 
 class WorkerLostError(Exception):
@@ -24,11 +21,6 @@ class WorkerLostError(Exception):
 
 
 class Worker:
-    """A fresh interpreter, in a process group of its own so that Ctrl-C reaches only the driver.
-
-    multiprocessing would import the caller's main module again, and torch with it.
-    """
-
     def __init__(self, brief: Brief, timeout_s: float) -> None:
         self._brief: Brief | None = brief
         self._timeout_s = timeout_s
@@ -38,14 +30,8 @@ class Worker:
         their_lifeline, lifeline = os.pipe()
         self._lifeline = os.fdopen(lifeline, "wb")
         with their_channel, os.fdopen(their_lifeline, "rb"):
-            fds = (their_channel.fileno(), their_lifeline)
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "vlatune.sweep.worker_main", *map(str, fds)],
-                stdin=subprocess.DEVNULL,
-                stdout=STDERR,  # a simulator's chatter must stay out of --json
-                pass_fds=fds,
-                start_new_session=True,
-                env={**os.environ, **ONE_THREAD, "PYTHONPATH": os.pathsep.join(sys.path)},
+            self._process = start_python(
+                "vlatune.sweep.worker_main", their_channel.fileno(), their_lifeline
             )
 
     def advance(self, answers: Sequence[Array], jobs: Sequence[Job]) -> Round:

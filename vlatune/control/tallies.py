@@ -1,11 +1,40 @@
-"""How smoothly an episode moved, as sums that add up over episodes."""
+"""What is counted of an episode, as sums that add up over episodes."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vlatune.control.scheduler import HELD
+from vlatune.control.scheduler import HELD, Scheduler
 from vlatune.spec import Array, PolicySpec
+
+MOTION = (
+    "seams",
+    "seam_change",
+    "inner_steps",
+    "inner_change",
+    "axis_steps",
+    "reversals",
+    "held_steps",
+)
+
+
+def phase_key(phase: str | None) -> str:
+    """The tally of a phase's replans."""
+    return f"replans in {phase}"
+
+
+def episode_tallies(scheduler: Scheduler, actions: Array) -> dict[str, float]:
+    """`actions` are those that were executed."""
+    policy, found = scheduler.policy, dict[str, float]()
+    if scheduler.guard:  # they are its joint targets, whatever the policy's actions were
+        size, gripper = actions.shape[1], (actions.shape[1] - 1,) * bool(policy.gripper)
+        policy = dataclasses.replace(
+            policy, action_dim=size, gripper=gripper, action_kind="position"
+        )
+        found |= scheduler.guard.tallies
+    found |= {phase_key(phase): count for phase, count in scheduler.replans.items() if phase}
+    return found | motion_tallies(actions, scheduler.sources, policy)
 
 
 def motion_tallies(

@@ -1,0 +1,130 @@
+"""A robot file: the arm, its surroundings and its cameras. docs/franka.md lists the keys."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from vlatune.config import Settings, read_toml, shipped
+from vlatune.errors import choose
+
+ACTIONS = {  # what each kind means, less any gripper; a policy's card must say the same
+    "joint_position": "7 joint positions",
+    "joint_velocity": "7 joint velocities",
+    "droid": "7 joint velocities as fractions of the limit",
+    "cartesian_delta": "change in the hand's position and rotation vector, in the base frame",
+}
+GRIPPER = ", then gripper (0 open, 1 closed)"
+STATE_SIZES = {"joints": 7, "velocities": 7, "pose": 6, "gripper": 1, "reach": 21}
+
+Metres = Annotated[float, Field(ge=-10, le=10, strict=True)]
+Point = tuple[Metres, Metres, Metres]
+Length = Annotated[float, Field(gt=0, le=10, strict=True)]
+
+
+def _one_of(kind: str, choices: Iterable[str]) -> AfterValidator:
+    return AfterValidator(lambda name: choose(kind, name, choices))
+
+
+class Obstacle(Settings):
+    """A box with edges of that `size`, turned by `yaw` about the vertical; or a sphere."""
+
+    name: str = "an obstacle"
+    center: Point
+    size: tuple[Length, Length, Length] | None = None
+    yaw: float = Field(default=0.0, ge=-6.3, le=6.3)
+    radius: Length | None = None
+
+    @model_validator(mode="after")
+    def _has_one_shape(self) -> Self:
+        if (self.size is None) == (self.radius is None):
+            raise ValueError("an obstacle needs `size`, for a box, or else `radius`.")
+        return self
+
+
+class Workspace(Settings):
+    """The box that the point between the fingertips stays in."""
+
+    low: Point
+    high: Point
+
+    @model_validator(mode="after")
+    def _has_room(self) -> Self:
+        if any(low >= high for low, high in zip(self.low, self.high, strict=True)):
+            raise ValueError("each of `low` must be below its `high`.")
+        return self
+
+
+class Camera(Settings):
+    opencv: Annotated[int, Field(ge=0, strict=True)] | str | None = (
+        None  # an index, a device or a stream's address
+    )
+    realsense: str | None = None  # a serial number
+    size: tuple[Annotated[int, Field(gt=0)], Annotated[int, Field(gt=0)]] = (640, 480)
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.opencv is None) == (self.realsense is None):
+            raise ValueError("a camera needs `opencv` or else `realsense`.")
+        return self
+
+
+class RobotFile(Settings):
+    """Lengths are in metres and angles in radians, in the base's frame."""
+
+    address: str | None = None
+    model: Annotated[str, _one_of("model", ("fr3", "panda"))]
+    rate_hz: float = Field(ge=5, le=100, strict=True)
+    home: Annotated[
+        tuple[Annotated[float, Field(strict=True)], ...], Field(min_length=7, max_length=7)
+    ]
+    workspace: Workspace
+    actions: Annotated[str, _one_of("actions", ACTIONS)] = "joint_position"
+    gripper: bool = True
+    state: tuple[Annotated[str, _one_of("part of the state", STATE_SIZES)], ...] = Field(
+        ("joints", "gripper"), min_length=1
+    )
+    speed: float = Field(0.25, gt=0, le=0.9, strict=True)  # the share of the arm's limits
+    clearance: float = Field(0.02, ge=0.005, le=0.2, strict=True)
+    floor: Metres = 0.0
+    obstacles: tuple[Obstacle, ...] = Field((), max_length=100)
+    max_blind_s: float = Field(1.0, gt=0, le=10, strict=True)
+    trial_s: float = Field(60.0, gt=0, le=3600, strict=True)
+    cameras: dict[str, Camera] = Field(default_factory=dict)
+    tasks: dict[str, str] = Field(default_factory=dict)  # each one's prompt
+    goal: Point | None = None  # for the reach policy
+    realtime: bool = True  # refuse a kernel that cannot keep libfranka's 1 kHz
+
+    @model_validator(mode="after")
+    def _state_can_be_read(self) -> Self:
+        if "gripper" in self.state and not self.gripper:
+            raise ValueError("`state` has the gripper, and `gripper` is false. List its parts.")
+        return self
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> Self:
+        """A file, or the name of one that ships."""
+        file = shipped("robots").get(str(path)) or Path(path).expanduser()
+        return cls.parse(read_toml(file), file)
+
+    def fingerprint(self) -> str:
+        """Of all that an outcome could depend on."""
+        stated = self.model_dump_json(
+            exclude={"address", "realtime", "max_blind_s"}, exclude_defaults=True
+        )
+        return hashlib.sha256(stated.encode()).hexdigest()[:16]
+
+    @property
+    def action_dim(self) -> int:
+        return (6 if self.actions == "cartesian_delta" else 7) + self.gripper
+
+    @property
+    def action_meaning(self) -> str:
+        return ACTIONS[self.actions] + GRIPPER * self.gripper
+
+    @property
+    def state_dim(self) -> int:
+        return sum(STATE_SIZES[part] for part in self.state)

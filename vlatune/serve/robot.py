@@ -1,0 +1,73 @@
+"""`vlatune serve --robot`: the policy here, and the arm in a control process. No port is opened."""
+
+import contextlib
+import logging
+from pathlib import Path
+from typing import Any
+
+from vlatune.backends.batching import batching, sample_together
+from vlatune.control.requests import Request
+from vlatune.envs.fit import completed, require_fit
+from vlatune.envs.franka import franka_env, require_sight, require_stated
+from vlatune.errors import RunError
+from vlatune.robot.bridge import Bridge
+from vlatune.robot.operator import Operator
+from vlatune.robot.orders import TICK_SHARE_WITH_NO_DELAY, Outcome, Setup, Trial
+from vlatune.serve.deployment import deploy, warm_up
+from vlatune.serve.options import ServeOptions
+from vlatune.serve.recorder import Recorder
+from vlatune.spec import Array
+
+log = logging.getLogger("vlatune")
+
+
+def drive(options: ServeOptions) -> list[dict[str, Any]]:
+    """How each episode went. A rehearsal or a shadow is one; otherwise the operator decides."""
+    env = franka_env(options.robot, options.sim)
+    robot, deployment = env.robot, deploy(options)
+    assert robot is not None
+    policy, setting = deployment.policy, deployment.setting
+    require_stated(policy.spec)
+    cameras = require_fit(policy.spec, env, options.camera)
+    policy.spec = completed(policy.spec, env.spec)
+    require_sight(robot, setting)
+    prompt, outcomes = deployment.prompt or next(iter(robot.tasks.values()), ""), list[Outcome]()
+    with contextlib.ExitStack() as stack:
+        recorder = Recorder(Path(options.record).expanduser()) if options.record else None
+        stack.callback(recorder.close if recorder else lambda: None)
+        stack.enter_context(batching(policy))
+        warm_up(deployment, TICK_SHARE_WITH_NO_DELAY)
+
+        def answer(request: Request) -> Array:
+            candidates = sample_together(policy, [request])[0].actions
+            if recorder:
+                recorder.add(request.obs, candidates[:, 0])
+            return candidates
+
+        is_attended = not (options.sim or options.shadow)  # nothing real can move otherwise
+        operator = stack.enter_context(Operator(is_attended))
+        setup = Setup(robot, policy.spec, cameras, options.sim, options.trace)
+        bridge = stack.enter_context(Bridge(setup, answer, operator))
+        log.info("Running %s%s", setting, ", with no motion" * options.shadow)
+
+        def run() -> Outcome:
+            trial = Trial(setting, (0, env.spec.tasks[0], len(outcomes)), prompt, options.shadow)
+            outcomes.append(outcome := bridge.run(trial)[0])
+            counts = (
+                f"{outcome.tallies.get(name, 0)} {name}" for name in ("clips", "vetoes", "stops")
+            )
+            log.info("%s %d ticks, %s", outcome.ending, len(outcome.targets), ", ".join(counts))
+            return outcome
+
+        if is_attended:
+            while bridge.home() and operator.ask(
+                "Enter: go; then any key stops it. q: stop here.", "\n"
+            ):
+                run()
+        elif not (options.shadow or bridge.try_home()):
+            raise RunError("The rehearsal could not begin.")
+        elif run().is_fault:
+            raise RunError(outcomes[-1].ending)
+    return [
+        {"ending": one.ending, "ticks": len(one.targets), "counts": one.tallies} for one in outcomes
+    ]

@@ -1,0 +1,70 @@
+"""A run's episodes in a simulator."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+
+from vlatune.control.setting import Setting
+from vlatune.envs.base import Episode
+from vlatune.spec import Array, Observation
+from vlatune.sweep.crew import Crew
+from vlatune.sweep.forecast import forecast, in_words
+from vlatune.sweep.pairing import Pairing
+from vlatune.sweep.probe import Probe, gather
+from vlatune.sweep.rollout import Job, Record
+from vlatune.sweep.runner import Runner
+from vlatune.sweep.site import Site
+from vlatune.sweep.starts import Starts
+from vlatune.sweep.store import Store
+
+EPISODES, OBSERVATIONS = 4, 32  # of the probe
+LARGE_EPISODES, LARGE_OBSERVATIONS = 2, 8  # each call of a large policy is dear
+
+log = logging.getLogger("vlatune")
+
+
+class Simulation:
+    """A `Player`."""
+
+    def __init__(self, pairing: Pairing, store: Store, site: Site, crew: Crew) -> None:
+        self._pairing, self._store, self._site = pairing, store, site
+        self._runner = Runner(crew, pairing.env.spec, site.batcher)
+        self._starts = Starts.stored(pairing.env.spec, store)
+
+    @property
+    def underway(self) -> float:
+        return self._runner.underway
+
+    def gather(self, task: str) -> tuple[Observation, Array]:
+        is_large = self._pairing.policy.spec.large
+        episodes, count = (
+            (LARGE_EPISODES, LARGE_OBSERVATIONS) if is_large else (EPISODES, OBSERVATIONS)
+        )
+        self.prepare(task, episodes)
+        first = [self.episode(task, index) for index in range(episodes)]
+        obs, _, effort = gather(self._pairing.policy, self._runner, first, count)
+        return obs, effort
+
+    def admit(self, probe: Probe, cell: Setting) -> None:
+        pass
+
+    def prepare(self, task: str, count: int) -> None:
+        if self._starts.extend(self._runner.crew, task, count):
+            self._store.put_fact("starts", self._starts.kept)
+
+    def episode(self, task: str, index: int) -> Episode:
+        return self._starts.episode(task, index)
+
+    def announce(self, probe: Probe, task: str, counts: Mapping[Setting, int]) -> None:
+        self.prepare(task, 1)
+        episodes = sum(counts.values())
+        workers = min(len(self._runner.crew.seats), episodes)
+        seconds = forecast(
+            self._pairing, self._site, self._runner, probe, self.episode(task, 0), counts
+        )
+        log.info(
+            "%s episodes to run on %d worker%s. Expected time: %s",
+            *(f"{episodes:,}", workers, "s" * (workers != 1), in_words(seconds)),
+        )
+
+    def run(self, jobs: Iterable[Job]) -> Iterator[list[Record]]:
+        return self._runner.run(jobs)
