@@ -36,14 +36,9 @@ def trained(tmp_path_factory):
     @functools.cache
     def trained(family):
         out = tmp_path_factory.mktemp(family, numbered=False)
-        steps = {"mse": 150, "meanflow": 700}.get(family, 400)
-        options = {
-            "data": str(data),
-            "out": str(out),
-            "family": family,
-            "horizon": 4,
-            "steps": steps,
-        }
+        steps = {"mse": 300, "sfpj": 800}.get(family, 1200)
+        options = {"data": str(data), "out": str(out), "family": family, "steps": steps}
+        options |= {"horizon": 4, "width": 32}
         train(TrainOptions.parse(options), lambda *_: None)
         return out
 

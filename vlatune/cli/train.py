@@ -14,6 +14,7 @@ from vlatune.cli.options import Json, stated, takes
     env=("NAME", "The environment that the data came from. pusht adds that task's geometry."),
     camera=("LIST", "The cameras to learn from, or none. Default: all."),
     horizon=("H", "Actions in a chunk. Default: 24."),
+    width=("COUNT", "Units in each layer. Default: 256."),
     steps=("COUNT", "Training steps. Default: 20000."),
     seed=("NUMBER", "Default: 0."),
 )

@@ -76,9 +76,13 @@ class Policy(Family):
     def tube(self, start: Tensor, end: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A point near the stretch from `start` to `end`, its share of the way and its velocity."""
         share = torch.rand(index.shape) * (torch.rand(index.shape) < 0.5)  # N=1 sees only nodes
-        width = START_NOISE * self.stride * (-PULL * (index + share)).exp()[..., None]
-        off = torch.randn_like(start) * width
+        off = self.scatter(index + share)
         return start.lerp(end, share[..., None]) + off, share, end - start - PULL * off
+
+    def scatter(self, time: Tensor) -> Tensor:
+        """A draw of the offset [..., A] from a demonstration, which narrows as the flow goes on."""
+        width = START_NOISE * self.stride * (-PULL * time).exp()[..., None]
+        return torch.randn_like(width) * width
 
     def history(self, context: Context) -> Tensor:
         """[B, PAST_ACTIONS, A]. Before the episode, a chunk's usual first action stands in."""

@@ -41,8 +41,9 @@ class Policy(sfp.Policy):
             torch.arange(chunk.shape[1]).expand(len(chunk), -1),
         )
         point, share, target = self.tube(nodes[:, :-1], nodes[:, 1:], index)
-        # At run time the window's nodes are the flow's own, so they carry the tube's noise.
-        off = (point - nodes[:, :-1].lerp(nodes[:, 1:], share[..., None])) * min(progress / RAMP, 1)
+        # At run time the window's nodes are the flow's own, so they carry the tube's noise. It is
+        # drawn afresh: with the point's own, their difference would give the answer away.
+        off = self.scatter(index) * min(progress / RAMP, 1)
         seen = torch.cat([self.history(context)[:, :-1], nodes[:, :-1] + off], dim=1)
         encoded = self._recall(context.encoded, seen, [])[:, self.PAST_ACTIONS - 1 :]
         return F.mse_loss(

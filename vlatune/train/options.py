@@ -16,5 +16,6 @@ class TrainOptions(Settings):
     env: str | None = None
     camera: Annotated[tuple[str, ...], Listed, Distinct] | None = None
     horizon: Annotated[int, whole(1, 1000)] = 24
+    width: Annotated[int, whole(1, 4096)] = 256
     steps: Annotated[int, whole(1, 10_000_000)] = 20_000
     seed: Annotated[int, whole(0, 2**32 - 1)] = 0

@@ -90,6 +90,7 @@ def _describe_policy(options: TrainOptions, demos: Demos) -> Manifest:
         stated["rate_hz"] = env.spec.rate_hz or demos.rate_hz
     if len(prompts := sorted(set(map(tidy, demos.prompts)))) > 1:
         sizes["prompts"] = prompts
+    sizes["width"] = options.width
     if stated.get("env") == "pusht" and not sizes["cameras"]:  # mirroring would belie the frames
         network = MlpShape.parse({**sizes, "frame": "pusht"})
     else:
