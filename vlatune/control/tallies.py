@@ -70,3 +70,8 @@ def seam_jump(sums: Mapping[str, float]) -> float | None:
 
 def reversal_rate(sums: Mapping[str, float]) -> float | None:
     return sums["reversals"] / sums["axis_steps"] if sums["axis_steps"] else None
+
+
+def counts_of(tallies: Mapping[str, float]) -> dict[str, float]:
+    """Those that are reported as they are."""
+    return {key: n for key, n in tallies.items() if key not in (*MOTION, "steps", "replans")}

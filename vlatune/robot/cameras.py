@@ -25,9 +25,10 @@ class Feed:
 
         def follow() -> None:
             try:
-                for self.frame in frames:
-                    self._taken = time.monotonic()
-                    started.set()
+                for frame in frames:
+                    if not np.array_equal(frame, self.frame):  # a live sensor has noise
+                        self.frame, self._taken = frame, time.monotonic()
+                        started.set()
             except Exception as error:  # the drivers' errors have no common base
                 self._fault = str(error)
             started.set()

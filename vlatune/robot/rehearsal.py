@@ -24,16 +24,8 @@ def started() -> Iterator[str]:
         raise InputError(
             f"Something else listens on {ADDRESS}:{PORT}, which --sim needs."
         ) from None
-    command = [
-        sys.executable,
-        "-u",
-        "-m",
-        "franky_sim.run_server",
-        "-s",
-        "mujoco",
-        "--hostname",
-        ADDRESS,
-    ]
+    script = "from franky_sim.run_server import main; main()"
+    command = [sys.executable, "-uc", script, "-s", "mujoco", "--hostname", ADDRESS]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             if not any(line.startswith(READY) for line in process.stdout or ()):

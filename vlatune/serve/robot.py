@@ -7,6 +7,7 @@ from typing import Any
 
 from vlatune.backends.batching import batching, sample_together
 from vlatune.control.requests import Request
+from vlatune.control.tallies import counts_of
 from vlatune.envs.fit import completed, require_fit
 from vlatune.envs.franka import franka_env, require_sight, require_stated
 from vlatune.errors import RunError
@@ -69,5 +70,6 @@ def drive(options: ServeOptions) -> list[dict[str, Any]]:
         elif run().is_fault:
             raise RunError(outcomes[-1].ending)
     return [
-        {"ending": one.ending, "ticks": len(one.targets), "counts": one.tallies} for one in outcomes
+        {"ending": one.ending, "ticks": len(one.targets), "counts": counts_of(one.tallies)}
+        for one in outcomes
     ]

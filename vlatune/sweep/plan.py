@@ -14,6 +14,7 @@ from vlatune.control.profile import Profile
 from vlatune.control.scheduler import Hooks
 from vlatune.control.setting import Setting, usual_join
 from vlatune.envs.base import EnvSpec, Episode, NamedEnv
+from vlatune.envs.franka import require_sight
 from vlatune.errors import InputError, choose
 from vlatune.plugins import from_anywhere
 from vlatune.spec import Array
@@ -40,6 +41,9 @@ class Plan:
                 f"The grid has {plan.size:,} episodes, over the limit of {MAX_EPISODES:,}. "
                 "Lower --episodes or sweep fewer values."
             )
+        for cell in plan.cells:
+            if named.robot:  # again once a delay is measured
+                require_sight(named.robot, cell)
         return plan
 
     @property

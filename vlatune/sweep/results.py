@@ -13,7 +13,7 @@ import numpy as np
 from vlatune.analysis.conclusions import Interaction, interaction, verdict
 from vlatune.analysis.intervals import inflation, success_rate
 from vlatune.control.setting import Setting
-from vlatune.control.tallies import MOTION, phase_key, reversal_rate, seam_jump
+from vlatune.control.tallies import counts_of, phase_key, reversal_rate, seam_jump
 from vlatune.spec import Array
 from vlatune.sweep.facts import Facts
 from vlatune.sweep.store import Outcomes, Store
@@ -138,7 +138,7 @@ class Ledger:
             seam_jump=seam_jump(tallies),
             reversal_rate=reversal_rate(tallies),
             starved=tallies["held_steps"] / tallies["steps"],
-            counts=_counts(tallies),
+            counts=counts_of(tallies),
             tasks=tuple(_task_result(*row) for row in by_task),
         )
 
@@ -162,7 +162,7 @@ def _task_result(
     task: str, stored: Array, solved: Array, steps: Array, sums: Mapping[str, float]
 ) -> TaskResult:
     mean_steps = float(steps[solved].mean()) if solved.any() else None
-    return TaskResult(task, int(stored.sum()), int(solved.sum()), mean_steps, _counts(sums))
+    return TaskResult(task, int(stored.sum()), int(solved.sum()), mean_steps, counts_of(sums))
 
 
 def _summed(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -170,7 +170,3 @@ def _summed(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
     for part in parts:
         total.update(part)
     return dict(total)
-
-
-def _counts(tallies: Mapping[str, float]) -> dict[str, float]:
-    return {key: n for key, n in tallies.items() if key not in (*MOTION, "steps", "replans")}

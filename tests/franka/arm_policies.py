@@ -1,0 +1,42 @@
+"""Policies for a slow arm at 5 Hz, whose long ticks keep the tests clear of the machine's load."""
+
+import dataclasses
+import time
+from pathlib import Path
+
+import torch
+
+import vlatune
+from vlatune.robot.file import ACTIONS, GRIPPER
+
+
+class Sway(vlatune.FlowBackend):
+    """Turns the base one way and the other, and shuts the gripper. A file can make it misbehave."""
+
+    spec = vlatune.PolicySpec(
+        *(8, 8, 2, 1),
+        state_dim=8,
+        rate_hz=5,
+        action_meaning=ACTIONS["joint_velocity"] + GRIPPER,
+    )
+
+    def encode(self, obs):
+        if Path("hang").exists():
+            time.sleep(600)
+        return torch.tensor(obs.state)
+
+    def velocity(self, context, x, t):
+        return torch.zeros_like(x)
+
+    def decode(self, context, x):
+        actions = torch.zeros_like(x)
+        actions[..., 0], actions[..., 7] = 0.2 * (0.3 - context[:, :1]).sign(), 1
+        return actions * (torch.nan if Path("nan").exists() else 1)
+
+
+class Watching(Sway):
+    spec = dataclasses.replace(Sway.spec, cameras=("wrist",))
+
+
+class Silent(Sway):
+    spec = vlatune.PolicySpec(8, 8, 2, 1)
