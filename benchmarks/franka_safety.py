@@ -106,9 +106,7 @@ def cycle(episodes):
                     timings.append(time.perf_counter() - start)
                     step = env.run(scheduler.take(8), ())[-1]
         p50, p99, most = np.percentile(timings, [50, 99, 100]) * 1000
-        print(
-            f"{name}, N={N}, {len(timings):,} cycles: p50 {p50:.1f}, p99 {p99:.1f}, max {most:.1f} ms"
-        )
+        print(f"{name}, N={N}, {len(timings)} cycles: p50 {p50:.1f}, p99 {p99:.1f}, max {most:.1f}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from vlatune.config import Settings, beside, read_toml, whole
 from vlatune.control import knobs
 from vlatune.control.phases import MAX_PHASES, Phase, Phases
-from vlatune.control.setting import KNOBS, Setting, usual_join
+from vlatune.control.setting import KNOBS, Setting
 from vlatune.errors import InputError
 from vlatune.plugins import from_anywhere
 from vlatune.spec import PolicySpec
@@ -97,6 +97,6 @@ class Profile(Settings):
         return Phases.parse(values) if self.phases else None
 
     def setting(self, policy: PolicySpec) -> Setting:
-        usual: dict[str, Any] = {"s": policy.s, "N": policy.N, "join": usual_join(self.delay or 0)}
+        usual: dict[str, Any] = {"s": policy.s, "N": policy.N}
         stated = self.model_dump(include=set(KNOBS) - {"phases"}, exclude_none=True)
         return Setting(**usual | stated, phases=self.named_phases(""))

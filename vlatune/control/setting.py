@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from vlatune.control.phases import Phases
@@ -16,8 +17,9 @@ KNOBS = ("s", "N", "solver", "noise", "delay", "join", "K", "select", "correct",
 ALWAYS_STORED = KNOBS[:4]
 
 
-def usual_join(delay: int) -> str:
-    return "splice"
+def briefly(value: Any) -> Any:
+    """A function's name without its folder, and any other knob's value as it is."""
+    return Path(value).name if ".py:" in str(value) else value
 
 
 class Call(NamedTuple):
@@ -81,7 +83,8 @@ class Setting:
     def __str__(self) -> str:
         """s and N, and each other knob that is not at its default."""
         usual = Setting(0, 0).knobs()
-        return " ".join(f"{k}={value}" for k, value in self.knobs().items() if value != usual[k])
+        knobs = self.knobs().items()
+        return " ".join(f"{knob}={briefly(value)}" for knob, value in knobs if value != usual[knob])
 
     @cached_property
     def depth(self) -> Depth:
@@ -108,7 +111,7 @@ class Setting:
     @property
     def unusual_knobs(self) -> int:
         """How many, besides s, N and the delay, are not as they would be if left out."""
-        usual = Setting(self.s, self.N, delay=self.delay, join=usual_join(self.delay)).knobs()
+        usual = Setting(self.s, self.N, delay=self.delay).knobs()
         return sum(value != usual[knob] for knob, value in self.knobs().items())
 
     @property

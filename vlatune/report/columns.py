@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vlatune.control.setting import KNOBS
+from vlatune.control.setting import KNOBS, briefly
 from vlatune.sweep.results import CellResult
 
 ABSENT = "–"
@@ -21,7 +21,7 @@ def interval(edges: Sequence[float], form: str = ".1f") -> str:
 def knob_columns(settings: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
     """s, N, and each other knob that varies."""
     varied = [k for k in KNOBS if k in "sN" or len({setting[k] for setting in settings}) > 1]
-    return [{knob: number(setting[knob], "") for knob in varied} for setting in settings]
+    return [{knob: number(briefly(setting[knob]), "") for knob in varied} for setting in settings]
 
 
 def cell_rows(cells: Sequence[CellResult]) -> list[dict[str, str]]:

@@ -12,7 +12,7 @@ from vlatune.control.knobs import MEASURED
 from vlatune.control.phases import Phases
 from vlatune.control.profile import Profile
 from vlatune.control.scheduler import Hooks
-from vlatune.control.setting import Setting, usual_join
+from vlatune.control.setting import Setting
 from vlatune.envs.base import EnvSpec, Episode, NamedEnv
 from vlatune.envs.franka import require_sight
 from vlatune.errors import InputError, choose
@@ -61,7 +61,7 @@ def cells_of(axes: Axes, policy: Backend) -> tuple[Setting, ...]:
         axes.solver or [Setting.solver],
         axes.noise or [Setting.noise],
         axes.delay or [Setting.delay],
-        axes.join or [None],
+        axes.join or [Setting.join],
         axes.K or [Setting.K],
         [from_anywhere(name) for name in axes.select or [Setting.select]],
         [
@@ -80,7 +80,6 @@ def cells_of(axes: Axes, policy: Backend) -> tuple[Setting, ...]:
     cells, hashes = dict[Setting, None](), dict[tuple[str | None, ...], str]()
     for s, N, solver, noise, delay, join, K, select, correct, phases in combinations:
         steps, select = 1 if delay == MEASURED else delay, select if K > 1 else Setting.select
-        join = join or usual_join(steps)
         cell = Setting(
             s, N, solver, noise, steps, join, K, select, correct, phases, delay == MEASURED
         )

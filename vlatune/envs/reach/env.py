@@ -26,7 +26,7 @@ from vlatune.spec import Array
 TASKS = ("free", "obstacle", "turntable")
 TIME_ALLOWED = 1.5  # times the planner's
 NEAR = 0.05  # metres: a miss by less is told apart
-TABLE_CENTRE, TABLE_RADIUS, TABLE_RPM = np.array([0.5, 0, 0.15]), 0.15, 2
+TABLE_CENTRE, TABLE_RADIUS, TABLE_RPM = np.array([0.5, 0, 0.15]), 0.15, 5
 MOST_DRAWS = 500
 
 

@@ -1,0 +1,74 @@
+"""A reflex and its recovery against franka-sim, which enforces the arm's own motion limits.
+
+python -m venv sim && sim/bin/pip install franka-sim==1.1.7
+unshare -rn sh -c 'ip link set lo up && python benchmarks/franka_reflex.py sim/bin/python'
+
+franka-sim feels no contact, so a signal makes it latch a collision reflex in mid-motion.
+"""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from franka_dense import ASSETS, fr3
+
+from vlatune.config import shipped
+
+SERVER = """
+import signal
+from franka_sim.franka_sim_server import FrankaSimServer
+server = FrankaSimServer(host="127.0.0.1", enable_gripper=False, enforce_motion_limits=True)
+signal.signal(signal.SIGUSR1, lambda *_: server._abort_with_error(7, "cartesian_reflex"))
+server.start()
+"""
+
+
+def main(python, folder):
+    model = fr3()
+    model.delete(model.body("hand"))
+    model.meshdir = str(ASSETS / "meshes")
+    (folder / "fr3.xml").write_text(model.to_xml())
+    robot, trace = folder / "arm.toml", folder / "trace.jsonl"
+    text = shipped("robots")["franka-reach"].read_text()
+    robot.write_text(f'address = "127.0.0.1"\nrealtime = false\n{text}')
+    environment = os.environ | {"FR3_MJCF": str(folder / "fr3.xml")}
+    simulator = subprocess.Popen([python, "-c", SERVER], env=environment)
+    keyboard, terminal = pty.openpty()
+    options = f"--model franka-reach --s 4 --delay 2 --robot {robot} --trace {trace} --json"
+
+    def commands():
+        return len(trace.read_text().splitlines())
+
+    try:
+        time.sleep(3)
+        command = [sys.executable, "-m", "vlatune", "serve", *options.split()]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, stdin=terminal, **pipes) as driver:
+            questions = 0
+            for line in driver.stderr:
+                print(line, end="", flush=True)
+                questions += (is_question := line.startswith("Enter"))
+                if is_question and questions == 3:
+                    before = commands()
+                    time.sleep(2)
+                    print(f"> commands in 2 s with no key: {commands() - before}")
+                if is_question:
+                    os.write(keyboard, b"\n" if questions < 5 else b"q")
+                if is_question and questions == 2:
+                    time.sleep(1)
+                    simulator.send_signal(signal.SIGUSR1)
+                    print("> reflex")
+            print([episode["ending"] for episode in json.load(driver.stdout)["episodes"]])
+    finally:
+        simulator.kill()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(sys.argv[1], Path(scratch))
