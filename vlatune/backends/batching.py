@@ -52,6 +52,17 @@ def batching(policy: Backend) -> Iterator[Batcher]:
         torch.set_num_threads(threads)
 
 
+@contextlib.contextmanager
+def unpadded(policy: Backend) -> Iterator[None]:
+    """For one real arm. Padding would cost it time, and could not make its episodes repeat."""
+    with batching(policy):
+        policy.batch, usual = 1, policy.batch
+        try:
+            yield
+        finally:
+            policy.batch = usual
+
+
 class PaddedBatcher:
     """For a small policy on a CPU: each worker's thread runs it."""
 

@@ -14,6 +14,7 @@ from vlatune.control.requests import Request, batch_rows
 from vlatune.serve.metrics import Metrics
 
 MAX_QUEUED = 256  # calls' worth of observations, each of at most one batch
+MOST_LINGER_S = 0.005
 
 Waiting = tuple[Request, "asyncio.Future[Chunks]"]
 
@@ -67,6 +68,13 @@ class Engine:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 futures[0].get_loop().call_soon_threadsafe(_settle, futures, outcomes)
             self._metrics.note_call(sum(len(request.obs) for request in requests), seconds)
+            self._linger(len(requests), min(seconds / 2, MOST_LINGER_S))
+
+    def _linger(self, answered: int, seconds: float) -> None:
+        """Let those just answered ask again, or busy clients split into halves that take turns."""
+        with self._arrived:
+            enough = min(len(self._pending) + answered, batch_size(self._policy))
+            self._arrived.wait_for(lambda: len(self._pending) >= enough, seconds)
 
     def _outcomes(self, requests: Sequence[Request]) -> Sequence[Chunks | Exception]:
         """If a batch fails, each is tried alone, so that a bad request costs only its sender."""
