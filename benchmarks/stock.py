@@ -30,13 +30,14 @@ def observation(cameras, state_dim=8, size=(256, 256), rows=3):
 
 
 class Stock:
-    def __init__(self, folder, tiny=True, bf16=False):
+    def __init__(self, folder, tiny=True, bf16=False, device="cpu"):
         folder = Path(folder)
         stated = json.loads((folder / "config.json").read_text())
         self.is_groot = stated.get("type") not in ("pi0", "pi05")
         config = (
             PreTrainedConfig.from_pretrained(folder) if "type" in stated else _native_config(folder)
         )
+        self.device = config.device = device
         if self.is_groot:
             config.use_bf16 = bf16
             config.n_action_steps = config.chunk_size  # or it cuts the chunk short
@@ -49,7 +50,20 @@ class Stock:
             self.policy = (
                 cls.from_pretrained(folder, config=config) if "type" in stated else cls(config)
             )
-            self.before, self.after = make_pre_post_processors(config, pretrained_path=str(folder))
+            self.before, self.after = make_pre_post_processors(
+                config,
+                pretrained_path=str(folder),
+                preprocessor_overrides={"device_processor": {"device": device}},
+            )
+        self.policy.to(device)
+
+    def compile(self):
+        """As lerobot's `compile_model` does for pi, and NVIDIA's own benchmark for GR00T."""
+        if self.is_groot:
+            owner, name = self.policy._groot_model.action_head.model, "forward"
+        else:
+            owner, name = self.policy.model, "sample_actions"
+        setattr(owner, name, torch.compile(getattr(owner, name), mode="max-autotune"))
 
     def sample(self, fields, N, noise):
         """Row by row: batch 1 is the truth."""
@@ -65,14 +79,14 @@ class Stock:
             batch[f"observation.images.{name}"] = (
                 torch.tensor(frames[[row]]).permute(0, 3, 1, 2) / 255
             )
-        batch, draw = self.before(batch), torch.tensor(noise[[row]])
+        batch, draw = self.before(batch), torch.tensor(noise[[row]], device=self.device)
         if self.is_groot:  # it takes neither N nor noise as an argument
             self.policy._groot_model.action_head.num_inference_timesteps = N
             with mock.patch("torch.randn", lambda size, dtype, device: draw.to(device, dtype)):
                 chunk = self.policy.predict_action_chunk(batch)
         else:
             chunk = self.policy.predict_action_chunk(batch, noise=draw, num_steps=N)
-        return self.after(chunk.float()).numpy()
+        return self.after(chunk.float()).cpu().numpy()
 
 
 def _native_config(folder):

@@ -85,7 +85,7 @@ def test_samples_and_depths_share_one_prefix(name, checkpoint, inputs, monkeypat
     ]
     prefixes, encode = [], policy.network.encode
     monkeypatch.setattr(
-        policy.network, "encode", lambda *a: prefixes.append(len(a[0])) or encode(*a)
+        policy.network, "encode", lambda *a, **k: prefixes.append(len(a[0])) or encode(*a, **k)
     )
     np.testing.assert_allclose(policy.draw_chunks(obs, depths, noise).actions, expected, atol=1e-4)
     assert prefixes == [3]

@@ -82,11 +82,11 @@ class Backend(ABC):
     def device_kind(self) -> str:
         return torch.device(self.device).type
 
-    def example(self, prompt: str = "") -> Observation:
-        """A 4:3 frame, redder to the right and greener below, with a grid that shows any crop."""
-        y, x = np.indices((480, 640))
+    def example(self, prompt: str = "", size: tuple[int, int] = (480, 640)) -> Observation:
+        """A frame that is redder to the right and greener below, with a grid to show any crop."""
+        y, x = np.indices(size)
         lines = (x % 80 < 4) | (y % 80 < 4)
-        frame = np.stack([x * 255 // 640, y * 255 // 480, 255 * lines], axis=2).astype(np.uint8)
+        frame = np.uint8(255 * np.stack([x / size[1], y / size[0], lines], axis=2))
         state = np.zeros((1, self.spec.state_dim or USUAL_STATE_DIM))
         return Observation(state, dict.fromkeys(self.spec.cameras, frame[None]), [prompt])
 

@@ -1,20 +1,23 @@
 """GR00T N1.7."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vlatune.backends.vla import VlaBackend
+from vlatune.backends.vla import Inputs, VlaBackend
 from vlatune.checkpoints.folder import Folder
 from vlatune.errors import InputError
+from vlatune.flow.solvers import MAX_N
 from vlatune.layouts.recipe import GrootRecipe
-from vlatune.networks.groot import GrootContext, GrootNetwork, GrootTokens
-from vlatune.networks.parts import Loader
+from vlatune.networks.groot import GrootLayout
+from vlatune.networks.qwen import cut, patch_grid
 from vlatune.spec import Array, Observation
-from vlatune.transforms.images import resize_bytes
+from vlatune.transforms.images import resize_bytes, upload
 from vlatune.transforms.text import groot_text, pad_rows, require_length, require_vocabulary
 
 MAX_TEXT_TOKENS = 512
@@ -23,7 +26,9 @@ MAX_TEXT_TOKENS = 512
 class GrootBackend(VlaBackend):
     recipe: GrootRecipe
 
-    def __init__(self, recipe: GrootRecipe, loader: Loader, sources: Sequence[Folder]) -> None:
+    def __init__(
+        self, recipe: GrootRecipe, build: Callable[[], Any], sources: Sequence[Folder]
+    ) -> None:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import (
             Qwen2VLImageProcessorPil,
             smart_resize,
@@ -33,9 +38,8 @@ class GrootBackend(VlaBackend):
             settings = Qwen2VLImageProcessorPil.from_pretrained(recipe.tokenizer.path)
         except OSError:
             raise InputError(f"{recipe.tokenizer.name} has no preprocessor_config.json.") from None
-        super().__init__(recipe, lambda: GrootNetwork(loader, recipe.shape), sources)
-        backbone = self.network.backbone
-        self._token_side = backbone.patch * backbone.merge  # in pixels
+        super().__init__(recipe, build, sources)
+        self._token_side = self.network.sizes.patch * self.network.sizes.merge  # in pixels
         self._fit = functools.partial(
             smart_resize,
             factor=self._token_side,
@@ -46,7 +50,7 @@ class GrootBackend(VlaBackend):
             torch.tensor(values, device=self.device).view(-1, 1, 1) / settings.rescale_factor
             for values in (settings.image_mean, settings.image_std)
         )
-        self._patch_grid = functools.lru_cache(8)(backbone.patch_grid)
+        self._layout = functools.lru_cache(64)(self._lay_out)
         self._tokens = functools.lru_cache(1024)(self._tokenize)  # a prompt recurs at every replan
 
     def views(self, obs: Observation) -> Tensor:
@@ -59,27 +63,23 @@ class GrootBackend(VlaBackend):
     def texts(self, prompts: Sequence[str], state: Tensor) -> list[str]:
         return [self._chat(prompt) for prompt in prompts]
 
-    def encode_prefix(self, views: Tensor, prompts: Sequence[str], state: Tensor) -> GrootContext:
-        backbone = self.network.backbone
+    def inputs(self, views: Tensor, prompts: Sequence[str], state: Tensor) -> Inputs:
+        sizes = self.network.sizes
         rows, columns = (length // self._token_side for length in views.shape[3:])
-        tokens, real = pad_rows(
-            [self._tokens(prompt, rows * columns) for prompt in prompts], self.device
-        )
+        texts = [self._tokens(prompt, rows * columns) for prompt in prompts]
+        tokens, real = pad_rows(texts, self.device)
         # The images come before the prompt, so they lie at the same places in every row.
-        is_image = np.zeros(tokens.shape[1], bool)
-        is_image[
-            np.flatnonzero(self._tokens(prompts[0], rows * columns) == backbone.image_token)
-        ] = True
-        places = (
-            _positions(is_image, rows, columns)[:, None],
-            *map(np.flatnonzero, (is_image, ~is_image)),
-        )
-        text = GrootTokens(
-            tokens, real, *(torch.from_numpy(part).to(self.device) for part in places)
-        )
-        pixels = ((views - self._mean) / self._std).repeat(1, self.recipe.frames, 1, 1, 1)
-        grid = self._patch_grid(rows * backbone.merge, columns * backbone.merge)
-        return self.network.encode(pixels, grid, text, state.to(self.device))
+        image_at = np.flatnonzero(texts[0] == sizes.image_token).tobytes()
+        layout = self._layout(image_at, tokens.shape[1], rows, columns)
+        patches = cut((views - self._mean) / self._std, sizes.patch, sizes.merge)
+        patches = patches.repeat(1, self.recipe.frames, 1, 1)
+        return (patches, tokens, real, upload(state.numpy(), self.device)), {"layout": layout}
+
+    def clock(self, t: float) -> Tensor:
+        """GR00T's own time runs from 0 to 1, in whole buckets."""
+        # Rounding in 1 − t would sometimes land in the bucket below; the solver's fraction cannot.
+        progress = float(Fraction(1 - t).limit_denominator(2 * MAX_N))
+        return torch.tensor(float(int(progress * self.network.sizes.time_buckets)))
 
     def checkpoint_facts(self) -> dict[str, str]:
         facts = super().checkpoint_facts()
@@ -94,6 +94,18 @@ class GrootBackend(VlaBackend):
     def _view_count(self) -> int:
         return len(self.spec.cameras) * self.recipe.frames
 
+    def _lay_out(self, image_at: bytes, length: int, rows: int, columns: int) -> GrootLayout:
+        sizes, is_image = self.network.sizes, np.zeros(length, bool)
+        is_image[np.frombuffer(image_at, np.int64)] = True
+        grid = patch_grid(
+            self.network.patch_table, rows * sizes.merge, columns * sizes.merge, sizes
+        )
+        places = (
+            _positions(is_image, rows, columns)[:, None],
+            *map(np.flatnonzero, (is_image, ~is_image)),
+        )
+        return GrootLayout(grid, *(upload(part, self.device) for part in places))
+
     def _chat(self, prompt: str) -> str:
         text = {"type": "text", "text": groot_text(prompt, self.recipe.formalise)}
         turn = {
@@ -105,8 +117,8 @@ class GrootBackend(VlaBackend):
     def _tokenize(self, prompt: str, tokens_a_view: int) -> Array:
         row = self.tokenizer(self._chat(prompt), verbose=False)["input_ids"]
         require_length(prompt, len(row), MAX_TEXT_TOKENS)
-        require_vocabulary([row], len(self.network.backbone.words))
-        is_image = np.equal(row, self.network.backbone.image_token)
+        require_vocabulary([row], self.network.sizes.vocabulary)
+        is_image = np.equal(row, self.network.sizes.image_token)
         if is_image.sum() != self._view_count:
             raise InputError(
                 f"The prompt {prompt[:40]!r} comes to {is_image.sum()} image tokens for "

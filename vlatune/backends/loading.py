@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from vlatune.backends import exported
 from vlatune.backends.base import Backend
 from vlatune.backends.flow import FlowBackend
 from vlatune.backends.placement import dtype_name, pick_device, pick_dtype
@@ -46,7 +47,10 @@ def load(
         require_extra()  # before anything downloads
     folder = Folder(checkpoint, card.revision)
     policy: Backend
-    if folder.has(MANIFEST):
+    if folder.has(exported.MANIFEST):
+        card.allow("an export")
+        policy = exported.load_exported(folder, wanted_device, wanted_dtype)
+    elif folder.has(MANIFEST):
         card.allow("a policy from vlatune train")
         policy = TrainedPolicy(folder, wanted_device, wanted_dtype)
     else:

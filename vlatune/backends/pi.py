@@ -1,35 +1,35 @@
 """pi0 and pi0.5."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from vlatune.backends.vla import VlaBackend
+from vlatune.backends.vla import Inputs, VlaBackend
 from vlatune.checkpoints.folder import Folder
 from vlatune.errors import InputError
 from vlatune.layouts.recipe import PiRecipe
-from vlatune.networks.parts import Loader
-from vlatune.networks.pi import PiContext, PiNetwork, is_pi05
 from vlatune.spec import Observation
+from vlatune.transforms.images import upload
 from vlatune.transforms.text import pad_rows, require_length, require_vocabulary
 
 
 class PiBackend(VlaBackend):
     recipe: PiRecipe
 
-    def __init__(self, recipe: PiRecipe, loader: Loader, sources: Sequence[Folder]) -> None:
-        super().__init__(
-            recipe, lambda: PiNetwork(loader, recipe.knobs["H"][0], recipe.periods), sources
-        )
-        if is_pi05(loader.weights) != (recipe.family == "pi0.5"):
+    def __init__(
+        self, recipe: PiRecipe, build: Callable[[], Any], sources: Sequence[Folder]
+    ) -> None:
+        super().__init__(recipe, build, sources)
+        if self.network.sizes.is_pi05 != (recipe.family == "pi0.5"):
             raise InputError(
                 f"Its config says {recipe.family}, and its tensors are the other pi's."
             )
-        if recipe.image_size != self.network.image_size:
+        if recipe.image_size != self.network.sizes.image_size:
             raise InputError(
                 f"Its images are {recipe.image_size} pixels wide, and its vision tower takes "
-                f"{self.network.image_size}."
+                f"{self.network.sizes.image_size}."
             )
 
     def views(self, obs: Observation) -> Tensor:
@@ -40,9 +40,12 @@ class PiBackend(VlaBackend):
     def texts(self, prompts: Sequence[str], state: Tensor) -> list[str]:
         return list(map(self.recipe.prompt.text, prompts, state.numpy()))
 
-    def encode_prefix(self, views: Tensor, prompts: Sequence[str], state: Tensor) -> PiContext:
+    def inputs(self, views: Tensor, prompts: Sequence[str], state: Tensor) -> Inputs:
         rows = self.tokenizer(self.texts(prompts, state), verbose=False)["input_ids"]
         for prompt, row in zip(prompts, rows, strict=True):
             require_length(prompt, len(row), self.recipe.prompt.max_tokens)
-        require_vocabulary(rows, len(self.network.words))
-        return self.network.encode(views, *pad_rows(rows, self.device), state.to(self.device))
+        require_vocabulary(rows, self.network.sizes.vocabulary)
+        return (views, *pad_rows(rows, self.device), upload(state.numpy(), self.device)), {}
+
+    def clock(self, t: float) -> Tensor:
+        return torch.tensor(t, dtype=torch.float64)

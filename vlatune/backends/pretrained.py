@@ -2,10 +2,12 @@
 
 import torch
 
+from vlatune.backends import acceleration
 from vlatune.backends.base import Backend
 from vlatune.backends.groot import GrootBackend
 from vlatune.backends.lerobot_diffusion import LerobotDiffusion
 from vlatune.backends.pi import PiBackend
+from vlatune.backends.vla import VlaBackend
 from vlatune.checkpoints import lora
 from vlatune.checkpoints.cards import Card
 from vlatune.checkpoints.folder import Folder
@@ -14,7 +16,9 @@ from vlatune.errors import InputError
 from vlatune.layouts import groot, lerobot_pi, openpi
 from vlatune.layouts.detect import detect
 from vlatune.layouts.recipe import GrootRecipe, PiRecipe
+from vlatune.networks.groot import GrootNetwork
 from vlatune.networks.parts import Loader
+from vlatune.networks.pi import PiNetwork
 from vlatune.plugins import installed_version
 
 TRANSFORMERS = ("5.4.", "5.5.")
@@ -33,6 +37,8 @@ def load_pretrained(
     folder: Folder, card: Card, device: torch.device | None, dtype: torch.dtype | None
 ) -> Backend:
     device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if is_compiled := acceleration.is_wanted(device):
+        acceleration.keep_compiled_code()
     try:
         if not folder.has(lora.CONFIG) and (found := detect(folder))[0] == "lerobot diffusion":
             if dtype not in (None, torch.float32):
@@ -48,9 +54,16 @@ def load_pretrained(
         else:
             weights, sources = lora.MergedWeights(base, folder), [folder, base]
         loader = Loader(weights, device, dtype)
+        policy: VlaBackend
         if isinstance(recipe, PiRecipe):
-            return PiBackend(recipe, loader, sources)
-        return GrootBackend(recipe, loader, sources)
+            horizon, periods = recipe.knobs["H"][0], recipe.periods
+            policy = PiBackend(recipe, lambda: PiNetwork(loader, horizon, periods), sources)
+        else:
+            shape = recipe.shape
+            policy = GrootBackend(recipe, lambda: GrootNetwork(loader, shape), sources)
+        if is_compiled:
+            acceleration.accelerate(policy)
+        return policy
     except InputError as error:
         if str(error).startswith((folder.name, "pi0")):
             raise

@@ -13,7 +13,7 @@ from pydantic import AfterValidator
 from torch import Tensor
 
 from vlatune.backends.base import ModelInput, require_finite
-from vlatune.backends.sampler import Sampler
+from vlatune.backends.staged import Staged
 from vlatune.checkpoints.folder import Folder
 from vlatune.config import Settings
 from vlatune.errors import InputError, choose, unknown
@@ -43,9 +43,9 @@ class Manifest(Settings):
     training: dict[str, Any] = {}  # how it was made  # noqa: RUF012
 
 
-def save(folder: Path, manifest: Manifest, network: Family) -> None:
+def save(folder: Path, manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
     """The manifest goes last, so a folder that has one is whole."""
-    (folder / WEIGHTS).write_bytes(safetensors.torch.save(network.state_dict()))
+    (folder / WEIGHTS).write_bytes(safetensors.torch.save(dict(tensors)))
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
 
@@ -70,11 +70,14 @@ def senses_of(
     return Senses(*map(torch.from_numpy, (state, views, ids)))
 
 
-class TrainedPolicy(Sampler):
+class TrainedPolicy(Staged):
     def __init__(
         self, folder: Folder, device: torch.device | None, dtype: torch.dtype | None
     ) -> None:
-        manifest = _read_manifest(folder)
+        self._folder, self.device, self.dtype = folder, device or "cpu", dtype or torch.float32
+        self.manifest = manifest = Manifest.parse(
+            folder.versioned(MANIFEST, FORMAT), folder.path / MANIFEST
+        )
         self.shape = shape = manifest.network
         with torch.random.fork_rng(devices=[]):  # loading must not move the caller's generator
             self.network = build(manifest.family, shape).eval()
@@ -89,7 +92,7 @@ class TrainedPolicy(Sampler):
         self.is_streaming = type(self.network).stream is not Family.stream
         try:
             weights = folder.file(WEIGHTS).read_bytes()
-            self.network.load_state_dict(safetensors.torch.load(weights))
+            self._adopt(safetensors.torch.load(weights))
         except (OSError, RuntimeError, safetensors.SafetensorError) as error:
             cause = " ".join(str(error).split())
             raise InputError(
@@ -98,7 +101,6 @@ class TrainedPolicy(Sampler):
         # Defaults stay out of the hash, so that a later release with more fields gets the same.
         stated = json.dumps(shape.model_dump(exclude_defaults=True), sort_keys=True)
         self._hash = hashlib.sha256(stated.encode() + weights).hexdigest()
-        self.device, self.dtype = device or "cpu", dtype or torch.float32
         self.network.to(self.device).set_precision(self.dtype)
 
     def checkpoint_hash(self) -> str:
@@ -112,7 +114,7 @@ class TrainedPolicy(Sampler):
             "statistics": "mean and std, stored with the weights",
         }
 
-    def encode(self, obs: Observation) -> Context:
+    def preprocess(self, obs: Observation) -> tuple[Senses, Tensor]:
         senses = Senses(*(part.to(self.device) for part in self._senses(obs)))
         past = senses.state.new_full(
             (len(obs), self.spec.past_actions, self.spec.action_dim), np.nan
@@ -121,6 +123,10 @@ class TrainedPolicy(Sampler):
             past = self.network.frame.to_local(
                 senses.state, past.copy_(torch.tensor(obs.past_actions))
             )
+        return senses, past
+
+    def prefix(self, inputs: tuple[Senses, Tensor]) -> Context:
+        senses, past = inputs
         return Context(senses.state, self.network.encode(senses), past)
 
     def solve(self, context: Context, x: Tensor, depth: Depth, steer: Steer) -> Tensor:
@@ -149,23 +155,19 @@ class TrainedPolicy(Sampler):
             require_finite(decoded, [depth] * len(obs))
             yield decoded
 
-    def example(self, prompt: str = "") -> Observation:
-        return super().example(prompt or next(iter(self.shape.prompts), ""))
+    def prompts_to_try(self) -> Sequence[str]:
+        return self.shape.prompts or [""]
+
+    def example(self, prompt: str = "", size: tuple[int, int] = (480, 640)) -> Observation:
+        return super().example(prompt or self.prompts_to_try()[0], size)
 
     def model_input(self, obs: Observation) -> ModelInput:
         _, views, prompt = self._senses(obs)
         text = self.shape.prompts[int(prompt[0])] if self.shape.prompts else None
         return ModelInput(dict(zip(self.shape.cameras, views[0].numpy(), strict=True)), text)
 
+    def _adopt(self, tensors: Mapping[str, Tensor]) -> None:
+        self.network.load_state_dict(tensors)
+
     def _senses(self, obs: Observation) -> Senses:
         return senses_of(self.shape, obs.state, obs.images, obs.prompt or [""] * len(obs))
-
-
-def _read_manifest(folder: Folder) -> Manifest:
-    path, values = folder.file(MANIFEST), folder.json(MANIFEST)
-    if values.get("format") != FORMAT:
-        raise InputError(
-            f"{path} has format {values.get('format')}, and this vlatune reads format {FORMAT}. "
-            "Upgrade vlatune."
-        )
-    return Manifest.parse(values, path)

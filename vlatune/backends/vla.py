@@ -12,14 +12,17 @@ from torch import Tensor
 
 from vlatune.backends.base import ModelInput
 from vlatune.backends.flow import FlowBackend
+from vlatune.backends.staged import Staged
 from vlatune.checkpoints.folder import Folder
 from vlatune.layouts.recipe import Recipe
-from vlatune.networks.groot import GrootNetwork
-from vlatune.networks.pi import PiNetwork
 from vlatune.spec import Observation, PolicySpec
+from vlatune.transforms.images import upload
 from vlatune.transforms.text import MAX_CHARACTERS, load_tokenizer, require_length
 
 CACHED_TIMES = 256  # about 0.5 MB each
+
+
+Inputs = tuple[tuple[Tensor, ...], dict[str, Any]]  # for `encode`: by row, and shared
 
 
 class VlaContext(NamedTuple):
@@ -29,29 +32,31 @@ class VlaContext(NamedTuple):
     prefix: Any
 
 
-class VlaBackend(FlowBackend):
+class VlaBackend(Staged, FlowBackend):
     device: torch.device
 
     def __init__(
         self,
         recipe: Recipe,
-        build: Callable[[], PiNetwork | GrootNetwork],
+        build: Callable[[], Any],
         sources: Sequence[Folder],
     ) -> None:
         self.recipe, self._sources = recipe, sources
         self.tokenizer = load_tokenizer(recipe.tokenizer)  # first: it fails far sooner
-        self.network: Any = build()
-        self.device, self.dtype = self.network.action_in.weight.device, self.network.dtype
+        self.network = build()  # a VlaNetwork, or its ONNX graphs
+        self.device, self.dtype = self.network.device, self.network.dtype
         for step in (recipe.actions, *recipe.action_steps):
             step.to(self.device)
-        self._timing = functools.lru_cache(CACHED_TIMES)(self.network.timing)
+        self._timing = functools.lru_cache(CACHED_TIMES)(
+            lambda t: self.network.timing(self.clock(t))
+        )
         H, s, N = (recipe.knobs[knob][0] for knob in "HsN")
         self.origins = {knob: origin for knob, (_, origin) in recipe.knobs.items()}
         self.spec = PolicySpec(
             *(H, recipe.actions.size, s, N, recipe.cameras),
             state_dim=recipe.state.size,
             gripper=recipe.gripper,
-            latent_shape=(self.network.horizon, self.network.action_dim),
+            latent_shape=self.network.sizes[:2],
             large=True,
             groups=recipe.groups,
         )
@@ -65,16 +70,23 @@ class VlaBackend(FlowBackend):
         """What the tokenizer gets. `state` is normalised, and on the host."""
 
     @abstractmethod
-    def encode_prefix(self, views: Tensor, prompts: Sequence[str], state: Tensor) -> Any:
-        """The network's context."""
+    def inputs(self, views: Tensor, prompts: Sequence[str], state: Tensor) -> Inputs: ...
 
-    def encode(self, obs: Observation) -> VlaContext:
+    @abstractmethod
+    def clock(self, t: float) -> Tensor:
+        """The time as the network takes it."""
+
+    def preprocess(self, obs: Observation) -> tuple[Tensor, Inputs]:
         self.check_observation(obs)
         raw, prompts = torch.from_numpy(obs.state), obs.prompt or [""] * len(obs)
         for prompt in prompts:
             require_length(prompt, len(prompt), MAX_CHARACTERS, "characters")
-        prefix = self.encode_prefix(self.views(obs), prompts, self.recipe.state.normalise(raw))
-        return VlaContext(raw.to(self.device), prefix)
+        inputs = self.inputs(self.views(obs), prompts, self.recipe.state.normalise(raw))
+        return upload(obs.state, self.device), inputs
+
+    def prefix(self, inputs: tuple[Tensor, Inputs]) -> VlaContext:
+        state, (rows, shared) = inputs
+        return VlaContext(state, self.network.encode(*rows, **shared))
 
     def select_context(self, context: Any, rows: list[int], K: int) -> Any:
         if isinstance(context, VlaContext) and len(rows) == len(context.state):
@@ -84,7 +96,7 @@ class VlaBackend(FlowBackend):
     def velocity_at(self, context: VlaContext, x: Tensor, t: float) -> Tensor:
         by_sample = x.unflatten(0, (len(context.state), -1))
         timing = self._timing(float(np.float32(t)))  # t is float32 upstream, and it shows at 1e-4
-        return self.network.velocity(context.prefix, by_sample, timing).flatten(0, 1)
+        return self.network.velocity(context.prefix, by_sample, timing=timing).flatten(0, 1)
 
     @torch.no_grad()
     def velocity(self, context: VlaContext, x: Tensor, t: Tensor) -> Tensor:
@@ -116,14 +128,10 @@ class VlaBackend(FlowBackend):
         return digest.hexdigest()
 
     def checkpoint_facts(self) -> dict[str, str]:
-        recipe, parameters = self.recipe, list(self.network.parameters())
-        count, size = (
-            sum(map(measure, parameters)) for measure in (Tensor.numel, lambda p: p.nbytes)
-        )
+        recipe = self.recipe
         return {
             "kind": f"{recipe.family} ({recipe.layout})",
-            "tensors": f"all present: {count / 1e6:,.1f} M parameters in {size / 1e9:.2f} GB, "
-            f"and {self.network.skipped} tensors skipped as unused",
+            "tensors": self.network.describe(),
             "statistics": f"state: {recipe.state}; actions: {recipe.actions}",
             "decoding": " ".join(map(str, recipe.action_steps))
             or "Units are restored and nothing is added: actions are as its data set has them.",

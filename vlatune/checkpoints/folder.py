@@ -82,6 +82,14 @@ class Folder:
         except (OSError, TypeError, ValueError) as error:
             raise InputError(f"Cannot read {path}: {error}. Restore the file.") from None
 
+    def versioned(self, name: str, format: int) -> dict[str, Any]:
+        if (values := self.json(name)).get("format") != format:
+            raise InputError(
+                f"{self.path / name} has format {values.get('format')}, and this vlatune reads "
+                f"format {format}. Upgrade vlatune."
+            )
+        return values
+
     def digest(self) -> bytes:
         """SHA-256 of the files read so far."""
         whole = hashlib.sha256()

@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
+from vlatune.cli.bench import bench
 from vlatune.cli.check import check
+from vlatune.cli.export import export
 from vlatune.cli.grid import grid
 from vlatune.cli.report import report
 from vlatune.cli.serve import serve
@@ -14,7 +16,7 @@ from vlatune.cli.tune import tune
 from vlatune.cli.video import video
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None)
-for command in (grid, spread, tune, report, video, serve, check, train):
+for command in (grid, spread, tune, report, video, serve, check, bench, export, train):
     app.command()(command)
 
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vlatune.errors import InputError
-from vlatune.flow.solvers import MAX_N
 from vlatune.networks.dit import DitBlock
-from vlatune.networks.parts import Loader, frozen, linear_from, precision
+from vlatune.networks.parts import Loader, Sizes, VlaNetwork, frozen, linear_from, precision
 from vlatune.networks.qwen import PatchGrid, QwenBackbone
 
 HEAD, DIT = "action_head", "action_head.model"
@@ -36,9 +34,10 @@ class GrootShape:
     has_positions: bool
 
 
-class GrootTokens(NamedTuple):
-    tokens: Tensor  # [B, L]
-    real: Tensor  # [B, L]
+class GrootLayout(NamedTuple):
+    """What all rows share."""
+
+    grid: PatchGrid
     positions: Tensor  # [3, 1, L]
     image_at: Tensor  # [I]
     text_at: Tensor  # [L − I]
@@ -55,7 +54,7 @@ class GrootTiming(NamedTuple):
     modulation: Tensor  # [blocks + 1, 2, width]: scale and shift
 
 
-class GrootNetwork(nn.Module):
+class GrootNetwork(VlaNetwork):
     def __init__(self, loader: Loader, shape: GrootShape) -> None:
         super().__init__()
         weights, exact = loader.weights, loader.exact
@@ -118,38 +117,48 @@ class GrootNetwork(nn.Module):
         self.modulators = nn.ModuleList(exact.linear(name, width, 2 * width) for name in modulators)
         outputs = weights.shape(f"{HEAD}.action_decoder.layer1.W")[1]
         self.project_out = exact.linear(f"{DIT}.proj_out_2", width, outputs)
-        self.skipped = weights.finish(self.backbone.unused)
+        self.skipped, self.device = weights.finish(self.backbone.unused), loader.device
+        vision = shape.backbone.vision_config
+        self.sizes = Sizes(
+            *(shape.horizon, self.action_dim, len(self.backbone.words)),
+            patch=vision.patch_size,
+            merge=vision.spatial_merge_size,
+            vision_heads=vision.num_heads,
+            image_token=shape.backbone.image_token_id,
+            time_buckets=shape.time_buckets,
+        )
+
+    @property
+    def patch_table(self) -> Tensor:
+        return self.backbone.tower.pos_embed.weight
 
     def encode(
-        self, pixels: Tensor, grid: PatchGrid, text: GrootTokens, state: Tensor
+        self, patches: Tensor, tokens: Tensor, real: Tensor, state: Tensor, layout: GrootLayout
     ) -> GrootContext:
-        with precision(pixels.device, self.dtype):
-            x = self.backbone(pixels, grid, text.tokens, text.positions, text.image_at)
+        with precision(patches.device, self.dtype):
+            x = self.backbone(patches, layout.grid, tokens, layout.positions, layout.image_at)
             x = self.memory_norm(x)
             block: DitBlock
             for index, block in enumerate(self.mixers):  # type: ignore[assignment]
                 # Upstream has no mask here, so its rows change with their batch's longest prompt.
-                x = x + block.attend_self(self.mixer_norms[2 * index](x), text.real)
+                x = x + block.attend_self(self.mixer_norms[2 * index](x), real)
                 x = x + block.mlp(self.mixer_norms[2 * index + 1](x))
-            words, images = x[:, text.text_at], x[:, text.image_at]
+            words, images = x[:, layout.text_at], x[:, layout.image_at]
             memories = tuple(
                 block.remember(words if self._reads_text(index) else images)  # type: ignore[operator]
                 for index, block in enumerate(self.blocks)
                 if index % 2 == 0
             )
         state_token = self.state_in(F.pad(state, (0, self.state_dim - state.shape[1])))
-        return GrootContext(memories, text.real[:, text.text_at], state_token[:, None, None])
+        return GrootContext(memories, real[:, layout.text_at], state_token[:, None, None])
 
-    def timing(self, t: float) -> GrootTiming:
-        """All that depends on t alone. GR00T's own time runs from 0 to 1, in whole buckets."""
-        # Rounding in 1 − t would sometimes land in the bucket below; the solver's fraction cannot.
-        progress = float(Fraction(1 - t).limit_denominator(2 * MAX_N))
-        bucket = int(progress * self.shape.time_buckets)
+    def timing(self, clock: Tensor) -> GrootTiming:
+        """All that depends on the time alone, given as its bucket, on the host."""
         device, half = self.places.device, self.places.shape[1] // 2
-        phases = bucket * (-torch.arange(half) * (torch.tensor(1e4).log() / half)).exp()
+        phases = clock * (-torch.arange(half) * (torch.tensor(1e4).log() / half)).exp()
         action_bias = self.action_time(torch.cat([phases.sin(), phases.cos()]).to(device))
         half = TIME_CHANNELS // 2
-        phases = bucket * (-math.log(1e4) * torch.arange(half) / (half - 1)).exp()
+        phases = clock * (-math.log(1e4) * torch.arange(half) / (half - 1)).exp()
         condition = self.clock(torch.cat([phases.cos(), phases.sin()]).to(device))
         *inner, last = (dense(condition).view(2, -1) for dense in self.modulators)
         modulation = torch.stack([*inner, last.flip(0)])  # the last layer has its shift first

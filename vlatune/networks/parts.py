@@ -8,7 +8,7 @@ import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,38 @@ from torch import Tensor, nn
 from vlatune.checkpoints.weights import Weights
 
 ALIGNMENT = 64  # bytes, as torch aligns its own
+
+
+class Sizes(NamedTuple):
+    """What a VLA's preprocessing must know of its network."""
+
+    horizon: int  # of the noise
+    action_dim: int
+    vocabulary: int
+    image_size: int = 0  # pi's
+    is_pi05: bool = False
+    patch: int = 0  # GR00T's: a patch's side in pixels, and a token's in patches
+    merge: int = 0
+    vision_heads: int = 0
+    image_token: int = 0
+    time_buckets: int = 0
+
+
+class VlaNetwork(nn.Module):
+    """`encode` and `velocity` take what is batch first by position, and the rest by keyword."""
+
+    sizes: Sizes
+    device: torch.device
+    dtype: torch.dtype
+    skipped: int  # tensors of the checkpoint
+
+    def describe(self) -> str:
+        count = sum(weight.numel() for weight in self.parameters())
+        size = sum(weight.nbytes for weight in self.parameters())
+        return (
+            f"all present: {count / 1e6:,.1f} M parameters in {size / 1e9:.2f} GB, "
+            f"and {self.skipped} tensors skipped as unused"
+        )
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:

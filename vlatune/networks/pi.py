@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from vlatune.checkpoints.weights import Weights
 from vlatune.errors import InputError
 from vlatune.networks.gemma import GemmaExpert, GemmaPrefix, norm_scale
-from vlatune.networks.parts import Loader, frozen, linear_from, precision
+from vlatune.networks.parts import Loader, Sizes, VlaNetwork, frozen, linear_from, precision
 
 PALIGEMMA = "paligemma_with_expert.paligemma"
 LANGUAGE = f"{PALIGEMMA}.model.language_model"
@@ -31,10 +31,10 @@ class PiContext(NamedTuple):
     cos: Tensor  # [B, 1, S, d / 2]
     sin: Tensor
     hidden: Tensor  # [B, 1, S·h, P + S]
-    state_token: Tensor  # [B, 1, 1, width]; pi0.5 has none: [B, 1, 0, 0]
+    state_token: Tensor  # [B, 1, 1, width]; pi0.5 reads none
 
 
-class PiNetwork(nn.Module):
+class PiNetwork(VlaNetwork):
     def __init__(self, loader: Loader, horizon: int, periods: tuple[float, float]) -> None:
         super().__init__()
         weights, exact = loader.weights, loader.exact
@@ -54,7 +54,6 @@ class PiNetwork(nn.Module):
         self.vision_dtype = torch.float16 if loader.dtype == torch.bfloat16 else loader.dtype
         seeing = dataclasses.replace(loader, dtype=self.vision_dtype)
         self.vision = _siglip(seeing)
-        self.image_size = self.vision.config.image_size
         self.projector = seeing.linear(
             f"{PALIGEMMA}.model.multi_modal_projector.linear",
             *(self.vision.config.hidden_size, self.prefix.width),
@@ -84,6 +83,8 @@ class PiNetwork(nn.Module):
             parts = [scale, torch.zeros_like(scale), torch.ones_like(scale)]
             self.modulation = frozen(torch.stack(parts, dim=1))
 
+        self.device, image_size = loader.device, self.vision.config.image_size
+        self.sizes = Sizes(horizon, self.action_dim, len(self.words), image_size, self.adaptive)
         last = rf"{LANGUAGE}\.layers\.{self.prefix.depth - 1}\."
         self.skipped = weights.finish(
             rf"lm_head|{LANGUAGE}\.norm|{EXPERT}\.embed_tokens|{last}(mlp|post_att|self_attn\.[qo]_)"
@@ -94,7 +95,7 @@ class PiNetwork(nn.Module):
         """`images` [B, cameras, 3, side, side] on a 0–255 scale; `tokens` and `real` [B, L]."""
         with precision(images.device, self.vision_dtype):
             seen = self.vision(images.flatten(0, 1) / 255 * 2 - 1).last_hidden_state
-            seen = self.projector(seen).float().reshape(len(images), -1, self.prefix.width)
+            seen = self.projector(seen).float().reshape(images.shape[0], -1, self.prefix.width)
         with precision(images.device, self.dtype):
             words = F.embedding(tokens, self.words).float() * self.prefix.width**0.5
             real = F.pad(real, (seen.shape[1], 0), value=True)
@@ -105,7 +106,7 @@ class PiNetwork(nn.Module):
         cos, sin = self.prefix.rope(real.sum(dim=1)[:, None, None] + steps)
         hidden = F.pad(~real, (0, length))[:, None, None].expand(-1, -1, length, -1)
         if self.adaptive:
-            state_token = state.new_empty(len(state), 1, 0, 0)
+            state_token = state.new_zeros(state.shape[0], 1, 1, 1)
         else:
             padded = F.pad(state, (0, self.state_in.in_features - state.shape[1]))
             state_token = self.state_in(padded)[:, None, None]
@@ -114,11 +115,11 @@ class PiNetwork(nn.Module):
         hidden = hidden.repeat_interleave(self.prefix.heads, dim=2)
         return PiContext(keys, values, cos, sin, hidden, state_token)
 
-    def timing(self, t: float) -> Tensor:
-        """All that depends on t alone: pi0.5's norm modulation, or pi0's bias on its actions."""
+    def timing(self, clock: Tensor) -> Tensor:
+        """All that depends on t, a float64 on the host: pi0.5's modulation, or pi0's bias."""
         shortest, longest = self.periods
         fractions = torch.linspace(0, 1, self.time_in.in_features // 2, dtype=torch.float64)
-        phases = math.tau / (shortest * (longest / shortest) ** fractions) * t
+        phases = math.tau / (shortest * (longest / shortest) ** fractions) * clock
         embedded = self.time_in(torch.cat([phases.sin(), phases.cos()]).to(self.time_in.weight))
         if not self.adaptive:
             return embedded

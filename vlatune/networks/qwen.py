@@ -6,13 +6,14 @@ L tokens, I of them image tokens.
 """
 
 import copy
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vlatune.networks.parts import Loader, frozen, linear_from, rotate
+from vlatune.networks.parts import Loader, Sizes, frozen, linear_from, rotate
 
 VISION, LANGUAGE = "backbone.model.model.visual", "backbone.model.model.language_model"
 
@@ -25,6 +26,23 @@ class PatchGrid(NamedTuple):
     sin: Tensor
 
 
+def patch_grid(table: Tensor, rows: int, columns: int, sizes: Sizes) -> PatchGrid:
+    """For a view of so many patches. `table` [side², width] is the learnt embedding."""
+    square = table.T.unflatten(1, (math.isqrt(len(table)), -1))[None]
+    embedding = F.interpolate(square, (rows, columns), mode="bilinear", align_corners=True)
+    places = torch.stack(torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij"))
+    half = table.shape[1] // sizes.vision_heads // 2
+    frequencies = 1 / 1e4 ** (torch.arange(0, half, 2) / half)
+    angles = (cut(places, 1, sizes.merge)[..., None] * frequencies).flatten(1)[:, None].to(table)
+    return PatchGrid(cut(embedding[0], 1, sizes.merge), angles.cos(), angles.sin())
+
+
+def cut(pixels: Tensor, patch: int, merge: int) -> Tensor:
+    """[..., C, height, width] as [..., patches, C·patch²]. Those of one token lie together."""
+    parts = pixels.unflatten(-1, (-1, merge, patch)).unflatten(-4, (-1, merge, patch))
+    return parts.movedim((-6, -3, -5, -2), (-7, -6, -5, -4)).flatten(-3).flatten(-5, -2)
+
+
 class QwenBackbone(nn.Module):
     def __init__(self, loader: Loader, config: Any, most_layers: int) -> None:
         from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen
@@ -32,8 +50,7 @@ class QwenBackbone(nn.Module):
         super().__init__()
         weights, config = loader.weights, copy.deepcopy(config)
         text, vision = config.text_config, config.vision_config
-        self.image_token, self.width = config.image_token_id, text.hidden_size
-        self.patch, self.merge = vision.patch_size, vision.spatial_merge_size
+        self.width = text.hidden_size
 
         words = weights.tied(f"{LANGUAGE}.embed_tokens.weight", "backbone.model.lm_head.weight")
         self.words = loader.table(words, self.width)
@@ -51,8 +68,7 @@ class QwenBackbone(nn.Module):
             loader.fill(tower, VISION),
             loader.fill(layers, f"{LANGUAGE}.layers"),
         )
-        head_dim = vision.hidden_size // vision.num_heads
-        tower.rotary_pos_emb = qwen.Qwen3VLVisionRotaryEmbedding(head_dim // 2).to(loader.device)
+        del tower.rotary_pos_emb
         self.rope = qwen.Qwen3VLTextRotaryEmbedding(text).to(loader.device)
         # A still image fills every frame of the 3D convolution, so its frames add up to one.
         convolution = tower.patch_embed.proj
@@ -64,14 +80,9 @@ class QwenBackbone(nn.Module):
         spare_layers = "".join(rf"|{LANGUAGE}\.layers\.{i}\." for i in range(depth, stored))
         self.unused = rf"lm_head|{LANGUAGE}\.norm|deepstack_merger_list{spare_layers}"
 
-    def patch_grid(self, rows: int, columns: int) -> PatchGrid:
-        size = torch.tensor([[1, rows, columns]])
-        angles = self.tower.rot_pos_emb(size)[:, None]
-        return PatchGrid(self.tower.fast_pos_embed_interpolate(size), angles.cos(), angles.sin())
-
     def forward(
         self,
-        pixels: Tensor,  # [B, V, 3, height, width], normalised
+        patches: Tensor,  # [B, V, patches, 3·patch²], normalised
         grid: PatchGrid,
         tokens: Tensor,  # [B, L], padded on the right, which causal attention never sees
         positions: Tensor,  # [3, 1, L]: time, row and column
@@ -79,7 +90,7 @@ class QwenBackbone(nn.Module):
     ) -> Tensor:
         """The last kept layer's output [B, L, width], before any final norm."""
         *early, final = (
-            part.reshape(len(tokens), -1, self.width) for part in self._see(pixels, grid)
+            part.reshape(tokens.shape[0], -1, self.width) for part in self._see(patches, grid)
         )
         x = F.embedding(tokens, self.words).float().index_copy(1, image_at, final.float())
         rope = self.rope(x, positions)
@@ -89,13 +100,9 @@ class QwenBackbone(nn.Module):
             x = layer(x, position_embeddings=rope)
         return x
 
-    def _see(self, pixels: Tensor, grid: PatchGrid) -> list[Tensor]:
+    def _see(self, patches: Tensor, grid: PatchGrid) -> list[Tensor]:
         """The features that are added after the first language layers, then the image tokens."""
-        tower, merge, patch = self.tower, self.merge, self.patch
-        cut = pixels.flatten(0, 1).unflatten(3, (-1, merge, patch)).unflatten(2, (-1, merge, patch))
-        # Patches that will merge into one token lie next to each other.
-        patches = cut.permute(0, 2, 5, 3, 6, 1, 4, 7).flatten(5).flatten(1, 4)
-        x = self.patch_in(patches) + grid.embedding
+        tower, x = self.tower, self.patch_in(patches.flatten(0, 1)) + grid.embedding
         features = []
         mergers = dict(
             zip(tower.deepstack_visual_indexes, tower.deepstack_merger_list, strict=True)

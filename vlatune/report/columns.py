@@ -39,6 +39,8 @@ def cell_rows(cells: Sequence[CellResult]) -> list[dict[str, str]]:
             "NFE/step": number(cell.nfe_per_step, ".2f"),
             "spread": number(cell.spread, ".2f"),
         }
+        if any(cell.joules_per_step for cell in cells):
+            row["J/step"] = number(cell.joules_per_step, ".3g")
         if any(cell.first_action_ms for cell in cells):
             row["first action ms"] = f"{cell.first_action_ms or cell.latency_ms:.2f}"
         if any("cycles" in cell.counts for cell in cells):

@@ -7,6 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from vlatune.analysis.bench import BenchResult
 from vlatune.control.setting import KNOBS, Setting
 from vlatune.report.columns import cell_rows, interval, knob_columns, number
 from vlatune.sweep.results import GridResult
@@ -94,3 +95,26 @@ def print_spread(result: SpreadResult, output: TextIO) -> None:
         f"± is half of the 95% interval. The fans and all figures are in {result.folder}",
         file=output,
     )
+
+
+def print_bench(result: BenchResult, output: TextIO) -> None:
+    print(f"{result.device}, {result.dtype}; batch 1, in ms", file=output)
+    rows = []
+    for row in result.rows:
+        times = {key: ms for key, ms in vars(row).items() if key.endswith("_ms")}
+        rows.append({"N": number(row.N, ""), "solver": number(row.solver, "")})
+        rows[-1] |= {key.removesuffix("_ms"): number(ms, ",.2f") for key, ms in times.items()}
+        rows[-1] |= {"joules": number(row.joules, ".3g"), "calls": f"{row.calls:,}"}
+    print_table(rows, output)
+    rates = [
+        {
+            "batch": str(row.batch),
+            "N": number(row.N, ""),
+            "ms": f"{row.ms:,.2f}",
+            "observations/s": f"{row.observations_per_second:,.2f}",
+        }
+        for row in result.throughput
+    ]
+    print_table(rates, output)
+    device = f", and {result.peak_device_gb:.2f} GB on the GPU" if result.peak_device_gb else ""
+    print(f"Peak memory: {result.peak_host_gb:.2f} GB on the host{device}", file=output)

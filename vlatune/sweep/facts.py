@@ -31,6 +31,7 @@ class Timed(NamedTuple):
     ms: Sequence[float] = ()  # each call's
     nfe: int | None = None
     first_action_ms: float | None = None  # for a policy that streams
+    joules: float | None = None
 
 
 class Facts:

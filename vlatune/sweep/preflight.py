@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from vlatune.backends.base import Backend
-from vlatune.backends.placement import dtype_name
+from vlatune.backends.placement import device_name, dtype_name
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
 from vlatune.robot.operator import Operator
@@ -64,7 +64,7 @@ def check(options: RunOptions) -> Iterator[Finding]:
 
 
 def _describe(policy: Backend) -> Iterator[Finding]:
-    spec, device = policy.spec, torch.device(policy.device)
+    spec = policy.spec
     yield from policy.checkpoint_facts().items()
     yield "hash", policy.checkpoint_hash()
     for knob, value in {"H": spec.horizon, "s": spec.s, "N": spec.N}.items():
@@ -75,7 +75,7 @@ def _describe(policy: Backend) -> Iterator[Finding]:
     rate = f", at {spec.rate_hz:g} Hz" if spec.rate_hz else ""
     gripper = f"; the gripper is at {list(spec.gripper)}" if spec.gripper else ""
     yield "actions", f"{spec.action_dim} numbers{rate}: {meaning}{gripper}"
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    name = device_name(policy.device)
     yield "device", f"{name}, {dtype_name(policy.dtype)}, torch {torch.__version__}"
 
 

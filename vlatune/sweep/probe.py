@@ -1,6 +1,7 @@
 """What is measured apart from the episodes: latency, spread, and that the policy is the same."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -8,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from vlatune.analysis.energy import joules_a_call
 from vlatune.analysis.latency import time_calls
 from vlatune.analysis.spread import centred_noise, radius, usual_samples
 from vlatune.backends.base import Backend, require_finite
 from vlatune.backends.batching import is_exact
-from vlatune.control.requests import Request
+from vlatune.control.requests import Request, trial_request
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
 from vlatune.errors import InputError, RunError, describe
@@ -76,7 +78,9 @@ def measure(store: Store, policy: Backend, obs: Observation, cells: Sequence[Set
         first = time_calls(ask_for_one, policy.spec, obs, calls) if policy.is_streaming else {}
         for call, timings in time_calls(ask, policy.spec, obs, calls).items():
             first_ms = float(np.mean(first[call])) if first else None
-            facts.put_call(call, Timed(timings, policy.evaluations(call.depth), first_ms))
+            request = trial_request(call, obs.take(np.arange(1)), policy.spec)
+            joules = joules_a_call(functools.partial(ask, request), policy.device)
+            facts.put_call(call, Timed(timings, policy.evaluations(call.depth), first_ms, joules))
     for cell in cells:
         if facts.spread(cell) is None:
             facts.put_spread(cell, _spread(policy, obs, cell))

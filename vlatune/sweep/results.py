@@ -50,6 +50,7 @@ class CellResult:
     latency_ms: float
     ms_per_step: float
     nfe_per_step: float | None
+    joules_per_step: float | None
     first_action_ms: float | None
     spread: float | None
     seam_jump: float | None
@@ -76,6 +77,7 @@ class Cost(NamedTuple):
     latency_ms: float
     ms_per_step: float
     nfe_per_step: float | None
+    joules_per_step: float | None
 
 
 class Ledger:
@@ -110,9 +112,9 @@ class Ledger:
         steps = float(shares @ [stage.s for stage in cell.stages])
         if cell.phases and tallies:  # a chunk may be cut short before the gripper moves
             steps = min(steps, (tallies["steps"] - tallies["held_steps"]) / tallies["replans"])
-        nfe = [self.facts.call(stage.call).nfe for stage in cell.stages]
-        nfe_per_step = None if None in nfe else float(shares @ np.array(nfe)) / steps
-        return Cost(latency_ms, latency_ms / steps, nfe_per_step)
+        _, nfe, _, joules = zip(*(self.facts.call(call) for *_, call in cell.stages), strict=True)
+        amortized = (None if None in one else float(shares @ one) / steps for one in (nfe, joules))
+        return Cost(latency_ms, latency_ms / steps, *amortized)
 
     def tallies(self, cell: Setting) -> dict[str, float]:
         return _summed(self.store.tallies(cell, task, self.episodes) for task in self.tasks)

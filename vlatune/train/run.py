@@ -57,7 +57,7 @@ def train(options: TrainOptions, progress: Callable[[int, float, float], None]) 
     losses = training.curve()
     facts |= {"data": Path(options.data).name, "loss": losses[-1][1]}
     update = {"N": network.N, "training": facts | {"losses": losses}}
-    save(folder, manifest.model_copy(update=update), network)
+    save(folder, manifest.model_copy(update=update), network.state_dict())
     (folder / UNFINISHED).unlink(missing_ok=True)
     return {
         "model": spelled(folder),

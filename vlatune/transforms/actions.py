@@ -25,6 +25,7 @@ class AddState(nn.Module):
             raise InputError(
                 f"Its actions {list(actions)} are relative to a state that has no such numbers."
             )
+        self.state_dim = state_dim
         self.register_buffer("actions", torch.tensor(actions, dtype=torch.long))
         self.register_buffer("states", torch.tensor(states, dtype=torch.long))
 
@@ -50,6 +51,7 @@ class ComposePose(nn.Module):
 
     def __init__(self, action_at: int, state_at: int) -> None:
         super().__init__()
+        self.action_at, self.state_at = action_at, state_at
         self.action, self.state = slice(action_at, action_at + 9), slice(state_at, state_at + 9)
 
     def forward(self, chunk: Tensor, state: Tensor) -> Tensor:

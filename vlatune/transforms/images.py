@@ -13,8 +13,16 @@ from torch.nn import functional as F
 from vlatune.spec import Array
 
 
+def upload(values: Array, device: torch.device) -> Tensor:
+    """To CUDA it goes through pinned memory, so that the host need not wait for the copy."""
+    dtype = torch.from_numpy(np.empty(0, values.dtype)).dtype
+    host = torch.empty(values.shape, dtype=dtype, pin_memory=device.type == "cuda")
+    host.numpy()[:] = values
+    return host.to(device, non_blocking=device.type == "cuda")
+
+
 def to_device(frames: Array, device: torch.device) -> Tensor:
-    return torch.tensor(np.ascontiguousarray(frames), device=device).permute(0, 3, 1, 2)
+    return upload(frames, device).permute(0, 3, 1, 2)
 
 
 def resize_bytes(images: Tensor, size: tuple[int, int], mode: str) -> Tensor:

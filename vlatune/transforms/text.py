@@ -11,6 +11,7 @@ from torch import Tensor
 from vlatune.checkpoints.folder import Folder
 from vlatune.errors import InputError, describe
 from vlatune.spec import Array
+from vlatune.transforms.images import upload
 
 BUCKET = 16  # token counts are rounded up to a multiple, so that few shapes need compiling
 MAX_CHARACTERS = 10_000
@@ -52,7 +53,7 @@ def pad_rows(rows: Sequence[Sequence[int] | Array], device: torch.device) -> tup
     real = np.arange(-(-max(lengths.max(), 1) // BUCKET) * BUCKET) < lengths[:, None]
     padded = np.zeros(real.shape, np.int64)
     padded[real] = np.concatenate(rows)
-    return torch.from_numpy(padded).to(device), torch.from_numpy(real).to(device)
+    return upload(padded, device), upload(real, device)
 
 
 @dataclass(frozen=True)

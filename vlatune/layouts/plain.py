@@ -1,0 +1,56 @@
+"""A recipe as JSON. The names of these classes and their arguments are an export's format."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlatune.checkpoints.folder import Folder
+from vlatune.layouts.recipe import GrootRecipe, PiRecipe
+from vlatune.networks.groot import GrootShape
+from vlatune.networks.parts import Sizes
+from vlatune.spec import Groups
+from vlatune.transforms.actions import AddState, ComposePose, LiberoGripper
+from vlatune.transforms.images import CentreCrop, Letterbox
+from vlatune.transforms.scaling import Scaling
+from vlatune.transforms.text import PiPrompt
+
+KIND, TOKENIZER = "$", "tokenizer"
+RECIPES = (PiRecipe, GrootRecipe, Sizes, Groups)
+STEPS = (Letterbox, CentreCrop, PiPrompt, Scaling, AddState, ComposePose, LiberoGripper)
+PARTS = {part.__name__: part for part in (*RECIPES, *STEPS)}
+
+
+def to_plain(value: Any) -> Any:
+    if type(value) in PARTS.values():
+        names = inspect.signature(type(value)).parameters
+        return {KIND: type(value).__name__} | {n: to_plain(getattr(value, n)) for n in names}
+    if isinstance(value, Tensor):
+        values = value.tolist()
+        return {KIND: "Tensor", "values": values} if value.is_floating_point() else values
+    if isinstance(value, Mapping):
+        return {key: to_plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(to_plain, value))
+    if isinstance(value, Folder):
+        return {KIND: "Tokenizer"}
+    return None if isinstance(value, GrootShape) else value  # that is in the graphs
+
+
+def from_plain(value: Any, folder: Folder) -> Any:
+    if isinstance(value, list):
+        return tuple(from_plain(part, folder) for part in value)
+    if not isinstance(value, dict):
+        return value
+    fields = {key: from_plain(part, folder) for key, part in value.items()}
+    match fields.pop(KIND, None):
+        case None:
+            return fields
+        case "Tensor":
+            return torch.tensor(fields["values"], dtype=torch.float32)
+        case "Tokenizer":
+            return Folder(str(folder.path / TOKENIZER))
+        case kind:
+            return PARTS[kind](**fields)
