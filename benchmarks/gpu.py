@@ -3,7 +3,7 @@
 python benchmarks/gpu.py FOLDER [--models pi0,pi05,groot] [--realtime-vla CHECKOUT]
 python benchmarks/gpu.py FOLDER --tiny --device cpu    tries the script itself
 
-FOLDER keeps the checkpoints, 25 GB in all. It exits 1 if vlatune in bf16 is further from stock's
+FOLDER keeps the checkpoints, 30 GB in all. It exits 1 if vlatune in bf16 is further from stock's
 fp32 than twice what stock's own bf16 is.
 """
 
@@ -69,8 +69,11 @@ def compare(kind, asked):
     print_bench(run_bench(BenchOptions.parse(options), policy), sys.stdout)
     timed(f"vlatune, N={N}", lambda: policy.sample(vlatune.Observation(**fields)), calls)
     if kind == "groot":
-        (card := folder / "one.toml").write_text('checkpoint = "."\ncameras.image = "image"')
-        policy = vlatune.load(card, device, "bf16")
+        robot, one = builder.libero_robot(), folder.with_name("groot-one-camera")
+        robot[1]["video"]["modality_keys"] = ["image"]
+        if not one.exists():
+            builder.save_native_groot(one, robot, asked.tiny)
+        policy = vlatune.load(one, device, "bf16")
         timed("vlatune, one camera", lambda: policy.sample(vlatune.Observation(**fields)), calls)
     policy = None
     exact = stock.Stock(folder, asked.tiny, device=device).sample(fields, N, noise)
