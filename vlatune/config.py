@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from vlatune.errors import InputError, unknown
+from vlatune.errors import InputError, choose, unknown
 from vlatune.plugins import names_class
 
 MAX_FILE_BYTES = 1_000_000
@@ -70,6 +70,11 @@ def whole(low: int, high: int) -> BeforeValidator:
         return int(value)
 
     return BeforeValidator(check)
+
+
+def one_of(kind: str, choices: Iterable[str]) -> AfterValidator:
+    """In any letter case."""
+    return AfterValidator(lambda name: choose(kind, name, choices))
 
 
 def spelled(name: Any) -> Any:

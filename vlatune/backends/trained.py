@@ -9,14 +9,13 @@ from typing import Annotated, Any
 import numpy as np
 import safetensors.torch
 import torch
-from pydantic import AfterValidator
 from torch import Tensor
 
 from vlatune.backends.base import ModelInput, require_finite
 from vlatune.backends.staged import Staged
 from vlatune.checkpoints.folder import Folder
-from vlatune.config import Settings
-from vlatune.errors import InputError, choose, unknown
+from vlatune.config import Settings, one_of
+from vlatune.errors import InputError, unknown
 from vlatune.families import FAMILIES
 from vlatune.families.base import Context, Family, build
 from vlatune.flow.guidance import Steer
@@ -32,7 +31,7 @@ MANIFEST, WEIGHTS = "policy.json", "model.safetensors"
 
 class Manifest(Settings):
     format: int = FORMAT
-    family: Annotated[str, AfterValidator(lambda name: choose("family", name, FAMILIES))]
+    family: Annotated[str, one_of("family", FAMILIES)]
     network: MlpShape
     s: int
     N: int

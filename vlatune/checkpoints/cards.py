@@ -1,14 +1,15 @@
 """Model cards: a checkpoint, and what its own files do not say. docs/models.md lists the keys."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field
 
 from vlatune.checkpoints.folder import is_hub_id
-from vlatune.config import Settings, read_toml, whole
+from vlatune.config import Settings, one_of, read_toml, whole
 from vlatune.errors import InputError, choose
 from vlatune.flow.solvers import MAX_N
+from vlatune.spec import ACTION_KINDS
 
 Size = Annotated[int, whole(1, 100_000)]
 Indices = tuple[Annotated[int, whole(0, 100_000)], ...]
@@ -40,7 +41,7 @@ class Card(Settings):
     s: Size | None = None
     N: Annotated[int, whole(1, MAX_N)] | None = None
     action_meaning: str | None = None
-    action_kind: Literal["position", "delta"] | None = None
+    action_kind: Annotated[str, one_of("action_kind", ACTION_KINDS)] | None = None
     rate_hz: float | None = Field(default=None, gt=0)
     gripper: Indices | None = None
     cameras: dict[str, str] | None = None  # the checkpoint's name for each, and the observation's

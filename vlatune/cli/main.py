@@ -7,12 +7,11 @@ import typer
 from vlatune.cli.bench import bench
 from vlatune.cli.check import check
 from vlatune.cli.export import export
-from vlatune.cli.grid import grid
 from vlatune.cli.report import report
 from vlatune.cli.serve import serve
 from vlatune.cli.spread import spread
+from vlatune.cli.sweeps import grid, tune
 from vlatune.cli.train import train
-from vlatune.cli.tune import tune
 from vlatune.cli.video import video
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None)

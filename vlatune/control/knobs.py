@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
-from vlatune.config import whole
+from vlatune.config import Settings, one_of, whole
 from vlatune.errors import choose
 from vlatune.flow.noise import Noise
 from vlatune.flow.solvers import MAX_N, SOLVERS
@@ -31,9 +31,23 @@ def _delay(value: Any) -> Any:
 
 Horizon = Annotated[int, whole(1, 100_000)]
 Steps = Annotated[int, whole(1, MAX_N)]
-SolverName = Annotated[str, AfterValidator(lambda name: choose("solver", name, SOLVERS))]
+SolverName = Annotated[str, one_of("solver", SOLVERS)]
 NoiseName = Annotated[str, AfterValidator(lambda text: str(Noise.parse(text)))]
 Delay = Annotated[int | str, BeforeValidator(_delay)]
-JoinName = Annotated[str, AfterValidator(lambda name: choose("join", name, JOINS))]
+JoinName = Annotated[str, one_of("join", JOINS)]
 Candidates = Annotated[int, whole(1, MAX_K)]
 Selector = Annotated[str, AfterValidator(_selector)]
+
+
+class Knobs(Settings):
+    """One value for each. One that is left out takes the model's value, or the usual one."""
+
+    s: Horizon | None = None
+    N: Steps | None = None
+    solver: SolverName | None = None
+    noise: NoiseName | None = None
+    delay: Annotated[int, whole(0, MAX_DELAY)] | None = None
+    join: JoinName | None = None
+    K: Candidates | None = None
+    select: Selector | None = None
+    correct: str | None = None

@@ -2,24 +2,22 @@
 
 import itertools
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from vlatune.config import Settings, beside, read_toml, whole
-from vlatune.control import knobs
+from vlatune.config import beside, one_of, read_toml, whole
+from vlatune.control.knobs import Knobs
 from vlatune.control.phases import MAX_PHASES, Phase, Phases
 from vlatune.control.setting import KNOBS, Setting
 from vlatune.errors import InputError
 from vlatune.plugins import from_anywhere
-from vlatune.spec import PolicySpec
+from vlatune.spec import ACTION_KINDS, PolicySpec
 
 FORMAT = 1
 
 
-class Profile(Settings):
-    """A knob that is left out takes the model's value, or the usual one."""
-
+class Profile(Knobs):
     format: int = FORMAT
     model: str | None = None
     checkpoint: str | None = None  # its hash
@@ -30,17 +28,8 @@ class Profile(Settings):
     dtype: str | None = None
     state_dim: Annotated[int, whole(1, 100_000)] | None = None
     rate_hz: float | None = Field(None, gt=0)
-    action_kind: Literal["position", "delta"] | None = None
+    action_kind: Annotated[str, one_of("action_kind", ACTION_KINDS)] | None = None
     gripper: tuple[Annotated[int, whole(0, 100_000)], ...] | None = None
-    s: knobs.Horizon | None = None
-    N: knobs.Steps | None = None
-    solver: knobs.SolverName | None = None
-    noise: knobs.NoiseName | None = None
-    delay: Annotated[int, whole(0, knobs.MAX_DELAY)] | None = None
-    join: knobs.JoinName | None = None
-    K: knobs.Candidates | None = None
-    select: knobs.Selector | None = None
-    correct: str | None = None
     phase_function: str | None = None
     phases: tuple[Phase, ...] = Field((), max_length=MAX_PHASES)
     evidence: dict[str, Any] = Field(default_factory=dict)  # for people; never read back
@@ -55,7 +44,7 @@ class Profile(Settings):
     @classmethod
     def read(cls, path: Path) -> Self:
         values = read_toml(path := path.expanduser())
-        if values.get("format", FORMAT) != FORMAT:
+        if str(values.get("format", FORMAT)) != str(FORMAT):
             raise InputError(
                 f"{path} has format {values['format']!r}, and this vlatune reads format {FORMAT}. "
                 "Upgrade vlatune."

@@ -2,10 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator
-
-from vlatune.config import Settings, Text
-from vlatune.errors import choose
+from vlatune.config import Settings, Text, one_of
 
 
 class EnvOptions(Settings):
@@ -14,7 +11,5 @@ class EnvOptions(Settings):
     checkout: Text | None = None
     python: Text | None = None
     robot: Text | None = None
-    safety: (
-        Annotated[str, AfterValidator(lambda on: choose("safety", on, ["on", "off"]))] | None
-    ) = None
+    safety: Annotated[str, one_of("safety", ["on", "off"])] | None = None
     sim: bool | None = None

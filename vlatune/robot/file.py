@@ -2,14 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from vlatune.config import Settings, read_toml, shipped
-from vlatune.errors import choose
+from vlatune.config import Settings, one_of, read_toml, shipped
 
 ACTIONS = {  # what each kind means, less any gripper; a policy's card must say the same
     "joint_position": "7 joint positions",
@@ -23,10 +21,6 @@ STATE_SIZES = {"joints": 7, "velocities": 7, "pose": 6, "gripper": 1, "reach": 2
 Metres = Annotated[float, Field(ge=-10, le=10, strict=True)]
 Point = tuple[Metres, Metres, Metres]
 Length = Annotated[float, Field(gt=0, le=10, strict=True)]
-
-
-def _one_of(kind: str, choices: Iterable[str]) -> AfterValidator:
-    return AfterValidator(lambda name: choose(kind, name, choices))
 
 
 class Obstacle(Settings):
@@ -76,15 +70,15 @@ class RobotFile(Settings):
     """Lengths are in metres and angles in radians, in the base's frame."""
 
     address: str | None = None
-    model: Annotated[str, _one_of("model", ("fr3", "panda"))]
+    model: Annotated[str, one_of("model", ("fr3", "panda"))]
     rate_hz: float = Field(ge=5, le=100, strict=True)
     home: Annotated[
         tuple[Annotated[float, Field(strict=True)], ...], Field(min_length=7, max_length=7)
     ]
     workspace: Workspace
-    actions: Annotated[str, _one_of("actions", ACTIONS)] = "joint_position"
+    actions: Annotated[str, one_of("actions", ACTIONS)] = "joint_position"
     gripper: bool = True
-    state: tuple[Annotated[str, _one_of("part of the state", STATE_SIZES)], ...] = Field(
+    state: tuple[Annotated[str, one_of("part of the state", STATE_SIZES)], ...] = Field(
         ("joints", "gripper"), min_length=1
     )
     speed: float = Field(0.25, gt=0, le=0.9, strict=True)  # the share of the arm's limits

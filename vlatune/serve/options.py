@@ -6,8 +6,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from vlatune.config import Renames, Settings, Text, whole
-from vlatune.control import knobs
+from vlatune.config import Renames, Text, whole
+from vlatune.control.knobs import Knobs
 from vlatune.wire.connections import KEY_VARIABLE
 
 Port = Annotated[int, whole(0, 65_535)]  # 0 takes any that is free
@@ -16,21 +16,12 @@ FOR_A_ROBOT = {"sim", "shadow", "trace"}
 FOR_CLIENTS = {"host", "port", "groot_port", "api_key", "no_auth", "cut", "rate", "env"}
 
 
-class ServeOptions(Settings):
+class ServeOptions(Knobs):
     profile: Text | None = None
     model: Text | None = None
     env: str | None = None
     device: str | None = None
     dtype: str | None = None
-    s: knobs.Horizon | None = None
-    N: knobs.Steps | None = None
-    solver: knobs.SolverName | None = None
-    noise: knobs.NoiseName | None = None
-    delay: Annotated[int, whole(0, knobs.MAX_DELAY)] | None = None
-    join: knobs.JoinName | None = None
-    K: knobs.Candidates | None = None
-    select: knobs.Selector | None = None
-    correct: str | None = None
     rate: float | None = Field(None, gt=0)
     prompt: str = Field("", max_length=10_000)
     camera: Renames = Field(default_factory=dict)

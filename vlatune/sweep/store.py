@@ -242,6 +242,11 @@ def _is_new(database: sqlite3.Connection, path: Path) -> bool:
 
 def _prepare(database: sqlite3.Connection, path: Path) -> None:
     is_new = _is_new(database, path)
+    if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):  # writing could spread it
+        raise InputError(
+            f"{path} is damaged, and is left as it is. sqlite3's .recover command can save what "
+            "is whole; or choose another --out."
+        )
     # A commit then survives a killed process without waiting for the disk.
     database.execute("PRAGMA journal_mode = WAL")
     database.execute("PRAGMA synchronous = NORMAL")

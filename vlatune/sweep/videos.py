@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator
-
-from vlatune.config import Distinct, Listed, Text, whole
+from vlatune.config import Distinct, Listed, Text, one_of, whole
 from vlatune.control.knobs import MEASURED
 from vlatune.control.setting import Setting
 from vlatune.envs.base import NamedEnv
@@ -35,7 +33,7 @@ class VideoOptions(Axes):
     run: Text
     tasks: Tasks = None
     episodes: Annotated[tuple[Annotated[int, whole(0, 10**6)], ...], Listed] | None = None
-    outcome: Annotated[str, AfterValidator(lambda o: choose("outcome", o, OUTCOMES))] | None = None
+    outcome: Annotated[str, one_of("outcome", OUTCOMES)] | None = None
     limit: Annotated[int, whole(1, 10_000)] = 8
     camera: Annotated[tuple[str, ...], Listed, Distinct] | None = None
     workers: Workers = None

@@ -2,17 +2,14 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator
-
-from vlatune.config import Distinct, Listed, Settings, whole
-from vlatune.errors import choose
+from vlatune.config import Distinct, Listed, Settings, one_of, whole
 from vlatune.families import FAMILIES
 
 
 class TrainOptions(Settings):
     data: str
     out: str
-    family: Annotated[str, AfterValidator(lambda name: choose("family", name, FAMILIES))] = "flow"
+    family: Annotated[str, one_of("family", FAMILIES)] = "flow"
     env: str | None = None
     camera: Annotated[tuple[str, ...], Listed, Distinct] | None = None
     horizon: Annotated[int, whole(1, 1000)] = 24
