@@ -39,6 +39,10 @@ def test_no_prompt_depth_or_solver_compiles_after_warm_up(
     assert len(graphs) == warm
     if name.startswith("pi05"):
         compare(3, "close it", (64, 64), 2, "euler")  # padded to 4
+        monkeypatch.setattr(compiled, "Capture", None)  # its state moves it between buckets
+        for spread in (0.01, 1, 100):
+            obs = policy.example("close it")
+            policy.sample(vlatune.Observation(obs.state - spread, obs.images, obs.prompt), 1)
 
 
 def test_a_compiled_network_that_disagrees_is_an_error(checkpoint, graphs, monkeypatch):
@@ -52,7 +56,9 @@ def test_a_compiled_network_that_disagrees_is_an_error(checkpoint, graphs, monke
 
 
 def test_a_result_outlives_the_next_call_and_padding_never_shows(graphs):
-    double = compiled.Replayed(lambda x, by: x * by)
+    double = compiled.Replayed(
+        lambda x, by: x * by, torch.float32, compiled.Arena(torch.device("cpu"))
+    )
     first = double(torch.arange(4.0), by=torch.tensor([2.0]))
     second = double(torch.ones(3), by=torch.tensor([5.0]))
     assert (first.tolist(), second.tolist(), len(graphs)) == ([0, 2, 4, 6], [5, 5, 5], 1)

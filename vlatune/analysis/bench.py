@@ -15,15 +15,15 @@ import torch
 from pydantic import Field
 
 from vlatune.analysis.energy import joules_a_call
-from vlatune.backends.base import Backend
+from vlatune.backends.base import ON_A_BLANK, Backend, first_contact
 from vlatune.backends.batching import batching
+from vlatune.backends.exported import OnnxNetwork, OnnxSmall
 from vlatune.backends.loading import load
 from vlatune.backends.placement import device_name, dtype_name
 from vlatune.backends.sampler import Sampler
-from vlatune.backends.staged import Staged
+from vlatune.backends.staged import Staged, typical_prompt
 from vlatune.config import Distinct, Listed, Settings, Text, whole
 from vlatune.control import knobs
-from vlatune.errors import InputError, RunError, describe
 from vlatune.flow.solvers import Depth
 from vlatune.spec import Array, Observation
 
@@ -37,9 +37,9 @@ class BenchOptions(Settings):
     N: Annotated[tuple[knobs.Steps, ...], Listed, Distinct] | None = None
     solver: Annotated[tuple[knobs.SolverName, ...], Listed, Distinct] | None = None
     batch: Annotated[tuple[Annotated[int, whole(1, 1024)], ...], Listed, Distinct] | None = None
-    size: Annotated[
-        tuple[Annotated[int, whole(16, 4096)], Annotated[int, whole(16, 4096)]], Listed
-    ] = (256, 256)
+    size: Annotated[tuple[Annotated[int, whole(16, 4096)], ...], Listed] = Field(
+        (256, 256), max_length=2
+    )
     prompt: str | None = Field(None, max_length=10_000)
     seconds: float = Field(1.0, ge=0, le=600)
 
@@ -87,27 +87,22 @@ def run_bench(options: BenchOptions, loaded: Backend | None = None) -> BenchResu
     steps = sorted(options.N or ({spec.N} if "N" in spec.fixed else {2, spec.N}))
     depths = list(itertools.starmap(Depth, itertools.product(steps, options.solver or ["euler"])))
     batches = options.batch or ((1, 2) if spec.large and not is_gpu else (1, 8, 32))
-    typical = policy.prompts_to_try()[0] if isinstance(policy, Staged) else ""
-    obs, bench = policy.example(options.prompt or typical, options.size), Bench(policy, options)
-    with batching(policy):
-        try:
-            rows = tuple(bench.latency(obs, depth) for depth in depths)
-            rates = tuple(
-                bench.throughput(obs, Depth(steps[-1], depths[0].solver), b) for b in batches
-            )
-        except (InputError, RunError):
-            raise
-        except torch.OutOfMemoryError:
-            raise RunError("The device ran out of memory. Give a smaller --batch.") from None
-        except Exception as error:
-            raise InputError(
-                f"The policy does not run on a blank observation: {describe(error)}. "
-                "Check its spec's state_dim and cameras."
-            ) from error
+    obs, bench = (
+        policy.example(
+            options.prompt or typical_prompt(policy), (options.size[0], options.size[-1])
+        ),
+        Bench(policy, options),
+    )
+    with batching(policy), first_contact(*ON_A_BLANK):
+        rows = tuple(bench.latency(obs, depth) for depth in depths)
+        deepest = Depth(steps[-1], depths[0].solver)
+        rates = tuple(bench.throughput(obs, deepest, batch) for batch in batches)
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
         1e9 if sys.platform == "darwin" else 1e9 / 1024
     )
     device = torch.cuda.max_memory_reserved(policy.device) / 1e9 if is_gpu else None
+    if isinstance(getattr(policy, "network", None), OnnxNetwork) or isinstance(policy, OnnxSmall):
+        device = None  # ONNX Runtime has an allocator of its own
     return BenchResult(
         device_name(policy.device), dtype_name(policy.dtype), rows, rates, host, device
     )

@@ -1,19 +1,18 @@
-"""The default path of a VLA on CUDA: compiled, captured, and checked against itself run eagerly."""
+"""The default path of a VLA on CUDA: compiled and captured before its first episode."""
 
+import contextlib
+import dataclasses
 import logging
 import os
 
 import torch
 
-from vlatune.backends.staged import require_parity
 from vlatune.backends.vla import VlaBackend
 from vlatune.config import cache_folder
-from vlatune.errors import RunError, choose, describe
-from vlatune.networks.compiled import Replayed
+from vlatune.errors import InputError, choose
+from vlatune.networks.compiled import SWITCH, WAY_OUT, Arena, Replayed
 
-SWITCH = "VLATUNE_COMPILE"
-TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 1e-1}  # in the model's units, which are about 1
-WAY_OUT = f"{SWITCH}=off runs it eagerly"
+WORDS = range(0, 160, 4)
 
 log = logging.getLogger("vlatune")
 
@@ -29,14 +28,16 @@ def is_wanted(device: torch.device) -> bool:
 
 
 def accelerate(policy: VlaBackend) -> None:
-    """Prompts and frames of several shapes go through now, so that none compiles in mid-episode."""
-    log.info("Compiling the network. The first time takes minutes; %s.", WAY_OUT)
-    trials, network = list(policy.trials(*[(1, 1)] * 4)), policy.network
-    expected = policy.answers(trials)
-    network.encode, network.velocity = Replayed(network.encode), Replayed(network.velocity)
-    try:
-        policy.answers(trials)
-    except Exception as error:
-        raise RunError(f"Compiling failed with {describe(error):.500}. {WAY_OUT}.") from error
-    what = f"The compiled network disagrees with the eager one ({WAY_OUT})"
-    require_parity(expected, policy.answers(trials), TOLERANCES[policy.dtype], what)
+    """Prompts and frames of several shapes go through now, so that none stalls an episode."""
+    log.info("Compiling the network. The first time takes minutes; %s", WAY_OUT)
+    network, arena = policy.network, Arena(policy.device)
+    network.encode = Replayed(network.encode, policy.dtype, arena)
+    network.velocity = Replayed(network.velocity, policy.dtype, arena)
+    for obs, noise in policy.trials(*[(1, 1)] * 4):
+        policy.sample(obs, 1, noise=noise[:, 0])
+    # pi0.5 spells out its state, so its length moves with the arm. This state is the shortest.
+    state = policy.recipe.state.restore(torch.full(obs.state.shape, -1 + 1e-3)).numpy()
+    with contextlib.suppress(InputError):  # at the model's limit
+        for words in WORDS if policy.recipe.family.startswith("pi") else ():
+            longer = dataclasses.replace(obs, state=state, prompt=["the " * words])
+            policy.sample(longer, 1, noise=noise[:, 0])

@@ -1,5 +1,6 @@
 """The interface that everything downstream of a policy sees."""
 
+import contextlib
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,13 +11,14 @@ import numpy as np
 import torch
 
 from vlatune.control.setting import Setting
-from vlatune.errors import InputError, RunError
+from vlatune.errors import InputError, RunError, describe
 from vlatune.flow.guidance import Guide
 from vlatune.flow.solvers import Depth
 from vlatune.plugins import source_hash
 from vlatune.spec import Array, Observation, PolicySpec
 
 MAX_SAMPLES = 10_000
+ON_A_BLANK = "a blank observation", "Check its spec's state_dim and cameras"
 USUAL_STATE_DIM = 5  # Push-T's, where a policy that names no environment runs
 
 
@@ -175,6 +177,21 @@ class Backend(ABC):
                     f"The policy needs the camera {camera!r}; "
                     f"the observation has {', '.join(obs.images) or 'none'}."
                 )
+
+
+@contextlib.contextmanager
+def first_contact(
+    seen: str = "these observations", fix: str = "Fix it, or choose another --env"
+) -> Iterator[None]:
+    """A policy that raises at its first observations does not fit them, which is bad input."""
+    try:
+        yield
+    except (InputError, RunError):
+        raise
+    except (MemoryError, torch.OutOfMemoryError):
+        raise RunError("There is too little memory for the policy at this batch size.") from None
+    except Exception as error:
+        raise InputError(f"The policy does not run on {seen}: {describe(error)}. {fix}.") from error
 
 
 def require_finite(actions: Array, depths: Sequence[Depth]) -> None:

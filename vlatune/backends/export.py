@@ -4,25 +4,31 @@ import functools
 import gc
 import json
 import logging
+import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import safetensors.torch
 import torch
 
 from vlatune.backends import trained
 from vlatune.backends.exported import FORMAT, GRAPHS, MANIFEST, PATCHES, require_runtime
 from vlatune.backends.loading import load
-from vlatune.backends.staged import Staged, require_parity
+from vlatune.backends.staged import Staged
 from vlatune.backends.vla import VlaBackend
 from vlatune.checkpoints.cards import SPEC_KEYS
 from vlatune.errors import InputError, RunError
+from vlatune.flow.solvers import Depth
 from vlatune.layouts.plain import TOKENIZER, to_plain
+from vlatune.networks.compiled import SWITCH
 from vlatune.networks.onnx import Graph, arguments_of, write_graph
 from vlatune.plugins import require_package
+from vlatune.spec import Array, Observation
 
 TOLERANCE = 1e-4  # in the model's units
 TRACED, CHECKED = ((2, 3), (3, 2), (2, 2)), ((1, 1), (1, 2), (2, 1))  # rows and samples
@@ -34,6 +40,7 @@ def export(model: str, out: Path, env: str | None = None) -> dict[str, Any]:
     """Gives what `--json` prints. `out` appears whole, or not at all."""
     require_runtime()
     require_package("onnxscript", "vlatune export", "onnx")
+    out = out.resolve()
     try:
         if out.exists() and any(out.iterdir()):
             raise InputError(f"{out} is not empty. Choose another --out.")
@@ -46,16 +53,22 @@ def export(model: str, out: Path, env: str | None = None) -> dict[str, Any]:
     with scratch:
         folder, policy = Path(scratch.name, "export"), _exportable(model, env)
         trials = list(policy.trials(*CHECKED))
-        expected = policy.answers(trials)
+        expected = _answers(policy, trials)
         try:
             folder.mkdir()
             _write(policy, folder)
             del policy  # two full-size copies may not fit
             gc.collect()
             log.info("Checking the graphs against torch")
-            found = _exportable(folder, None, is_export=True).answers(trials)
-            gap = require_parity(expected, found, TOLERANCE, "Nothing is kept of the export")
-            folder.replace(out)
+            found = _answers(_exportable(folder, None, is_export=True), trials)
+            if not (gap := float(np.abs(found - expected).max())) <= TOLERANCE:
+                raise RunError(
+                    f"The export differs from torch by {gap:.1e}, and {TOLERANCE:.0e} is allowed. "
+                    "Nothing is kept."
+                )
+            out.mkdir(exist_ok=True)
+            for path in sorted(folder.iterdir(), key=lambda path: path.name == MANIFEST):
+                shutil.move(path, out)
         except OSError as error:
             raise RunError(f"Cannot write {out}: {error.strerror}. Nothing is kept.") from None
     size = sum(path.stat().st_size for path in out.rglob("*"))
@@ -63,7 +76,8 @@ def export(model: str, out: Path, env: str | None = None) -> dict[str, Any]:
 
 
 def _exportable(model: str | Path, env: str | None, is_export: bool = False) -> Staged:
-    policy = load(model, "cpu", env=env)
+    with mock.patch.dict(os.environ, {SWITCH: "off"}):
+        policy = load(model, "cpu", env=env)
     if (
         not isinstance(policy, Staged)
         or not hasattr(policy.network, "velocity")
@@ -76,6 +90,13 @@ def _exportable(model: str | Path, env: str | None, is_export: bool = False) -> 
     if isinstance(policy.network.encode, Graph) != is_export:
         raise InputError(f"{model} is an export already.")
     return policy
+
+
+def _answers(policy: Staged, trials: Sequence[tuple[Observation, Array]]) -> Array:
+    """In the model's units."""
+    depths = [Depth(2, "euler"), Depth(2, "midpoint")]
+    chunks = (one for obs, noise in trials for one in policy.draw_at_each(obs, depths, noise))
+    return np.concatenate([one.normalised.ravel() for one in chunks])
 
 
 def _write(policy: Staged, folder: Path) -> None:

@@ -26,6 +26,7 @@ from vlatune.transforms.images import resize_bytes, to_device
 
 WORLD = "observation.environment_state"  # it follows the robot's own numbers in the state
 FIXED = {"solver": "its scheduler is its own solver, and N counts its steps", "rtc": ONLY_FLOW}
+DDPM_FIXED = {"noise": "DDPM adds noise of its own at every step"}
 
 
 class LerobotDiffusion(Sampler):
@@ -58,7 +59,7 @@ class LerobotDiffusion(Sampler):
             latent_shape=(config.horizon, self._actions.size),
             large=True,
             history=config.n_obs_steps - 1,
-            fixed=FIXED,
+            fixed=FIXED | (DDPM_FIXED if config.noise_scheduler_type == "DDPM" else {}),
         )
         self.origins = dict.fromkeys("HsN", "config.json")
 

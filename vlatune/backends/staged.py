@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from vlatune.backends.base import Backend
 from vlatune.backends.sampler import Sampler
-from vlatune.errors import RunError
-from vlatune.flow.solvers import Depth
 from vlatune.spec import Array, Observation
 
 SHORT = "wait"  # over a bucket of tokens shorter than the next
@@ -45,15 +44,6 @@ class Staged(Sampler):
             )
             yield obs, generator.standard_normal((rows, K, *self.spec.noise_shape), np.float32)
 
-    def answers(self, trials: Sequence[tuple[Observation, Array]]) -> Array:
-        """In the model's units, at two depths."""
-        depths = [Depth(2, "euler"), Depth(2, "midpoint")]
-        chunks = (one for obs, noise in trials for one in self.draw_at_each(obs, depths, noise))
-        return np.concatenate([one.normalised.ravel() for one in chunks])
 
-
-def require_parity(expected: Array, found: Array, tolerance: float, what: str) -> float:
-    """Gives the largest difference."""
-    if not (gap := float(np.abs(found - expected).max())) <= tolerance:
-        raise RunError(f"{what}: they differ by {gap:.1e}, and {tolerance:.0e} is allowed.")
-    return gap
+def typical_prompt(policy: Backend) -> str:
+    return policy.prompts_to_try()[0] if isinstance(policy, Staged) else ""

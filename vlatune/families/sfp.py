@@ -18,6 +18,7 @@ from vlatune.networks.mlp import MlpShape
 
 START_NOISE = 0.7  # in strides: the usual change from one action to the next
 PULL = 0.4  # k, toward the demonstration, for each action's time
+LEAST_SCALE = 0.05  # of the whole path's
 
 
 class Policy(Family):
@@ -31,6 +32,8 @@ class Policy(Family):
 
     def fit_units(self, state: Tensor, chunk: Tensor) -> None:
         super().fit_units(state, chunk)
+        scale = self.action_units.scale  # a flow scatters even an action that never varied
+        self.action_units.scale = scale.maximum(LEAST_SCALE * scale.mean(dim=0))
         if chunk.shape[1] > 1:
             changes = self.frame.to_local(state, chunk).diff(dim=1) / self._units()[1]
             self.stride = changes.square().mean(dim=(0, 1)).sqrt().clamp(min=0.01)

@@ -8,18 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 from vlatune.analysis.latency import require_delay, time_served
-from vlatune.backends.base import Backend
+from vlatune.backends.base import ON_A_BLANK, Backend, first_contact
 from vlatune.backends.batching import batch_size, sample_together
 from vlatune.backends.loading import load
 from vlatune.backends.placement import dtype_name
 from vlatune.backends.remote import is_server
+from vlatune.backends.staged import typical_prompt
 from vlatune.control.profile import Profile
 from vlatune.control.requests import batch_rows, trial_request
 from vlatune.control.scheduler import Hooks
 from vlatune.control.setting import KNOBS, Setting
 from vlatune.envs.fit import completed
 from vlatune.envs.registry import canonical_name, find_env
-from vlatune.errors import InputError, describe
+from vlatune.errors import InputError, RunError
 from vlatune.serve.options import ServeOptions
 from vlatune.spec import ROBOT_FACTS
 
@@ -115,18 +116,19 @@ def warm_up(deployment: Deployment, waiting: float | None = None) -> float | Non
     `waiting` is as for `require_delay`.
     """
     policy, setting = deployment.policy, deployment.setting
-    calls, obs = list(dict.fromkeys(stage.call for stage in setting.stages)), policy.example()
+    calls = list(dict.fromkeys(stage.call for stage in setting.stages))
+    obs = policy.example(deployment.prompt or typical_prompt(policy))
     try:
-        slowest = time_served(policy, obs, setting)
-        for call in calls if policy.device_kind() != "cpu" else ():  # each size has its kernels
-            for rows in range(2, batch_rows(batch_size(policy), call.K) + 1):
-                many = obs.take(np.zeros(rows, int))
-                sample_together(policy, [trial_request(call, many, policy.spec)])
-    except Exception as error:
-        cause = f"The policy does not run on a blank observation: {describe(error)}."
+        with first_contact(*ON_A_BLANK):
+            slowest = time_served(policy, obs, setting)
+            for call in calls if policy.device_kind() != "cpu" else ():  # each size has its kernels
+                for rows in range(2, batch_rows(batch_size(policy), call.K) + 1):
+                    many = obs.take(np.zeros(rows, int))
+                    sample_together(policy, [trial_request(call, many, policy.spec)])
+    except (InputError, RunError) as error:
         if policy.spec.state_dim or setting.delay:
-            raise InputError(f"{cause} Check its spec's state_dim and cameras.") from error
-        log.warning("%s It starts cold; state_dim in its spec would let it warm up.", cause)
+            raise
+        log.warning("%s It starts cold; state_dim in its spec would let it warm up.", error)
         return None
     if deployment.is_pinned or setting.delay or waiting:
         require_delay(setting, policy.spec.rate_hz, slowest, waiting or 1.0)

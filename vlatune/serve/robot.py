@@ -37,7 +37,7 @@ def drive(options: ServeOptions) -> list[dict[str, Any]]:
         recorder = Recorder(Path(options.record).expanduser()) if options.record else None
         stack.callback(recorder.close if recorder else lambda: None)
         stack.enter_context(unpadded(policy))
-        warm_up(deployment, TICK_SHARE_WITH_NO_DELAY)
+        warm_up(deployment._replace(prompt=prompt), TICK_SHARE_WITH_NO_DELAY)
 
         def answer(request: Request) -> Array:
             candidates = sample_together(policy, [request])[0].actions

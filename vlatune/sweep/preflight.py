@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from vlatune.backends.base import Backend
+from vlatune.backends.base import Backend, first_contact
 from vlatune.backends.placement import device_name, dtype_name
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
@@ -17,7 +17,6 @@ from vlatune.sweep.crew import Crew
 from vlatune.sweep.options import RunOptions
 from vlatune.sweep.pairing import load_policy, pair
 from vlatune.sweep.plan import task_named
-from vlatune.sweep.probe import first_contact
 from vlatune.sweep.protocol import file_label
 from vlatune.sweep.replay import side_by_side
 from vlatune.sweep.rollout import Job

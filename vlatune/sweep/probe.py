@@ -1,9 +1,8 @@
 """What is measured apart from the episodes: latency, spread, and that the policy is the same."""
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +11,12 @@ import torch
 from vlatune.analysis.energy import joules_a_call
 from vlatune.analysis.latency import time_calls
 from vlatune.analysis.spread import centred_noise, radius, usual_samples
-from vlatune.backends.base import Backend, require_finite
+from vlatune.backends.base import Backend, first_contact, require_finite
 from vlatune.backends.batching import is_exact
 from vlatune.control.requests import Request, trial_request
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
-from vlatune.errors import InputError, RunError, describe
+from vlatune.errors import InputError
 from vlatune.spec import Array, Observation
 from vlatune.sweep.facts import Facts, Timed
 from vlatune.sweep.rollout import Job
@@ -84,20 +83,6 @@ def measure(store: Store, policy: Backend, obs: Observation, cells: Sequence[Set
     for cell in cells:
         if facts.spread(cell) is None:
             facts.put_spread(cell, _spread(policy, obs, cell))
-
-
-@contextlib.contextmanager
-def first_contact() -> Iterator[None]:
-    """A policy that raises at its first observations does not fit them, which is bad input."""
-    try:
-        yield
-    except (InputError, RunError):
-        raise
-    except Exception as error:
-        raise InputError(
-            f"The policy does not run on these observations: {describe(error)}. "
-            "Fix it, or choose another --env."
-        ) from error
 
 
 def gather(
