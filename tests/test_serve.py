@@ -1,9 +1,11 @@
 """`vlatune serve`, with openpi's own client, and GR00T's bytes built here by hand."""
 
+import contextlib
 import io
 import pickle
 import signal
 import socket
+import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -23,9 +25,13 @@ from websockets import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 import vlatune
+from vlatune.control.requests import Request
 from vlatune.data.sources import read_demos
+from vlatune.flow.solvers import Depth
 from vlatune.serve.deployment import deploy, warm_up
 from vlatune.serve.options import ServeOptions
+from vlatune.wire import codecs
+from vlatune.wire.openpi import write_request
 
 POSE = ("x", "y", "z", "roll", "pitch", "yaw")
 
@@ -289,6 +295,31 @@ def test_a_key_guards_both_protocols_and_sigterm_finishes_what_is_in_flight():
             assert reply.result()["actions"].shape == (4, 7)
         assert server.process.wait(60) == 0
         assert "sesame" not in server.log()
+
+
+def test_a_client_that_never_reads_cannot_keep_the_server_from_stopping():
+    request = Request(
+        Depth(1, "euler"), vlatune.Observation(np.zeros((256, 5))), np.zeros((256, 32, 24, 2), "f4")
+    )
+    message, sent = codecs.pack(write_request(request, True)), []
+
+    def flood(link):
+        with contextlib.suppress(Exception):
+            while True:
+                sent.append(link.send(message))
+
+    with serving() as server, ThreadPoolExecutor(1) as pool:
+        link = connect(server.openpi, proxy=None, max_queue=1, max_size=None, ping_interval=None)
+        pool.submit(flood, link)
+        wait_for(lambda: len(sent) == (time.sleep(2) or len(sent)) > 2)  # every buffer is full
+        server.process.send_signal(signal.SIGTERM)
+        time.sleep(0.2)
+        server.process.send_signal(signal.SIGTERM)  # the second does not wait for what is in flight
+        try:
+            assert server.process.wait(10) == 0  # the first keepalive would come later
+        finally:
+            with contextlib.suppress(OSError):
+                link.socket.shutdown(socket.SHUT_RDWR)
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,9 @@ async def _run(
             )
         with _port_must_be_free(options):  # two servers can both bind, while neither listens
             bound.listen()
-        await stack.enter_async_context(WebsocketFront(service).listen(bound))
+        front = WebsocketFront(service)
+        await stack.enter_async_context(front.listen(bound))
+        stack.callback(front.drop_stalled)
         announce({"openpi": f"ws://{host}:{port}", "groot": groot})
         stop = asyncio.create_task(signals.get())
         while not (await asyncio.wait([stop], timeout=1))[0]:

@@ -1,5 +1,6 @@
 """openpi's protocol, with /healthz and /metrics on the same port."""
 
+import asyncio
 import contextlib
 import ipaddress
 import logging
@@ -19,12 +20,13 @@ from vlatune.wire import codecs, openpi
 from vlatune.wire.fields import table
 
 MAX_CLIENTS = 128
+SECONDS_TO_SEND = 30  # after which a client that does not read loses its place
 
 
 class WebsocketFront:
     def __init__(self, service: Service) -> None:
-        self._service, self._clients = service, 0
-        service.metrics.clients.set_function(lambda: self._clients)
+        self._service, self._clients = service, set[ServerConnection]()
+        service.metrics.clients.set_function(self._clients.__len__)
 
     def listen(self, bound: socket.socket) -> Any:
         quiet = logging.Logger("websockets", logging.CRITICAL)  # it logs each broken handshake
@@ -41,6 +43,12 @@ class WebsocketFront:
             logger=quiet,
         )
 
+    def drop_stalled(self) -> None:
+        """Closing politely would wait for them to read."""
+        for connection in self._clients:
+            if connection.transport.get_write_buffer_size():
+                connection.transport.abort()
+
     def _screen(self, connection: ServerConnection, request: Request) -> Response | None:
         path, service = request.path.partition("?")[0], self._service
         if path == "/healthz" and not service.is_stopping:
@@ -52,13 +60,13 @@ class WebsocketFront:
             return connection.respond(HTTPStatus.UNAUTHORIZED, "Send Authorization: Api-Key KEY\n")
         if path == "/metrics":
             return connection.respond(HTTPStatus.OK, service.metrics.exposition())
-        if service.is_stopping or self._clients >= MAX_CLIENTS:
+        if service.is_stopping or len(self._clients) >= MAX_CLIENTS:
             return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, "Stopping, or full.\n")
         return None
 
     async def _converse(self, connection: ServerConnection) -> None:
         service = self._service
-        self._clients += 1
+        self._clients.add(connection)
         try:
             with contextlib.suppress(ConnectionClosed):
                 await connection.send(codecs.pack(service.metadata))
@@ -66,13 +74,15 @@ class WebsocketFront:
                     if service.is_stopping:
                         return
                     with service.busy():
-                        await connection.send(await service.attempt("openpi", self._reply(message)))
+                        await _send(
+                            connection, await service.attempt("openpi", self._reply(message))
+                        )
         except RefusedError as refusal:
             with contextlib.suppress(ConnectionClosed):
-                await connection.send(str(refusal))
+                await _send(connection, str(refusal))
                 await connection.close(CloseCode.INTERNAL_ERROR)
         finally:
-            self._clients -= 1
+            self._clients.remove(connection)
 
     async def _reply(self, data: str | bytes) -> bytes:
         service, started = self._service, time.perf_counter()
@@ -88,6 +98,14 @@ class WebsocketFront:
         timing = {"infer_ms": (time.perf_counter() - started) * 1000}
         reply = {"actions": actions, "policy_timing": timing, "server_timing": timing}
         return codecs.pack(reply | {"s": service.s})
+
+
+async def _send(connection: ServerConnection, message: str | bytes) -> None:
+    guard = asyncio.get_running_loop().call_later(SECONDS_TO_SEND, connection.transport.abort)
+    try:
+        await connection.send(message)
+    finally:
+        guard.cancel()
 
 
 def _is_own(origin: str, request: Request) -> bool:
