@@ -39,7 +39,8 @@ def started(*command):
         try:
             yield json.loads(process.stdout.readline()) | {"process": process}
         finally:
-            process.terminate()
+            if process.is_running():
+                process.terminate()
 
 
 def served(*options):

@@ -72,11 +72,14 @@ def installed_version(package: str) -> str:
         return "none"
 
 
+def missing(what: str, extra: str) -> InputError:
+    """pip reads the extra from the installed vlatune, wherever that came from."""
+    return InputError(f"{what}. Run: pip install 'vlatune[{extra}]'")
+
+
 def require_package(package: str, purpose: str, extra: str) -> None:
     if installed_version(package) == "none":
-        raise InputError(
-            f"{purpose} needs {package}. In vlatune's folder, run: pip install '.[{extra}]'"
-        )
+        raise missing(f"{purpose} needs {package}", extra)
 
 
 def _import_named(text: str) -> tuple[str, str, ModuleType]:

@@ -21,6 +21,7 @@ from vlatune.layouts.plain import from_plain
 from vlatune.layouts.recipe import PiRecipe
 from vlatune.networks.onnx import CUDA, Graph
 from vlatune.networks.parts import Sizes
+from vlatune.plugins import missing
 
 FORMAT = 1
 MANIFEST, PATCHES = "export.json", "patches.safetensors"
@@ -29,7 +30,7 @@ GRAPHS = {"encode": "prefix.onnx", "velocity": "velocity.onnx", "timing": "timin
 
 def require_runtime() -> None:
     if importlib.util.find_spec("onnxruntime") is None:  # either of two packages provides it
-        raise InputError("ONNX needs onnxruntime. In vlatune's folder, run: pip install '.[onnx]'")
+        raise missing("ONNX needs onnxruntime", "onnx")
 
 
 def load_exported(folder: Folder, device: torch.device | None, dtype: torch.dtype | None) -> Staged:

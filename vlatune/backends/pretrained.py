@@ -19,7 +19,7 @@ from vlatune.layouts.recipe import GrootRecipe, PiRecipe
 from vlatune.networks.groot import GrootNetwork
 from vlatune.networks.parts import Loader
 from vlatune.networks.pi import PiNetwork
-from vlatune.plugins import installed_version
+from vlatune.plugins import installed_version, missing
 
 TRANSFORMERS = ("5.4.", "5.5.")
 
@@ -27,10 +27,7 @@ TRANSFORMERS = ("5.4.", "5.5.")
 def require_extra() -> None:
     found = installed_version("transformers")
     if not found.startswith(TRANSFORMERS):
-        raise InputError(
-            f"pi0, pi0.5 and GR00T need transformers 5.4 or 5.5 (found: {found}). "
-            "In vlatune's folder, run: pip install '.[vla]'"
-        )
+        raise missing(f"pi0, pi0.5 and GR00T need transformers 5.4 or 5.5 (found: {found})", "vla")
 
 
 def load_pretrained(

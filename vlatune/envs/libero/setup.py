@@ -13,7 +13,7 @@ from vlatune.envs.base import EnvSpec, NamedEnv
 from vlatune.envs.libero.env import CAMERAS, Libero, Task
 from vlatune.envs.libero.protocols import PROTOCOLS, STANDARD_SUITES, STORED_STARTS, SUITES
 from vlatune.errors import InputError, choose
-from vlatune.plugins import installed_version
+from vlatune.plugins import installed_version, missing
 from vlatune.spec import LIBERO_ACTIONS
 
 PINNED = {"hf-libero": "0.1.6", "robosuite": "1.4.0", "mujoco": "3.3.7"}
@@ -95,10 +95,7 @@ def _require_pinned_versions() -> None:
     for package, wanted in PINNED.items():
         found = installed_version(package)
         if found != wanted:
-            raise InputError(
-                f"LIBERO needs {package} {wanted} (found: {found}). "
-                "In vlatune's folder, run: pip install '.[libero]'"
-            )
+            raise missing(f"LIBERO needs {package} {wanted} (found: {found})", "libero")
 
 
 def _read_tasks(suite: str) -> dict[str, Task]:

@@ -15,6 +15,7 @@ from vlatune.envs.base import Environment, EnvSpec, Episode, NamedEnv, Step
 from vlatune.envs.franka import spec_for
 from vlatune.envs.reach import planner
 from vlatune.errors import InputError
+from vlatune.plugins import require_package
 from vlatune.robot.body import Body
 from vlatune.robot.file import Obstacle, RobotFile
 from vlatune.robot.limits import Limits
@@ -128,6 +129,7 @@ class Reach(Environment):
 
 
 def reach_env(file: str | None, is_guarded: bool) -> NamedEnv:
+    require_package("mujoco", "franka-reach", "franka")
     robot = RobotFile.read(file or "franka-reach")
     if (robot.actions, robot.gripper, robot.state) != ("joint_position", False, ("reach",)):
         raise InputError(
