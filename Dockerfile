@@ -20,6 +20,6 @@ RUN pip install --no-cache-dir "/src[vla,libero]" \
     && useradd --create-home --uid 1000 vlatune \
     && install -d -o vlatune /data /home/vlatune/.cache
 
-USER vlatune
+USER 1000
 WORKDIR /data
 ENTRYPOINT ["vlatune"]

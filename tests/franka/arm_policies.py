@@ -38,5 +38,12 @@ class Watching(Sway):
     spec = dataclasses.replace(Sway.spec, cameras=("wrist",))
 
 
+class Fidgeting(Sway):
+    def decode(self, context, x):
+        actions = super().decode(context, x)
+        actions[:, 1::2, 7] = 0
+        return actions
+
+
 class Silent(Sway):
     spec = vlatune.PolicySpec(8, 8, 2, 1)

@@ -82,6 +82,15 @@ def test_a_shadow_says_what_it_would_do_and_moves_nothing():
     assert np.ptp([line["joints"] for line in trace()], axis=0).max() < 1e-3
 
 
+def test_a_gripper_that_changes_its_mind_at_every_tick_never_holds_up_the_arm():
+    Path("arm.toml").write_text(ROBOT + "trial_s = 3")
+    with running(*SERVE, "--model", f"{POLICIES}:Fidgeting") as process:
+        output, log = process.communicate(timeout=200)
+    assert process.returncode == 0, log
+    assert json.loads(output)["episodes"][0]["ticks"] == 15
+    assert [line["target"][7] for line in trace()[-15:]] == [1, 0] * 7 + [1]
+
+
 @contextlib.contextmanager
 def camera(path):
     """A video stream. Setting the event that it yields makes it repeat its last frame."""

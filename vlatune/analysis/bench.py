@@ -125,7 +125,8 @@ class Bench:
             None if knob in policy.spec.fixed else v for knob, v in depth._asdict().items()
         )
         p50, p99 = np.percentile(ms, [50, 99]).tolist()
-        return Latency(N, solver, len(ms), p50, p99, *parts, joules_a_call(call, policy.device))
+        (before, prefix, step), joules = parts, joules_a_call(call, policy.device)
+        return Latency(N, solver, len(ms), p50, p99, before, prefix, step, joules)
 
     def throughput(self, obs: Observation, depth: Depth, batch: int) -> Throughput:
         call = self._call(obs.take(np.zeros(batch, int)), depth)

@@ -88,7 +88,7 @@ class Backend(ABC):
         """A frame that is redder to the right and greener below, with a grid to show any crop."""
         y, x = np.indices(size)
         lines = (x % 80 < 4) | (y % 80 < 4)
-        frame = np.uint8(255 * np.stack([x / size[1], y / size[0], lines], axis=2))
+        frame = (255 * np.stack([x / size[1], y / size[0], lines], axis=2)).astype(np.uint8)
         state = np.zeros((1, self.spec.state_dim or USUAL_STATE_DIM))
         return Observation(state, dict.fromkeys(self.spec.cameras, frame[None]), [prompt])
 

@@ -131,7 +131,7 @@ def _calls(policy: Staged) -> dict[str, list[dict[str, Any]]]:
         return method(*args, **kwargs)
 
     names = [name for name in GRAPHS if hasattr(network, name)]
-    spies = {name: functools.partial(spy, name, getattr(network, name)) for name in names}
+    spies: Any = {name: functools.partial(spy, name, getattr(network, name)) for name in names}
     calls: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
     with mock.patch.multiple(network, **spies), torch.no_grad():
         for obs, noise in policy.trials(*TRACED):

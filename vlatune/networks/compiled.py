@@ -53,7 +53,7 @@ class Replayed:
         rows, shared = unflatten(inputs, tree)
         expected = flatten(self._eager(*rows, **shared))[0]
         try:
-            with torch.compiler.config.patch(recompile_limit=MOST_COMPILATIONS):
+            with torch.compiler.config.patch(recompile_limit=MOST_COMPILATIONS):  # type: ignore[attr-defined]
                 capture = Capture(lambda: self._compiled(*rows, **shared), inputs, self._arena)
         except torch.OutOfMemoryError:
             raise

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
+from torch.utils.dlpack import from_dlpack
 
 from vlatune.errors import InputError
 from vlatune.networks.trees import flatten, named_leaves, unflatten
@@ -106,9 +107,7 @@ class Graph:
             torch.cuda.synchronize(self._place[1])
         self._session.run_with_iobinding(binding)
         outputs = tuple(
-            torch.from_dlpack(value).view(torch.bool)
-            if "bool" in kind
-            else torch.from_dlpack(value)
+            from_dlpack(value).view(torch.bool) if "bool" in kind else from_dlpack(value)
             for value, kind in zip(binding.get_outputs(), self._outputs.values(), strict=True)
         )
         return outputs if len(outputs) > 1 else outputs[0]

@@ -1,7 +1,6 @@
-"""The arm and its gripper, through franky. Every name of franky's that vlatune uses is here."""
+"""The arm, through franky."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from vlatune.errors import InputError, RunError
 from vlatune.robot.file import RobotFile
+from vlatune.robot.hand import Hand
 from vlatune.robot.limits import RATINGS, Limits
 from vlatune.robot.state import Reading
 from vlatune.spec import Array
@@ -17,7 +17,6 @@ from vlatune.spec import Array
 HEADROOM = 1.5  # over the layer's own limits, for the ramps' corners and the tracking correction
 JERK = 1000.0  # rad/s³; a fifth of the arm's
 REST_MS = 300  # that a command stays in control after its stop, so that the next finds it running
-WIDTH, GRIP_SPEED, GRIP_FORCE = 0.08, 0.05, 20.0  # m, m/s, N
 
 
 class ReflexError(RunError):
@@ -29,7 +28,7 @@ class Arm:
         kernel = franky.RealtimeConfig.Enforce if is_realtime else franky.RealtimeConfig.Ignore
         try:
             self._robot = franky.Robot(address, realtime_config=kernel)
-            self._hand = franky.Gripper(address) if robot.gripper else None
+            self._hand = Hand(franky.Gripper(address)) if robot.gripper else None
         except franky.RealtimeException as error:
             raise InputError(f"{error} Use a real-time kernel, or set realtime = false.") from None
         except Exception as error:  # franky's errors have no common base
@@ -52,17 +51,13 @@ class Arm:
         ):
             limit.set(np.minimum(wanted, limit.max))
         self._tick = franky.Duration(round(limits.dt * 1000))
-        self._is_closed: bool | None = None
-        self._closure = 0.0
-        if self._hand:
-            self._closure = 1 - self._hand.width / WIDTH
-            threading.Thread(target=self._watch_hand, daemon=True).start()
 
     def read(self) -> Reading:
         with _faults():
             self._robot.poll_motion()  # raises what the control thread met
             state = self._robot.state
-        return Reading(state.time.to_sec(), np.array(state.q), np.array(state.dq), self._closure)
+        closure = self._hand.closure if self._hand else 0.0
+        return Reading(state.time.to_sec(), np.array(state.q), np.array(state.dq), closure)
 
     def ramp_through(self, velocities: Array) -> None:
         """Reach each of [m, 7] a tick after the last. They end in a stop, unless others come."""
@@ -73,13 +68,8 @@ class Arm:
             self._robot.move(franky.JointVelocityWaypointMotion(waypoints), asynchronous=True)
 
     def grip(self, closure: float) -> None:
-        if self._hand and (is_closed := bool(closure > 0.5)) != self._is_closed:
-            self._is_closed = is_closed
-            with _faults():
-                if is_closed:
-                    self._hand.grasp_async(0.0, GRIP_SPEED, GRIP_FORCE, WIDTH, WIDTH)
-                else:
-                    self._hand.move_async(WIDTH, GRIP_SPEED)
+        if self._hand:
+            self._hand.grip(closure)
 
     def settle(self, seconds: float) -> None:
         """Wait for the last command's own stop, and force one if that does not come."""
@@ -88,18 +78,13 @@ class Arm:
                 self._robot.stop()
 
     def recover(self) -> None:
+        if self._hand:
+            self._hand.recover()
         with contextlib.suppress(ReflexError):  # the one that the operator has just been told of
             self.settle(1)
         with _faults():
             if self._robot.has_errors:
                 self._robot.recover_from_errors()
-
-    def _watch_hand(self) -> None:
-        """A reading takes longer than a tick."""
-        with contextlib.suppress(Exception):
-            while True:
-                self._closure = min(max(1 - self._hand.width / WIDTH, 0), 1)  # type: ignore[union-attr]
-        self._closure = np.nan  # which a watchdog sees
 
     def _require_model(self, model: str) -> None:
         """The arm's own description must allow all that the named model's limits do."""

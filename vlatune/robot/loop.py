@@ -115,7 +115,7 @@ class Loop:
         elif now - self._ticked > SILENT_TICKS * self._dt:
             raise ConnectionError("The arm's clock has stopped.")
         if not np.isfinite([*reading.joints, *reading.velocities, reading.gripper]).all():
-            raise RunError("The arm's or the gripper's state is NaN.")
+            raise RunError("The arm's state is NaN, or the gripper has failed.")
         for name, feed in self._feeds.items():
             if feed.age_s > max(STALE_TICKS * self._dt, LEAST_STALE_S):
                 raise RunError(f"The camera {name!r} has frozen.")

@@ -11,12 +11,11 @@ import numpy as np
 
 from vlatune.analysis import spread as measures
 from vlatune.analysis.intervals import Bootstrap
-from vlatune.backends.base import Backend, Chunks, require_finite
+from vlatune.backends.base import Backend, Chunks, first_contact, require_finite
 from vlatune.errors import InputError
 from vlatune.flow.solvers import Depth
 from vlatune.spec import Array, PolicySpec
 from vlatune.sweep.options import MAX_CELLS, SpreadOptions
-from vlatune.sweep.probe import first_contact
 from vlatune.sweep.protocol import file_label
 from vlatune.sweep.sightings import Sighting, find_sightings
 

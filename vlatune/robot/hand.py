@@ -1,0 +1,57 @@
+"""The Franka Hand. A command or a reading takes longer than a tick, so each has a thread."""
+
+import contextlib
+import threading
+import time
+from typing import Any
+
+import numpy as np
+
+WIDTH, SPEED, FORCE = 0.08, 0.05, 20.0  # m, m/s, N
+STALE_S = 2.0
+
+
+class Hand:
+    def __init__(self, gripper: Any) -> None:
+        """`gripper` is franky's."""
+        self._gripper, self._has_failed = gripper, False
+        self._wants_closed: bool | None = None
+        self._changed = threading.Event()
+        self._read()
+        for job in (self._watch, self._obey):
+            threading.Thread(target=job, daemon=True).start()
+
+    @property
+    def closure(self) -> float:
+        """0 open, 1 closed; or NaN, which a watchdog sees, if the hand has failed."""
+        is_sound = not self._has_failed and time.monotonic() < self._read_at + STALE_S
+        return self._closure if is_sound else np.nan
+
+    def grip(self, closure: float) -> None:
+        if (is_closed := bool(closure > 0.5)) != self._wants_closed:
+            self._wants_closed = is_closed
+            self._changed.set()
+
+    def recover(self) -> None:
+        self._has_failed, self._wants_closed = False, None
+
+    def _read(self) -> None:
+        self._closure = min(max(1 - self._gripper.width / WIDTH, 0), 1)
+        self._read_at = time.monotonic()
+
+    def _watch(self) -> None:
+        with contextlib.suppress(Exception):  # franky's errors have no common base
+            while True:
+                self._read()
+
+    def _obey(self) -> None:
+        """One command at a time, then the newest. franky's async calls wait for the one before."""
+        while self._changed.wait():
+            self._changed.clear()
+            try:
+                if self._wants_closed:
+                    self._gripper.grasp(0.0, SPEED, FORCE, WIDTH, WIDTH)
+                elif self._wants_closed is not None:
+                    self._gripper.move(WIDTH, SPEED)
+            except Exception:
+                self._has_failed = True
