@@ -20,6 +20,7 @@ from franka_dense import fr3
 from helpers import COMMAND, stored_episodes, wait_for
 
 import vlatune
+from vlatune.sweep.videos import VideoOptions, make_videos
 
 POLICIES = Path(__file__).with_name("arm_policies.py")
 ROBOT = """
@@ -74,9 +75,9 @@ def test_the_shipped_policy_brings_the_arm_to_its_goal():
 
 def test_a_shadow_says_what_it_would_do_and_moves_nothing():
     Path("arm.toml").write_text(ROBOT + "trial_s = 1.2")
-    with running(*SERVE, "--model", f"{POLICIES}:Sway", "--shadow") as process:
+    with running(*SERVE, "--model", f"{POLICIES}:Sway", "--shadow", "--delay", 2) as process:
         _, log = process.communicate(timeout=200)
-    assert "It would move by" in log
+    assert log.count("It would move by") == 3
     assert "gripper closed" in log
     assert [line["event"] for line in trace()] == ["would move"] * 6
     assert np.ptp([line["joints"] for line in trace()], axis=0).max() < 1e-3
@@ -159,13 +160,13 @@ def is_alive(process):
     return False
 
 
-def operate(script):
-    """Answer each of a grid's questions from `script`. Gives what the operator saw."""
-    command = ["grid", "--model", f"{POLICIES}:Sway", "--env", "franka", "--robot", "arm.toml"]
+def operate(script, name="grid", *more):
+    """Answer each question from `script`. Gives what the operator saw."""
+    command = [name, "--model", f"{POLICIES}:Sway", "--env", "franka", "--robot", "arm.toml"]
     command += ["--sim", "--s", "1,2", "--N", 1, "--delay", 1, "--episodes", 2, "--out", "run"]
     keyboard, terminal = pty.openpty()
     seen, keys = [], iter(script)
-    with running(*command, "--json", stdin=terminal) as process:
+    with running(*command, *more, "--json", stdin=terminal) as process:
         for line in process.stderr:
             seen.append(line)
             if "Enter:" in line or "s: success" in line:
@@ -193,6 +194,19 @@ def test_an_operator_runs_a_grid_with_a_void_an_undo_and_a_break():
     assert sum(cell["successes"] for cell in cells) == 3
     assert all(cell["counts"]["cycles"] and not cell["counts"]["watchdog stops"] for cell in cells)
     assert Path("run/report.html").exists()
+
+
+def test_a_profile_from_the_arm_keeps_the_prompt_that_it_was_tuned_on():
+    Path("arm.toml").write_text(
+        ROBOT + 'trial_s = 0.2\ntasks = { cup = "lift it", door = "open it" }'
+    )
+    status, _, seen = operate(
+        "\n\ns\n", "tune", "--s=2", "--tasks=door", "--budget=5", "--no-report"
+    )
+    assert status == 0, seen
+    assert 'prompt = "open it"' in Path("run/tuned.toml").read_text()
+    with pytest.raises(vlatune.InputError, match="cannot be replayed"):
+        make_videos(VideoOptions.parse({"run": "run"}), print)
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,18 @@ def test_the_order_is_a_safe_candidate_then_a_prefix_then_a_stop():
     assert layer.choose(turning(-0.3), "joint_velocity") == (0, 16)  # it is not trapped
 
 
+def test_candidates_of_another_shape_or_kind_are_refused():
+    layer = vlatune.SafetyLayer(ROBOT, HOME)
+    for shape, kind in [
+        ((1, 4, 8), None),
+        ((4, 7), None),
+        ((1, 0, 7), None),
+        ((1, 4, 7), "position"),
+    ]:
+        with pytest.raises(vlatune.InputError, match=r"must be \[K, n, 7\]|Unknown kind"):
+            layer.choose(np.zeros(shape), kind)
+
+
 def test_a_cartesian_delta_moves_the_hand_by_that_much():
     layer = vlatune.SafetyLayer(ROBOT, HOME)
     layer.choose(np.tile([0.002, 0, 0.001, 0, 0, 0], (1, 20, 1)), "cartesian_delta")

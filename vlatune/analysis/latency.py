@@ -66,5 +66,5 @@ def require_delay(
         raise InputError(
             f"This machine cannot keep a delay of {setting.delay} steps at {rate_hz:g} Hz: a call "
             f"takes up to {slow_ms:.0f} ms, which needs {steps_of_delay(timings_ms, rate_hz)}. "
-            "Tune here with --delay measured; or, if the client is slower, give its --rate."
+            "Tune here with --delay measured, or check the rate."
         )

@@ -44,7 +44,7 @@ def franka_env(file: str | None, is_rehearsal: bool) -> NamedEnv:
     spec = spec_for(
         robot, max_steps=steps, tasks=tasks, episodes=TRIALS, cameras=tuple(robot.cameras)
     )
-    identity = {"robot": robot.fingerprint(), "arm": "franky-sim" if is_rehearsal else "real"}
+    identity = robot.identity() | {"arm": "franky-sim" if is_rehearsal else "real"}
     return NamedEnv("franka", spec, _cannot_be_made, identity, robot)
 
 

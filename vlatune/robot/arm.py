@@ -71,6 +71,10 @@ class Arm:
         if self._hand:
             self._hand.grip(closure)
 
+    def halt_hand(self) -> None:
+        if self._hand:
+            self._hand.halt()
+
     def settle(self, seconds: float) -> None:
         """Wait for the last command's own stop, and force one if that does not come."""
         with _faults():

@@ -20,6 +20,7 @@ from vlatune.robot.orders import BEATS_A_TICK, Outcome, Setup, Trial
 from vlatune.spec import Array, Observation
 
 SECONDS_TO_REST = 10
+TO_ARM = "Enter: arm the robot, open its gripper and move it home"
 
 log = logging.getLogger("vlatune")
 
@@ -62,7 +63,7 @@ class Bridge:
 
     def home(self) -> bool:
         """Ask the operator to arm it, until it has got home; False if they would rather stop."""
-        while self._operator.ask("Enter: arm the robot, and move it home. q: stop here.", "\n"):
+        while self._operator.ask(f"{TO_ARM}. q: stop here.", "\n"):
             if self.try_home():
                 return True
         return False

@@ -29,6 +29,7 @@ from vlatune.robot.loop import Halted, Loop
 from vlatune.robot.orders import Outcome, Setup, Trial
 from vlatune.robot.paths import Motion, straight
 from vlatune.robot.safety import SafetyLayer
+from vlatune.robot.shadow import Shadow
 from vlatune.robot.state import REACHED, Reading, state_of
 from vlatune.spec import Array, Observation
 
@@ -92,7 +93,8 @@ class Control:
             self._arm.recover()
             layer = SafetyLayer(robot, self._arm.read().joints)
             path = straight(layer.motion.target, np.array(robot.home), layer.limits)
-            _, ticks = layer.choose(np.pad(path, ((0, 0), (0, 1)))[None], "joint_position")
+            opened = np.pad(path, ((0, 0), (0, int(robot.gripper))))
+            _, ticks = layer.choose(opened[None], "joint_position")
             if ticks < len(path):
                 return f"The straight way home is not safe: {layer.body.nearest(path[ticks])}."
             left = iter(range(ticks + 2))
@@ -109,6 +111,8 @@ class Control:
         """Each trial has its own scheduler and safety layer, so nothing queued outlives it."""
         robot, reading = self._setup.robot, self._arm.read()
         layer = SafetyLayer(robot, reading.joints, gripper=reading.gripper)
+        if trial.is_shadow:
+            layer = Shadow(robot, reading.joints, lambda words: self._tell("note", words))
         scheduler = Scheduler(
             trial.setting, self._setup.policy, trial.episode, Hooks.of(trial.setting), layer
         )
@@ -126,10 +130,8 @@ class Control:
                 return None
             if len(targets) >= robot.trial_s * robot.rate_hz:
                 return None
-            if trial.is_shadow and targets and scheduler.is_due:
-                self._show(layer, tip, targets[-1])
+            if isinstance(layer, Shadow):
                 layer.motion = Motion(reading.joints, np.zeros(7))
-                layer.stop()
             targets.append(pilot.step(self._observe(reading, layer.motion, trial.prompt)))
             pilot.timeout_s = LATE_TICKS / robot.rate_hz
             return targets[-1]
@@ -149,14 +151,6 @@ class Control:
         images = {ours: self._feeds[name].frame[None] for ours, name in self._setup.cameras.items()}
         state = state_of(self._setup.robot, self._body, reading, motion)
         return Observation(state[None], images, [prompt])
-
-    def _show(self, layer: SafetyLayer, tip: Array, target: Array) -> None:
-        x, y, z = (self._body.tip(target[:7]) - tip) * 100
-        hand = f", gripper {'closed' if target[7] > 0.5 else 'open'}" if len(target) > 7 else ""
-        counts = ", ".join(f"{layer.tallies[name]} {name}" for name in ("clips", "vetoes", "stops"))
-        self._tell(
-            "note", f"It would move by x {x:+.1f}, y {y:+.1f}, z {z:+.1f} cm{hand}; so far {counts}"
-        )
 
     def _ask(self, request: Request, seconds: float) -> Future[Array]:
         self._awaited.append(answer := Future[Array]())

@@ -1,9 +1,8 @@
 """A robot file: the arm, its surroundings and its cameras. docs/franka.md lists the keys."""
 
-import hashlib
 import os
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -104,16 +103,19 @@ class RobotFile(Settings):
         file = shipped("robots").get(str(path)) or Path(path).expanduser()
         return cls.parse(read_toml(file), file)
 
-    def fingerprint(self) -> str:
-        """Of all that an outcome could depend on."""
-        stated = self.model_dump_json(
-            exclude={"address", "realtime", "max_blind_s"}, exclude_defaults=True
-        )
-        return hashlib.sha256(stated.encode()).hexdigest()[:16]
+    def identity(self) -> dict[str, Any]:
+        """All that an outcome could depend on, for a run's protocol. Sources may be replugged."""
+        unimportant = {"address", "realtime", "max_blind_s", "cameras"}
+        stated = self.model_dump(mode="json", exclude=unimportant, exclude_defaults=True)
+        stated |= {f"{name} size": list(camera.size) for name, camera in self.cameras.items()}
+        return {f"robot's {key}": value for key, value in stated.items()}
+
+    def action_size(self, kind: str) -> int:
+        return (6 if kind == "cartesian_delta" else 7) + self.gripper
 
     @property
     def action_dim(self) -> int:
-        return (6 if self.actions == "cartesian_delta" else 7) + self.gripper
+        return self.action_size(self.actions)
 
     @property
     def action_meaning(self) -> str:

@@ -15,6 +15,7 @@ class Hand:
     def __init__(self, gripper: Any) -> None:
         """`gripper` is franky's."""
         self._gripper, self._has_failed = gripper, False
+        self._is_moving = False
         self._wants_closed: bool | None = None
         self._changed = threading.Event()
         self._read()
@@ -32,12 +33,22 @@ class Hand:
             self._wants_closed = is_closed
             self._changed.set()
 
+    def halt(self) -> None:
+        """End a motion that is under way. A finished grasp keeps its hold."""
+        self._wants_closed = None
+        if self._is_moving:
+            threading.Thread(target=self._stop, daemon=True).start()
+
     def recover(self) -> None:
         self._has_failed, self._wants_closed = False, None
 
     def _read(self) -> None:
         self._closure = min(max(1 - self._gripper.width / WIDTH, 0), 1)
         self._read_at = time.monotonic()
+
+    def _stop(self) -> None:
+        with contextlib.suppress(Exception):
+            self._gripper.stop()
 
     def _watch(self) -> None:
         with contextlib.suppress(Exception):  # franky's errors have no common base
@@ -48,10 +59,12 @@ class Hand:
         """One command at a time, then the newest. franky's async calls wait for the one before."""
         while self._changed.wait():
             self._changed.clear()
+            self._is_moving = True
             try:
                 if self._wants_closed:
                     self._gripper.grasp(0.0, SPEED, FORCE, WIDTH, WIDTH)
                 elif self._wants_closed is not None:
                     self._gripper.move(WIDTH, SPEED)
             except Exception:
-                self._has_failed = True
+                self._has_failed = self._wants_closed is not None  # or it was halted
+            self._is_moving = False

@@ -76,6 +76,7 @@ class Loop:
                 self._note("move" if is_live else "would move", reading, target)
                 due += self._dt
         except Exception as error:
+            self._arm.halt_hand()
             self._note(f"stop: {error}" if str(error) else "stop", None, None)
             if not isinstance(error, ConnectionError):
                 self._arm.settle(5)
@@ -86,7 +87,7 @@ class Loop:
         if late_s > self._dt:
             raise RunError(f"The control loop fell {late_s * 1000:.0f} ms behind.")
         planned = before.target + before.step * (late_s / self._dt - 0.5)
-        if (gap := layer.body.apart(planned, reading.joints)) > layer.robot.clearance:
+        if (gap := layer.body.apart(planned, reading.joints)) > layer.robot.clearance / 2:
             raise RunError(f"The arm is {gap * 100:.1f} cm from its certified path.")
         step = layer.motion.step
         velocities = np.vstack([step, braking(step, layer.limits)]) / self._dt

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vlatune.errors import InputError
+from vlatune.errors import InputError, choose
 from vlatune.robot.body import Body
 from vlatune.robot.certify import Certifier
-from vlatune.robot.file import Obstacle, RobotFile
+from vlatune.robot.file import ACTIONS, Obstacle, RobotFile
 from vlatune.robot.limits import MARGIN, Limits
 from vlatune.robot.paths import Motion, braking, follow
 from vlatune.spec import Array
@@ -43,10 +43,16 @@ class SafetyLayer:
         That is the first that is wholly safe; or else the longest safe prefix; or else a shortened
         step; or else none, and the stop that was certified before goes on.
         """
+        kind, candidates = (
+            choose("kind", kind or self.robot.actions, ACTIONS),
+            np.asarray(candidates),
+        )
+        size = self.robot.action_size(kind)
+        if candidates.shape[2:] != (size,) or not candidates.size:
+            raise InputError(f"candidates must be [K, n, {size}], not {list(candidates.shape)}.")
         (K, n), certifier = candidates.shape[:2], self._certifier
         is_finite = np.asarray(np.isfinite(candidates).all(axis=(1, 2)))
         candidates = np.where(is_finite[:, None, None], candidates, 0).astype(np.float64)
-        kind = kind or self.robot.actions
         steps, clipped = follow(self.motion, candidates, kind, self.limits, self.body)
         safe, certifier.checks_left = np.zeros(K, int), CHECKS_A_TICK * max(n, 8)
         for batch in np.split(np.flatnonzero(is_finite), [1, 4]):  # the best is usually safe
@@ -79,6 +85,11 @@ class SafetyLayer:
             self.motion = Motion(self.motion.target + step, step)
             targets[tick] = *self.motion.target, self._gripper
         return targets[:, : 7 + self.robot.gripper]
+
+    def plan_end(self) -> tuple[Array, float]:
+        """The joints and the gripper at the last tick that is certified."""
+        steps = sum(step for step, *_ in self._queue)
+        return self.motion.target + steps, self._queue[-1][1] if self._queue else self._gripper
 
     def stop(self) -> None:
         """Drop the plan."""

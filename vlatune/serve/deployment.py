@@ -18,7 +18,9 @@ from vlatune.control.profile import Profile
 from vlatune.control.requests import batch_rows, trial_request
 from vlatune.control.scheduler import Hooks
 from vlatune.control.setting import KNOBS, Setting
+from vlatune.envs.base import EnvSpec
 from vlatune.envs.fit import completed
+from vlatune.envs.franka import require_stated
 from vlatune.envs.registry import canonical_name, find_env
 from vlatune.errors import InputError, RunError
 from vlatune.serve.options import ServeOptions
@@ -53,7 +55,7 @@ class Deployment(NamedTuple):
         return ", ".join(need for need, applies in needs.items() if applies) or None
 
 
-def deploy(options: ServeOptions) -> Deployment:
+def deploy(options: ServeOptions, arm: EnvSpec | None = None) -> Deployment:
     knobs = options.model_dump(include=set(KNOBS), exclude_none=True)
     if options.profile is None:
         profile = Profile.parse(knobs)
@@ -64,9 +66,12 @@ def deploy(options: ServeOptions) -> Deployment:
                 f"--{next(iter(knobs))} would change what {options.profile} measured. Leave it "
                 "out, or edit the profile."
             )
-    if options.robot and profile.s is None:
+    if arm and profile.s is None:
         raise InputError("On a robot s is never a default. Give --s, or a profile that has it.")
     policy = _load(options, profile)
+    if arm:
+        require_stated(policy.spec)
+        policy.spec = completed(policy.spec, arm)
     checkpoint = policy.checkpoint_hash()
     if profile.checkpoint not in (None, checkpoint):
         raise InputError(

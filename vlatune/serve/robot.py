@@ -8,9 +8,9 @@ from typing import Any
 from vlatune.backends.batching import sample_together, unpadded
 from vlatune.control.requests import Request
 from vlatune.control.tallies import counts_of
-from vlatune.envs.fit import completed, require_fit
-from vlatune.envs.franka import franka_env, require_sight, require_stated
-from vlatune.errors import RunError
+from vlatune.envs.fit import require_fit
+from vlatune.envs.franka import franka_env, require_sight
+from vlatune.errors import InputError, RunError
 from vlatune.robot.bridge import Bridge
 from vlatune.robot.operator import Operator
 from vlatune.robot.orders import TICK_SHARE_WITH_NO_DELAY, Outcome, Setup, Trial
@@ -25,13 +25,13 @@ log = logging.getLogger("vlatune")
 def drive(options: ServeOptions) -> list[dict[str, Any]]:
     """How each episode went. A rehearsal or a shadow is one; otherwise the operator decides."""
     env = franka_env(options.robot, options.sim)
-    robot, deployment = env.robot, deploy(options)
+    robot, deployment = env.robot, deploy(options, env.spec)
     assert robot is not None
     policy, setting = deployment.policy, deployment.setting
-    require_stated(policy.spec)
     cameras = require_fit(policy.spec, env, options.camera)
-    policy.spec = completed(policy.spec, env.spec)
     require_sight(robot, setting)
+    if len(robot.tasks) > 1 and not deployment.prompt:
+        raise InputError(f"{options.robot} has several tasks. Give the instruction with --prompt.")
     prompt, outcomes = deployment.prompt or next(iter(robot.tasks.values()), ""), list[Outcome]()
     with contextlib.ExitStack() as stack:
         recorder = Recorder(Path(options.record).expanduser()) if options.record else None
@@ -49,7 +49,9 @@ def drive(options: ServeOptions) -> list[dict[str, Any]]:
         operator = stack.enter_context(Operator(is_attended))
         setup = Setup(robot, policy.spec, cameras, options.sim, options.trace)
         bridge = stack.enter_context(Bridge(setup, answer, operator))
-        log.info("Running %s%s", setting, ", with no motion" * options.shadow)
+        log.info(
+            "Running %s on the prompt %r%s", setting, prompt, ", with no motion" * options.shadow
+        )
 
         def run() -> Outcome:
             trial = Trial(setting, (0, env.spec.tasks[0], len(outcomes)), prompt, options.shadow)

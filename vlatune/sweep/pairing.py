@@ -47,6 +47,8 @@ def pair(options: RunOptions, loaded: Backend | None = None) -> Pairing:
     env = find_env(name, **env_options)
     if env.robot:
         require_stated(policy.spec)
+        if env.robot.tasks and options.prompt:
+            raise InputError("The robot file's [tasks] give the prompts. Leave out --prompt.")
     cameras = require_fit(policy.spec, env, options.camera)
     policy = copy.copy(policy)
     policy.spec = completed(policy.spec, env.spec)

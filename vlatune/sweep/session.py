@@ -106,7 +106,11 @@ class Session:
                 self.store.add(records, self.command)
                 done = min(done + len(records), total)  # an operator may undo one
                 spent += sum(work(record.job.setting) for record in records)
-            report(done, min((spent + self._player.underway) / whole, 0.99))
+            # On an arm, weighing by the work would tell the operator which cell had run.
+            share = (
+                done / total if self.pairing.env.robot else (spent + self._player.underway) / whole
+            )
+            report(done, min(share, 0.99))
         report(done, 1.0)
 
     def _with_own_delay(self, cell: Setting) -> Setting:

@@ -14,7 +14,7 @@ from vlatune.backends.batching import sample_together, unpadded
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
 from vlatune.envs.franka import require_sight
-from vlatune.robot.bridge import Bridge
+from vlatune.robot.bridge import TO_ARM, Bridge
 from vlatune.robot.operator import Operator
 from vlatune.robot.orders import TICK_SHARE_WITH_NO_DELAY, Outcome, Setup, Trial
 from vlatune.spec import Array, Observation
@@ -60,8 +60,9 @@ class Trials:
 
     def admit(self, probe: Probe, cell: Setting) -> None:
         require_sight(self._robot, cell)
-        timings = time_served(self._pairing.policy, probe.obs, cell)
-        require_delay(cell, self._robot.rate_hz, timings, TICK_SHARE_WITH_NO_DELAY)
+        if not cell.is_measured:  # timed again, one on a tick's edge would fail its own delay
+            timings = time_served(self._pairing.policy, probe.obs, cell)
+            require_delay(cell, self._robot.rate_hz, timings, TICK_SHARE_WITH_NO_DELAY)
 
     def announce(self, probe: Probe, task: str, counts: Mapping[Setting, int]) -> None:
         log.info(
@@ -72,7 +73,7 @@ class Trials:
         """A break raises KeyboardInterrupt, and the same command resumes."""
         waiting, judged = deque(_interleaved(jobs)), list[Job]()
         while True:
-            step = "Enter: arm the robot, and move it home" if waiting else "Enter: go on"
+            step = TO_ARM if waiting else "Enter: go on"
             undo = "u: undo the last trial. " * bool(judged)
             if self._ask(f"{step}. {undo}q: take a break.", "\n" + "u" * bool(judged)) == "u":
                 self._store.remove(judged[-1])

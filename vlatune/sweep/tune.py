@@ -185,6 +185,13 @@ class Tuner:
     def _ledger(self, episodes: int = 1) -> Ledger:
         return Ledger(self._session.store, self._session.tasks, int(episodes))
 
+    def _prompt(self) -> str:
+        """A robot file's tasks have their own. Of several, none stands for all."""
+        pairing, tasks = self._session.pairing, self._session.tasks
+        if (robot := pairing.env.robot) and robot.tasks:
+            return robot.tasks[tasks[0]] if len(tasks) == 1 else ""
+        return pairing.prompt
+
     def _write_profile(self, chosen: Setting, result: TuneResult, model: str | None) -> None:
         protocol, policy = self._session.store.fact("protocol"), self._session.pairing.policy.spec
         found = dataclasses.asdict(result.confirmation) if result.confirmation else {}
@@ -202,7 +209,8 @@ class Tuner:
             chosen,
             model=model,
             env=self._session.pairing.env_arguments["name"],
-            **{key: protocol[key] for key in ("checkpoint", "prompt", "device", "dtype")},
+            **{key: protocol[key] for key in ("checkpoint", "device", "dtype")},
+            prompt=self._prompt(),
             **{key: getattr(policy, key) for key in ROBOT_FACTS},
             evidence={key: value for key, value in evidence.items() if value is not None},
         ).model_copy(update=dict.fromkeys({"N", "solver"} & set(policy.fixed)))

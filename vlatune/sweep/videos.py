@@ -43,6 +43,8 @@ def make_videos(options: VideoOptions, progress: Callable[[int, int], None]) -> 
     """Write them into the run's folder, calling `progress(done, total)`."""
     with read_store(Path(options.run).expanduser()) as store:
         env = stored_env(store)
+        if env.robot:
+            raise InputError("Trials on an arm cannot be replayed, so they cannot be filmed.")
         if not env.spec.cameras:
             raise InputError(f"{env.name} has no camera to film with.")
         names = options.camera or env.spec.cameras[:1]
