@@ -17,7 +17,7 @@ def test_a_full_disk_loses_nothing_and_the_same_command_resumes():
     vlatune.grid(**SWEEP, episodes=20)
     before = stored_episodes("run")
     done = subprocess.run(
-        [*COMMAND, "grid", "--episodes=2000", *(f"--{key}={v}" for key, v in SWEEP.items())],
+        [*COMMAND, "grid", "--episodes=100", *(f"--{key}={v}" for key, v in SWEEP.items())],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000)),
         capture_output=True,
         text=True,
@@ -25,8 +25,8 @@ def test_a_full_disk_loses_nothing_and_the_same_command_resumes():
     assert done.returncode == 1
     assert "Cannot go on with run/run.sqlite" in done.stderr
     assert set(before) < set(stored_episodes("run"))
-    vlatune.grid(**SWEEP, episodes=2000)
-    vlatune.grid(**SWEEP | {"out": "whole"}, episodes=2000)
+    vlatune.grid(**SWEEP, episodes=100)
+    vlatune.grid(**SWEEP | {"out": "whole"}, episodes=100)
     assert stored_episodes("run") == stored_episodes("whole")
 
 

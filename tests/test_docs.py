@@ -10,6 +10,7 @@ import pytest
 import typer
 from helpers import COMMAND, ROOT, run_cli
 
+import vlatune
 from vlatune.cli.main import app
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("backends/*/*.md")]
@@ -32,6 +33,8 @@ def commands(page):
 def test_a_pages_commands_run_in_order_or_at_least_parse(page):
     if page.name == "own-code.md":
         Path("policy.py").write_text(blocks(page, "python")[1])
+    if page.name == "serving.md":  # it goes on from tuning.md
+        vlatune.tune(s=8, N=10, budget=5, out="run")
     for name, *options in commands(page):
         typer.main.get_command(app).commands[name].make_context(name, list(options))
         line = " ".join(options)

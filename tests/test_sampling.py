@@ -7,8 +7,9 @@ from helpers import own
 from own_policies import Gaussian
 
 import vlatune
-from vlatune.analysis.spread import spread_radius
+from vlatune.control.setting import Setting
 from vlatune.flow.solvers import Depth
+from vlatune.sweep.probe import _spread
 
 STATES = np.array([[100, 120, 300, 280, 1.0], [400, 60, 200, 250, 4.0], [250, 400, 260, 250, 0.7]])
 OBS = vlatune.Observation(state=STATES)
@@ -64,11 +65,13 @@ def test_a_users_class_loads_from_a_file_or_a_module():
 def test_spread_is_the_gaussian_radius_without_the_gripper():
     policy = Gaussian()
     policy.spec = dataclasses.replace(policy.spec, horizon=50, action_dim=3, gripper=(2,))
-    deep, shallow = (spread_radius(policy, OBS, Depth(N, "euler"), 1.0) for N in (10, 2))
-    # The norm of 100 normal numbers, about the mean of 32 such draws.
-    assert deep == pytest.approx(0.5 * 0.86157 * (99.5 * 31 / 32) ** 0.5, rel=0.02)
+    deep, shallow = (_spread(policy, OBS, Setting(1, N)) for N in (10, 2))
+    # The norm of 100 normal numbers, which are centred over the draws.
+    assert deep == pytest.approx(0.5 * 0.86157 * 99.5**0.5, rel=0.02)
     assert shallow / deep == pytest.approx(0.4 / 0.86157, rel=1e-4)
-    assert spread_radius(policy, OBS, Depth(10, "euler"), 0.5) == pytest.approx(deep / 2, rel=1e-4)
+    assert _spread(policy, OBS, Setting(1, 10, noise="scaled:0.5")) == pytest.approx(
+        deep / 2, rel=1e-4
+    )
 
 
 @pytest.mark.parametrize(

@@ -170,8 +170,9 @@ def test_bad_data_is_refused(changes, message):
 
 
 def test_data_that_does_not_fit_the_named_environment_is_refused():
-    with pytest.raises(vlatune.InputError, match="state size is 2"):
-        train_here(data=write_forks(), env="pusht")
+    with pytest.raises(vlatune.InputError, match="state size is 3"):
+        train_here(data=write_forks(state=np.zeros((2400, 3))), env="pusht")
+    train_here(data=write_forks(), env="pusht")  # the agent's position alone
 
 
 def test_a_policy_is_never_overwritten():

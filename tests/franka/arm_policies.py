@@ -30,7 +30,7 @@ class Sway(vlatune.FlowBackend):
 
     def decode(self, context, x):
         actions = torch.zeros_like(x)
-        actions[..., 0], actions[..., 7] = 0.2 * (0.3 - context[:, :1]).sign(), 1
+        actions[..., 0], actions[..., 7] = 0.1 * (0.3 - context[:, :1]).sign(), 1
         return actions * (torch.nan if Path("nan").exists() else 1)
 
 

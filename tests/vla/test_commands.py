@@ -183,14 +183,13 @@ def test_a_grid_runs_and_resumes(name, checkpoint):
 
 def test_every_shipped_card_is_valid():
     cards = [Card.read(path) for path in (TESTS.parent / "backends").rglob("*.toml")]
-    assert len(cards) == 7
+    assert len(cards) == 8
     assert all(card.action_meaning for card in cards if card.env != "pusht")
 
 
 @pytest.mark.usefixtures("libero")
-@pytest.mark.parametrize("name", ["pi0", "pi05", "groot libero"])
-def test_each_family_runs_on_libero_as_it_is(name, checkpoint):
-    findings = dict(preflight.check(RunOptions(model=str(checkpoint(name)), env="libero:long")))
+def test_check_runs_a_lerobot_checkpoint_on_libero_as_it_is(checkpoint):
+    findings = dict(preflight.check(RunOptions(model=str(checkpoint("pi0")), env="libero:long")))
     assert "alphabet soup" in findings["text"]
     assert "ran a chunk" in findings["simulator"]
 

@@ -91,7 +91,8 @@ def _describe_policy(options: TrainOptions, demos: Demos) -> Manifest:
     if len(prompts := sorted(set(map(tidy, demos.prompts)))) > 1:
         sizes["prompts"] = prompts
     sizes["width"] = options.width
-    if stated.get("env") == "pusht" and not sizes["cameras"]:  # mirroring would belie the frames
+    # Mirroring would belie any frames, and the geometry needs the block's pose.
+    if stated.get("env") == "pusht" and not sizes["cameras"] and sizes["state_dim"] == 5:
         network = MlpShape.parse({**sizes, "frame": "pusht"})
     else:
         network = MlpShape.parse({**sizes, "anchored": demos.anchored_dimensions()})
