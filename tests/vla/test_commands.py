@@ -181,10 +181,12 @@ def test_a_grid_runs_and_resumes(name, checkpoint):
     assert all(cell.spread > 0 and cell.latency_ms > 0 for cell in second.cells)
 
 
-def test_every_shipped_card_is_valid():
-    cards = [Card.read(path) for path in (TESTS.parent / "backends").rglob("*.toml")]
-    assert len(cards) == 8
-    assert all(card.action_meaning for card in cards if card.env != "pusht")
+def test_every_shipped_card_is_valid_and_its_actions_have_a_meaning():
+    paths = list((TESTS.parent / "backends").rglob("*.toml"))
+    assert len(paths) == 8
+    for path in paths:
+        # A policy that ships states the meaning itself.
+        assert Card.read(path).action_meaning or vlatune.load(path).spec.action_meaning, path
 
 
 @pytest.mark.usefixtures("libero")

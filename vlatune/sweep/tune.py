@@ -83,7 +83,7 @@ def run_tune(
             f"A budget of {options.budget:,} cannot try {len(plan.cells)} cells on "
             f"{len(plan.tasks)} tasks and confirm one. Give --budget {least:,} or far more."
         )
-    with open_session(options, pairing, plan, options.budget // 10, loaded) as session:
+    with open_session(options, pairing, plan, options.budget, loaded) as session:
         default, *cells = session.measured([default, *plan.cells])
         tuner = Tuner(session, options, progress)
         result = tuner.tune(cells, default, None if loaded else lasting_name(options.model))
