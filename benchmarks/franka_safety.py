@@ -16,7 +16,7 @@ import torch
 from franka_dense import DenseCheck
 
 import vlatune
-from vlatune.backends.batching import sample_together, unpadded
+from vlatune.backends.batching import for_one_arm, sample_together
 from vlatune.control.requests import request_for
 from vlatune.control.scheduler import Hooks, Scheduler
 from vlatune.control.setting import Setting
@@ -92,7 +92,7 @@ def cycle(episodes):
     env, shipped = vlatune.make_env("franka-reach"), vlatune.load("franka-reach")
     for name, is_lured, N in (("shipped", False, 4), ("shipped", False, 10), ("lured", True, 4)):
         setting, timings, lure = Setting(8, N, K=16, select="medoid"), [], Reckless()._lure
-        with unpadded(shipped):
+        with for_one_arm(shipped):
             for index in range(episodes // 5 if is_lured else episodes):
                 step = env.reset(vlatune.Episode("obstacle", index, 0), ())
                 scheduler = Scheduler(setting, shipped.spec, (0, "", index), Hooks(), env.guard)

@@ -8,7 +8,7 @@ import vlatune
 
 
 class Instant(vlatune.FlowBackend):
-    spec = vlatune.PolicySpec(50, 7, 5, 1, ("image", "wrist_image"), state_dim=8, large=True)
+    spec = vlatune.PolicySpec(50, 7, 5, 1, ("image", "wrist_image"), state_dim=8)
 
     def encode(self, obs):
         return torch.from_numpy(obs.state)

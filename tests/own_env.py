@@ -131,5 +131,17 @@ class Coins(vlatune.Environment):
         return vlatune.Step(np.zeros(1), float(action[0]), success=abs(action[0] - 0.3) < 0.2)
 
 
+class Uneven(Coins):
+    spec = vlatune.EnvSpec(1, 1, max_steps=1, tasks=("hard", "easy", "easier"), lanes=256)
+
+    def reset(self, episode, cameras):
+        self.is_easy = episode.task != "hard"
+        return super().reset(episode, cameras)
+
+    def step(self, action, cameras):
+        step = super().step(action, cameras)
+        return step._replace(success=step.success or self.is_easy)
+
+
 def rightmost(candidates, state, plan):
     return candidates[:, -1, 0]

@@ -50,6 +50,13 @@ class Large(Gaussian):
     spec = dataclasses.replace(Gaussian.spec, large=True)
 
 
+class Counting(Gaussian):
+    """An action is 100 times the size of its batch, plus its place in the chunk."""
+
+    def decode(self, mean, x):
+        return 0 * x + 100 * len(x) + torch.arange(4.0)[:, None]
+
+
 class WrongState(Gaussian):
     def encode(self, obs):
         return (torch.from_numpy(obs.state) @ torch.ones(8, 1))[:, None]

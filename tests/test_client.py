@@ -12,7 +12,7 @@ import msgpack
 import numpy as np
 import pytest
 import zmq
-from helpers import LINE, RIGHTMOST, serving, stored_episodes
+from helpers import LINE, RIGHTMOST, own, serving, stored_episodes
 from openpi_client import msgpack_numpy as openpi_codec
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 from own_env import rightmost
@@ -20,6 +20,8 @@ from test_serve import POSE, as_npy, from_npy
 from websockets.sync.server import serve
 
 import vlatune
+from vlatune.backends.remote import VlatuneServer
+from vlatune.wire.connections import Websocket
 
 PHASES = '[[phases]]\nname = "fine"\ns = 3\nN = 5\nstate = [{index = 0, above = 256}]\n'
 STILL = vlatune.Observation([[100, 120, 300, 280, 1.0]])
@@ -50,8 +52,9 @@ def test_the_client_executes_the_sweeps_actions(knobs):
             assert client.late_ticks == 0
         with pytest.raises(RuntimeError, match="a stock client cannot run"):
             WebsocketClientPolicy(server.openpi).infer({"observation/state": np.zeros(5)})
-        with pytest.raises(vlatune.RunError, match="runs its profile only"):
-            vlatune.load(server.openpi).sample(STILL, 7)
+        link = Websocket(server.openpi)
+        with contextlib.closing(link), pytest.raises(vlatune.RunError, match="its profile only"):
+            VlatuneServer(link).sample(STILL, 7)
         if "select" in knobs:
             with pytest.raises(vlatune.InputError, match="Pass it as score="):
                 vlatune.Client(server.openpi)
@@ -111,6 +114,34 @@ def test_an_error_in_a_replan_is_never_followed_by_old_actions(pusht):
             client.step(STILL, phase="absent")
         with pytest.raises(vlatune.RunError, match="call reset"):
             client.step(STILL)
+
+
+def test_mistakes_with_a_client_are_named(pusht):
+    with vlatune.Client(pusht.openpi) as client:
+        for arguments in ({"task": 0}, {"episode": -1}, {"seed": 0.5}):
+            with pytest.raises(vlatune.InputError, match="reset takes"):
+                client.reset(**arguments)
+    with pytest.raises(vlatune.InputError, match="closed"):
+        client.step(STILL)
+
+
+def test_a_profiles_server_pads_only_to_repeat_keeps_a_named_phase_and_is_swept_over_s():
+    Path("p.toml").write_text('s = 2\nN = 1\n[[phases]]\nname = "fine"\ns = 1\n')
+    Path("plain.toml").write_text("s = 2\nN = 1\n")
+    model, obs = ("--model", own("Counting")), vlatune.Observation([[0]])
+    with (
+        serving(*model, "--profile", "p.toml") as server,
+        vlatune.Client(server.openpi, timeout_s=60) as client,
+    ):
+        actions = [client.step(obs, phase)[0] for phase in (None, "fine", *[None] * 4)]
+        assert actions == [100, 101, 100, 100, 101, 100]
+        client.reset(0, seed=0)
+        assert client.step(obs)[0] == 6400
+    with serving(*model, "--profile", "plain.toml") as server:
+        reply = WebsocketClientPolicy(server.openpi).infer({"observation/state": np.zeros(1)})
+        assert reply["actions"][0, 0] == 100
+        result = vlatune.grid(model=server.openpi, env=LINE, s=[1, 4], episodes=1, workers=1)
+        assert [cell.s for cell in result.cells] == [1, 4]
 
 
 def test_the_client_loads_no_torch(pusht):

@@ -86,6 +86,15 @@ def test_phases_are_an_axis_and_their_cost_is_weighed():
     assert edited.nfe_per_step > phased.nfe_per_step * 1.5  # never pooled with the earlier file
 
 
+def test_a_delay_longer_than_s_sets_the_cost():
+    class Steered(Gaussian):
+        spec = vlatune.PolicySpec(4, 1, s=2, N=1, action_kind="delta")
+
+    options = {"model": Steered(), "env": LINE, "tasks": "far", "episodes": 1}
+    result = vlatune.grid(**options, s=1, N=2, delay=2, join=["splice", "wait"])
+    assert [cell.nfe_per_step for cell in result.cells] == [1, 2]
+
+
 def test_a_measured_delay_is_each_cells_own_and_stays_the_same():
     class Slow(Gaussian):
         spec = vlatune.PolicySpec(4, 1, s=2, N=1, rate_hz=100, action_kind="delta")
@@ -114,6 +123,7 @@ def test_a_measured_delay_is_each_cells_own_and_stays_the_same():
         ({"phases": "p.toml"}, PHASES.replace("s = 1", "s = 9"), "s=9 is longer"),
         ({"phases": "p.toml"}, PHASES + "state = [{index = 2, above = 0}]", "reads past the state"),
         ({"phases": "p.toml"}, PHASES + "gripper_within = 2", "has a `gripper`"),
+        ({"phases": "p.toml"}, PHASES + "until_step = 3", "no step is from 8"),
         ({"phases": "p.toml"}, PHASES * 2, "a name of its own"),
     ],
 )

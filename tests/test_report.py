@@ -144,6 +144,19 @@ def test_a_claim_allows_for_the_number_of_cells():
     )  # 7 comparisons
 
 
+def test_a_cell_that_ran_only_the_hard_task_is_judged_on_that_task():
+    options = {**COINS, "env": LINE.replace(":Line", ":Uneven"), "s": 2, "out": "run"}
+    (default,) = vlatune.grid(**options, N=10, episodes=400).cells
+    (other,) = vlatune.grid(**options, N=2, episodes=400, tasks="hard").cells
+    assert other.success < default.success
+    (text,) = write_report(["run"])["runs"][0]["recommendations"]
+    theirs = default.tasks[0].successes / 400
+    assert text.startswith(
+        f"Use s=2 N=2. It solved {other.success:.1%} of 400 episodes against {theirs:.1%} "
+    )
+    assert text.endswith("Both have run only hard.")
+
+
 def test_runs_are_compared_and_differing_protocols_are_named(visit):
     for out, options in {
         "a": {"N": 2},
@@ -156,6 +169,7 @@ def test_runs_are_compared_and_differing_protocols_are_named(visit):
     assert page.locator(".warning").count() == 0
     done = run_cli("report", "a", "c", "--out", "both")
     assert "they differ in seed, delay" in done.stdout
+    assert "a leads, with" in done.stdout
     assert "a: 0; c: 1" in visit("both/report.html").locator(".warning").inner_text()
 
 

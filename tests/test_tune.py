@@ -12,6 +12,7 @@ import vlatune
 from vlatune.analysis.confirmation import confirm
 from vlatune.analysis.race import race
 from vlatune.control.profile import Profile
+from vlatune.report.page import write_report
 
 COINS = {"model": own("Gaussian"), "env": LINE.replace(":Line", ":Coins"), "s": 2, "workers": 1}
 
@@ -107,17 +108,50 @@ def test_a_cell_over_the_latency_limit_never_runs_and_an_edited_profile_is_kept(
         vlatune.tune(**options, max_ms_per_step=1e-6)
 
 
-def test_a_profile_tuned_at_its_measured_delay_covers_the_servers_call_and_keeps_its_prompt():
-    class Heavy(Gaussian):
-        spec = vlatune.PolicySpec(4, 1, s=2, N=2, rate_hz=100, action_kind="delta")
+class Heavy(Gaussian):
+    spec = vlatune.PolicySpec(4, 1, s=2, N=2, rate_hz=100, action_kind="delta")
 
-        def encode(self, obs):
-            time.sleep(0.001 * len(obs))  # 64 times as long in the server's padded batch
-            return super().encode(obs)
+    def encode(self, obs):
+        time.sleep(0.031)
+        return super().encode(obs)
 
-    options = {"N": 2, "delay": "measured", "prompt": "flip", "budget": 10}
-    profile = Profile.read(vlatune.tune(**COINS | options | {"model": Heavy()}).profile)
-    assert (profile.delay >= 7, profile.prompt, profile.model) == (True, "flip", None)
+
+def test_a_slow_policy_is_warned_of_and_then_tuned_at_its_measured_delay(caplog):
+    options = {**COINS, "model": Heavy(), "N": 1, "prompt": "flip", "budget": 10}
+    vlatune.tune(**options)
+    assert "would refuse s=2 N=1 here" in caplog.text
+    caplog.clear()
+    result = vlatune.tune(**options, delay="measured", join="wait")
+    profile = Profile.read(result.profile)
+    assert (profile.delay >= 4, profile.prompt, profile.model) == (True, "flip", None)
+    assert (profile.join, result.default["join"]) == ("wait", "wait")
+    assert "would refuse" not in caplog.text
+
+
+def test_asking_again_for_more_episodes_keeps_false_claims_within_five_percent():
+    def ends_as_better(flips):
+        count = 400
+        for earlier in range(4):
+            found = confirm(*flips[:, :count], None, False, 0.02, earlier)
+            if not found.more_episodes:
+                break
+            count += found.more_episodes // 2
+        return found.verdict == "better"
+
+    generator = np.random.default_rng(0)
+    assert (
+        np.mean([ends_as_better(generator.random((2, 30_000)) < 0.7) for _ in range(1000)]) < 0.05
+    )
+
+
+def test_a_folder_counts_its_confirmations_and_a_later_grid_keeps_the_tune():
+    options = {**COINS, "N": 2, "out": "run"}
+    results = [vlatune.tune(**options, budget=budget) for budget in (100, 200, 200)]
+    assert [result.confirmation.earlier_looks for result in results] == [0, 1, 1]
+    grid = vlatune.grid(**options | {"s": [1, 2], "N": [2, 10]}, episodes=5)
+    (found,) = write_report(["run"])["runs"]
+    assert results[-1].summary in found["recommendations"][-1]
+    assert found["interaction"]["ci"] == list(grid.interaction.ci)
 
 
 def test_the_command_says_what_it_found():

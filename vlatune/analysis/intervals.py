@@ -15,7 +15,7 @@ class Estimate(NamedTuple):
     high: float
 
 
-def _z(comparisons: int = 1) -> float:
+def z_score(comparisons: int = 1) -> float:
     """The normal quantile for 95% confidence in all of `comparisons` at once (Bonferroni)."""
     return NormalDist().inv_cdf(1 - 0.025 / comparisons)
 
@@ -33,7 +33,7 @@ def inflation(values: Array, starts: Array | None) -> float:
 
 def success_rate(successes: float, trials: float, inflated: float = 1.0) -> Estimate:
     """Wilson's score interval."""
-    z, rate = _z(), successes / trials
+    z, rate = z_score(), successes / trials
     successes, trials = successes / inflated, trials / inflated
     centre = (successes + z**2 / 2) / (trials + z**2)
     reach = z * math.sqrt(successes * (1 - rate) + z**2 / 4) / (trials + z**2)
@@ -56,7 +56,7 @@ def contrast(
     padded = np.concatenate([sums, [1.0, -1.0] * pairs])
     centre, reach = (
         padded.mean(),
-        _z(comparisons) * padded.std(ddof=1) / math.sqrt(len(sums) / inflation(sums, starts)),
+        z_score(comparisons) * padded.std(ddof=1) / math.sqrt(len(sums) / inflation(sums, starts)),
     )
     value = float(sums.mean())
     # The imagined episodes pull the centre toward 0, so reach out from the plain estimate too.
@@ -104,7 +104,7 @@ class Bootstrap:
         if (count := self._weights.shape[1]) < 2:
             return value.tolist(), None
         # Percentiles of few groups are too narrow, by about Student's factor.
-        widening = _t(count - 1) / _z() * math.sqrt(count / (count - 1))
+        widening = _t(count - 1) / z_score() * math.sqrt(count / (count - 1))
         edges = value + widening * (np.nanpercentile(resampled, [2.5, 97.5], axis=0) - value)
         return value.tolist(), tuple(np.maximum(edges, 0).tolist())
 

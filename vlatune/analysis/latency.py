@@ -42,7 +42,7 @@ def time_calls(
 
 
 def time_served(policy: Backend, obs: Observation, setting: Setting) -> list[float]:
-    """The milliseconds of the setting's slowest call as the server makes it: padded, if exact."""
+    """The milliseconds of the setting's slowest call."""
     calls = list(dict.fromkeys(stage.call for stage in setting.stages))
     timings = time_calls(
         lambda request: sample_together(policy, [request]), policy.spec, obs, calls
@@ -66,5 +66,6 @@ def require_delay(
         raise InputError(
             f"This machine cannot keep a delay of {setting.delay} steps at {rate_hz:g} Hz: a call "
             f"takes up to {slow_ms:.0f} ms, which needs {steps_of_delay(timings_ms, rate_hz)}. "
-            "Tune here with --delay measured, or check the rate."
+            "Tune here with --delay measured, and --join wait if the client is openpi's or "
+            "GR00T's; or check the rate."
         )

@@ -46,7 +46,8 @@ class Backend(ABC):
     training: Mapping[str, Any] = {}  # what is known of it, for reports
     is_streaming = False
     is_opaque = False  # its weights and its noise are out of sight, on a server
-    batch: int | None = None  # the chunks to ask for at once, where it pads or batches for itself
+    is_exact_on_a_server = False  # which gives the same bits for a full batch, whatever it holds
+    batch: int | None = None  # the chunks to ask for at once, where that is not vlatune's choice
 
     @abstractmethod
     def draw_chunks(

@@ -53,8 +53,8 @@ def batching(policy: Backend) -> Iterator[Batcher]:
 
 
 @contextlib.contextmanager
-def unpadded(policy: Backend) -> Iterator[None]:
-    """For one real arm. Padding would cost it time, and could not make its episodes repeat."""
+def for_one_arm(policy: Backend) -> Iterator[None]:
+    """No batch above 1 will be asked for, so none is warmed up."""
     with batching(policy):
         policy.batch, usual = 1, policy.batch
         try:
@@ -75,7 +75,8 @@ class PaddedBatcher:
         if not hasattr(self._local, "policy"):
             # The weights stay shared; what `encode` leaves on `self` does not.
             self._local.policy = copy.copy(self._policy)
-        return [sample_together(self._local.policy, [request])[0].actions for request in requests]
+        policy = self._local.policy
+        return [sample_together(policy, [one])[0].actions for one in _repeatably(requests)]
 
 
 class SharedBatcher:
@@ -89,7 +90,7 @@ class SharedBatcher:
 
     def answer(self, requests: Sequence[Request]) -> list[Array]:
         futures: list[Future[Array]] = [Future() for _ in requests]
-        self._pending.extend(list(zip(requests, futures, strict=True)))
+        self._pending.extend(list(zip(_repeatably(requests), futures, strict=True)))
         for future in futures:
             with self._turn:
                 while not future.done():
@@ -123,13 +124,10 @@ def pop_batch(
 
 
 def sample_together(policy: Backend, requests: Sequence[Request]) -> list[Chunks]:
-    """An exact policy always runs at one batch size.
-
-    Rounding depends on the batch size, and contact amplifies it into another outcome.
-    """
+    """One call of the policy, for requests of one kind."""
     depths = [request.depth for request in requests for _ in request.noise]
     count, batch = len(depths), _joined(requests)
-    if is_exact(policy) and count < (rows := batch_rows(batch_size(policy), batch.call.K)):
+    if _is_padded(policy, batch) and count < (rows := batch_rows(batch_size(policy), batch.call.K)):
         batch, depths = batch.take(np.arange(rows) % count), [batch.depth] * rows
     chunks = policy.draw_chunks(batch.obs, depths, batch.noise, batch.guide)
     require_finite(chunks.actions[:count], depths)
@@ -137,15 +135,26 @@ def sample_together(policy: Backend, requests: Sequence[Request]) -> list[Chunks
     return [Chunks(*(part[a:b] for part in chunks)) for a, b in itertools.pairwise(edges)]
 
 
+def _repeatably(requests: Sequence[Request]) -> list[Request]:
+    return [request._replace(must_repeat=True) for request in requests]
+
+
+def _is_padded(policy: Backend, request: Request) -> bool:
+    """Rounding depends on the batch's size, and contact amplifies it into another outcome."""
+    return request.must_repeat and (is_exact(policy) or policy.is_exact_on_a_server)
+
+
 def _kind(policy: Backend, request: Request) -> Hashable:
     """Equal for requests that can share a call. Depths can, unless that would change its size."""
     depth, *rest = request.call
-    return depth if is_exact(policy) else None, *rest, request.obs.shapes()
+    return depth if _is_padded(policy, request) else None, *rest, request.obs.shapes()
 
 
 def _joined(requests: Sequence[Request]) -> Request:
     if len(requests) == 1:
         return requests[0]
-    depths, parts, noises, guides = zip(*requests, strict=True)
+    _, parts, noises, guides, _ = zip(*requests, strict=True)
     guide = guides[0] and Guide(*map(np.concatenate, zip(*guides, strict=True)))
-    return Request(depths[0], Observation.join(parts), np.concatenate(noises), guide)
+    return requests[0]._replace(
+        obs=Observation.join(parts), noise=np.concatenate(noises), guide=guide
+    )

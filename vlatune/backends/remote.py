@@ -22,7 +22,7 @@ from vlatune.wire.connections import SECONDS_TO_CONNECT, Websocket, ZeroMq
 from vlatune.wire.fields import MAX_ROWS
 
 SECONDS_A_CALL = 600  # a server may compile at its first request
-OUT_OF_REACH = "only a vlatune server lets its client set that"
+OUT_OF_REACH = "only a vlatune server without a profile lets its client set that"
 
 
 class Example(NamedTuple):
@@ -40,7 +40,7 @@ def connect(address: str, example: Example | None) -> Backend:
     try:
         if not (address := address.strip()).lower().startswith("tcp://"):
             link = Websocket(address)
-            if openpi.OURS in link.metadata:
+            if openpi.OURS in link.metadata and not link.metadata[openpi.OURS]["is_pinned"]:
                 return VlatuneServer(link)
             return _openpi_server(link, _required(example, link))
         zero = ZeroMq(address)
@@ -60,6 +60,7 @@ class VlatuneServer(Backend):
         self._link, self._about = link, link.metadata[openpi.OURS]
         self.spec = openpi.read_spec(self._about["spec"])
         self.dtype, self.batch = pick_dtype(self._about["dtype"]), self._about["batch"]
+        self.is_exact_on_a_server = self._about["is_exact"]
         self.origins = dict.fromkeys("HsN", "the server")
 
     def draw_chunks(

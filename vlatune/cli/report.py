@@ -27,6 +27,8 @@ def report(
             print(
                 *(f"{run['run']}: {text}" for text in run["recommendations"]), sep="\n", file=output
             )
+        if found["verdict"]:
+            print(found["verdict"], file=output)
         if differing := ", ".join(found["protocol_differences"]):
             print(f"The runs are not directly comparable: they differ in {differing}.", file=output)
         print(f"Report: {found['report']}", file=output)

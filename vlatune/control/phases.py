@@ -46,6 +46,12 @@ class Phase(Settings):
     gripper_within: Annotated[int, whole(1, 100_000)] | None = None  # steps
     gripper_change: float = Field(0.5, gt=0)  # in the action's units
 
+    @model_validator(mode="after")
+    def _can_hold(self) -> Self:
+        if not self.covers(first := self.from_step or 0):
+            raise ValueError(f"no step is from {first} and before until_step, {self.until_step}.")
+        return self
+
     @property
     def has_rule(self) -> bool:
         return bool(self.state) or {self.from_step, self.until_step, self.gripper_within} != {None}

@@ -33,15 +33,17 @@ class Pilot:
             period_s,
         )
         self._past = deque[Observation](maxlen=scheduler.policy.history)
+        self._phase: str | None = None  # named for the next replan
         self.late_ticks = 0  # on which a chunk was due and had not come
         self.starved_ticks = 0  # on which there was nothing to do but hold still
 
     def step(self, obs: Observation, phase: str | None = None) -> Array:
-        scheduler = self.scheduler
+        scheduler, self._phase = self.scheduler, self._phase if phase is None else phase
         if scheduler.is_waiting:
             self._collect()
         if scheduler.is_due:
-            self._request(obs, phase)
+            self._request(obs, self._phase)
+            self._phase = None
             self._collect()
         if history := scheduler.policy.history:  # the first stands in for those before it
             self._past.extend([copy.deepcopy(obs)] * (1 if self._past else history))

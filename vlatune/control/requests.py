@@ -20,6 +20,7 @@ class Request(NamedTuple):
     obs: Observation
     noise: Array  # [B, K, *noise_shape]
     guide: Guide | None = None
+    must_repeat: bool = False  # to the bit, if the policy can, at the cost of a padded batch
 
     @property
     def call(self) -> Call:
@@ -27,7 +28,7 @@ class Request(NamedTuple):
 
     def take(self, rows: Array) -> "Request":
         guide = self.guide and Guide(*(part[rows] for part in self.guide))
-        return Request(self.depth, self.obs.take(rows), self.noise[rows], guide)
+        return self._replace(obs=self.obs.take(rows), noise=self.noise[rows], guide=guide)
 
 
 def request_for(obs: Observation, replans: Sequence[Replan]) -> Request:

@@ -104,9 +104,13 @@ class Setting:
         ]
         return usual, *others
 
+    def steps_between_calls(self, s: int) -> int:
+        """One chunk is awaited at a time, so the old one runs on through a delay longer than s."""
+        return s if self.join == "wait" else max(s, self.delay)
+
     @property
     def nfe_per_step(self) -> float:
-        return self.depth.nfe / self.s
+        return self.depth.nfe / self.steps_between_calls(self.s)
 
     @property
     def unusual_knobs(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlatune.analysis.conclusions import corners, interaction, label
+from vlatune.analysis.conclusions import Interaction, corners, interaction, label
 from vlatune.analysis.intervals import Estimate, across, contrast
 from vlatune.control.setting import KNOBS, Setting
 from vlatune.spec import Array
@@ -24,6 +24,7 @@ class Difference(NamedTuple):
     """A cell less its baseline, on the episodes that both have."""
 
     episodes: int
+    rates: tuple[float, float]  # its own, and the baseline's
     gain: Estimate  # its interval holds for all of the baseline's comparisons at once
     tasks_worse: int
     tasks_better: int
@@ -63,6 +64,10 @@ class Entry:
         return (total + ended.cumsum())[:-1] / self.result.episodes
 
     @property
+    def tasks(self) -> list[str]:
+        return [task.task for task in self.result.tasks if task.episodes]
+
+    @property
     def timings_ms(self) -> Sequence[float]:
         return self.ledger.facts.call(self.cell.stages[0].call).ms
 
@@ -98,21 +103,27 @@ class RunFindings:
                 entry
             )
         self.contests = [self._contest(entries) for entries in by_delay.values()]
-        tuned = store.fact("tune")
-        self.tuned = tuned if tuned and tuned["command"] == self.commands[-1]["id"] else None
-        self.is_even = len({entry.result.episodes for entry in self.entries}) == 1
-        square = None if tuned else corners(cells)  # a race stops cells by their luck
-        self.interaction = square and interaction(*ledger.paired(square), cells)
+        self.tuned = store.fact("tune")
+        self._ends_with_tune = self.tuned and self.tuned["command"] == self.commands[-1]["id"]
+        masks = [ledger.outcomes(cell).stored for cell in cells]
+        self.is_even = all(np.array_equal(mask, masks[0]) for mask in masks)
+        self.interaction = None
+        if self.tuned:  # a race stops cells by their luck, so only a grid's own episodes count
+            if found := store.fact("interaction"):
+                self.interaction = Interaction(**found)
+        elif square := corners(cells):
+            self.interaction = interaction(*ledger.paired(square), cells)
 
     @property
     def recommendations(self) -> list[str]:
-        if self.tuned:
+        if self._ends_with_tune:
             return [self.tuned["summary"]]
-        return [contest.recommendation for contest in self.contests]
+        earlier = [f"An earlier tune found: {self.tuned['summary']}"] if self.tuned else []
+        return [*(contest.recommendation for contest in self.contests), *earlier]
 
     @cached_property
     def recommended(self) -> Entry:
-        chosen = self.tuned and self.tuned["chosen"]
+        chosen = self._ends_with_tune and self.tuned["chosen"]
         matches = (entry for entry in self.entries if self.ledger.knobs(entry.cell) == chosen)
         return next(matches, self.contests[0].leader)
 
@@ -141,12 +152,13 @@ class RunFindings:
             return entry.cell.unusual_knobs, sum(abs(math.log(ratio)) for ratio in ratios)
 
         baseline = min(entries, key=distance)
-        leader = max(entries, key=lambda e: (e.result.success_ci[0], -e.result.ms_per_step))
         for entry in entries:
             if entry is not baseline:
                 entry.difference = self._difference(entry.cell, baseline.cell, len(entries) - 1)
+        paired = [entry for entry in entries if entry.difference or entry is baseline]
+        leader = max(paired, key=_standing)
         role = "the default" if distance(baseline) == (0, 0) else "the cell nearest the default"
-        return Contest(entries, baseline, leader, _recommend(leader, baseline, role, len(entries)))
+        return Contest(entries, baseline, leader, _recommend(leader, baseline, role, entries))
 
     def _difference(self, cell: Setting, baseline: Setting, comparisons: int) -> Difference | None:
         ours, theirs = self.ledger.outcomes(cell), self.ledger.outcomes(baseline)
@@ -157,29 +169,40 @@ class RunFindings:
         gaps, has_any = ours.success.astype(float) - theirs.success, shared.any(axis=1)
         by_task = gaps[has_any].mean(axis=1, where=shared[has_any])
         worse, better = int((by_task < 0).sum()), int((by_task > 0).sum())
-        return Difference(int(shared.sum()), gain, worse, better, across(by_task))
+        rates = tuple(pairs.mean(axis=1).tolist())
+        return Difference(int(shared.sum()), rates, gain, worse, better, across(by_task))
 
 
-def _recommend(leader: Entry, baseline: Entry, role: str, cells: int) -> str:
-    ours, theirs = leader.result, baseline.result
-    low, high = ours.success_ci
-    rate = f"solved {ours.success:.1%} of {ours.episodes:,} episodes"
-    if leader is baseline or leader.difference is None:
-        interval = f"(95% interval {low * 100:.1f} to {high * 100:.1f})"
-        if cells == 1 or leader is not baseline:
-            return f"{leader.cell} {rate} {interval}. There is nothing to compare it with."
-        return (
-            f"Keep {role}, {leader.cell}: it {rate} {interval}, and no cell was shown to do better."
+def _standing(entry: Entry) -> tuple[bool, float, float]:
+    """By the paired gain, less the doubt: cells may have run on easier tasks, or on fewer."""
+    gain, low, _ = entry.difference.gain if entry.difference else (0, 0, 0)
+    doubt = entry.result.success - entry.result.success_ci[0]
+    return low > 0, gain - doubt, -entry.result.ms_per_step
+
+
+def _recommend(leader: Entry, baseline: Entry, role: str, entries: Sequence[Entry]) -> str:
+    ours, theirs, cells = leader.result, baseline.result, len(entries)
+    if not (found := leader.difference):
+        low, high = ours.success_ci
+        rate = (
+            f"solved {ours.success:.1%} of {ours.episodes:,} episodes "
+            f"(95% interval {low * 100:.1f} to {high * 100:.1f})"
         )
-    gain, low, high = leader.difference.gain
+        if not any(entry.difference for entry in entries):
+            return f"{leader.cell} {rate}. No other cell has run the same episodes."
+        return f"Keep {role}, {leader.cell}: it {rate}, and no cell was shown to do better."
+    gain, low, high = found.gain
     opening = (
         f"Use {leader.cell}. It" if low > 0 else f"We cannot tell the best cell. {leader.cell}"
     )
     allowing = f", allowing for {cells - 1} comparisons" * (cells > 2)
+    shared = [task for task in leader.tasks if task in baseline.tasks]
+    only = f" Both have run only {', '.join(shared)}." * (leader.tasks != baseline.tasks)
     return (
-        f"{opening} {rate} against {theirs.success:.1%} for {role}, {baseline.cell}: "
+        f"{opening} solved {found.rates[0]:.1%} of {found.episodes:,} episodes against "
+        f"{found.rates[1]:.1%} for {role}, {baseline.cell}: "
         f"{gain * 100:+.1f} pp (95% interval {low * 100:+.1f} to {high * 100:+.1f}{allowing}). "
-        f"It takes {ours.ms_per_step:.3g} ms a step against {theirs.ms_per_step:.3g}."
+        f"It takes {ours.ms_per_step:.3g} ms a step against {theirs.ms_per_step:.3g}.{only}"
     )
 
 
@@ -197,7 +220,7 @@ def _as_typed(command: Mapping[str, Any]) -> str:
 def protocol_differences(runs: Sequence[RunFindings]) -> dict[str, list[Any]]:
     """What differs between the runs, besides their policies."""
     stated = [
-        {**run.protocol, "tasks": ", ".join(run.ledger.tasks)}
+        {**run.protocol, "tasks": ", ".join(run.recommended.tasks)}
         | {"delay": "measured" if run.recommended.cell.is_measured else run.recommended.cell.delay}
         | dict.fromkeys(("checkpoint", "horizon", "cameras"))
         for run in runs

@@ -13,7 +13,7 @@ import jinja2
 from vlatune.errors import InputError
 from vlatune.report import columns, exports, figures
 from vlatune.report.findings import RunFindings, protocol_differences
-from vlatune.report.standings import standings
+from vlatune.report.standings import Standings, standings
 from vlatune.sweep.store import read_store
 from vlatune.sweep.videos import FOLDER as VIDEOS
 
@@ -34,7 +34,10 @@ def write_report(
         runs = [RunFindings(stack.enter_context(read_store(path))) for path in paths]
         usual = runs[0].folder if len(runs) == 1 else Path("reports/comparison")
         folder = Path(out).expanduser() if out else usual
-        page, content = _render(runs), exports.as_json(runs)
+        names = _names(runs)
+        ranking = standings(runs, names)
+        page = _render(runs, names, ranking)
+        content = {"verdict": ranking.verdict if len(runs) > 1 else None, **exports.as_json(runs)}
         try:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / PAGE).write_text(page, encoding="utf-8")
@@ -47,12 +50,16 @@ def write_report(
     return {"report": str(folder / PAGE), **content}
 
 
-def _render(runs: Sequence[RunFindings]) -> str:
+def _names(runs: Sequence[RunFindings]) -> list[str]:
     names = [Path(run.about.model).name for run in runs]
     if len(set(names)) < len(runs):
         names = [run.folder.absolute().name for run in runs]
     if len(set(names)) < len(runs):
         names = [str(run.folder) for run in runs]
+    return names
+
+
+def _render(runs: Sequence[RunFindings], names: Sequence[str], ranking: Standings) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("vlatune.report", ""),
         autoescape=True,
@@ -65,7 +72,7 @@ def _render(runs: Sequence[RunFindings]) -> str:
         names=names,
         differences=protocol_differences(runs),
         comparison=figures.comparison_cards(runs, names) if len(runs) > 1 else (),
-        standings=standings(runs, names),
+        standings=ranking,
         columns=columns,
         cards_of=figures.run_cards,
         videos_of=_videos,

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -42,7 +43,7 @@ class Client:
             raise
         self._reply: Future[Array] | None = None
         self._fault: str | None = None
-        self._episode = -1
+        self._episode, self._is_closed = -1, False
         self.reset()
 
     @property
@@ -53,17 +54,31 @@ class Client:
     def starved_ticks(self) -> int:
         return self._pilot.starved_ticks
 
-    def reset(self, episode: int | None = None, *, task: str = "default", seed: int = 0) -> None:
-        """Forget the plan, and begin an episode. Its noise is that of the sweep's same episode."""
+    def reset(
+        self, episode: int | None = None, *, task: str = "default", seed: int | None = None
+    ) -> None:
+        """Forget the plan, and begin an episode. A `seed` repeats that episode of a sweep."""
+        numbers = [number for number in (episode, seed) if number is not None]
+        if not isinstance(task, str) or not all(
+            isinstance(n, Integral) and int(n) >= 0 for n in numbers
+        ):
+            raise InputError(
+                "reset takes whole numbers from 0 as episode and seed, and a task's name."
+            )
+        self._require_open()
         if self._fault or (self._reply and not self._reply.done()):
             self._reconnect()  # or the new episode would wait behind the old one's request
         self._episode = self._episode + 1 if episode is None else episode
-        scheduler = Scheduler(self.setting, self.spec, (seed, task, self._episode), self._hooks)
+        scheduler = Scheduler(
+            self.setting, self.spec, (seed or 0, task, self._episode), self._hooks
+        )
         self._pilot = Pilot(scheduler, self._ask, self._period_s, self.timeout_s)
         self._last_tick: float | None = None
+        self._must_repeat = seed is not None
 
     def step(self, obs: Observation, phase: str | None = None) -> Array:
         """The action [A] for this tick. `obs` has one row; `phase` applies at the next replan."""
+        self._require_open()
         if self._fault:
             raise RunError(f"{self._fault} Stop the robot, and call reset() before going on.")
         if not isinstance(obs, Observation) or len(obs) != 1:
@@ -84,6 +99,7 @@ class Client:
         return action
 
     def close(self) -> None:
+        self._is_closed = True
         self._link.close()
         self._sender.shutdown(wait=False, cancel_futures=True)
 
@@ -92,6 +108,10 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise InputError("This Client is closed. Make a new one.")
 
     def _adopt(self, about: Any, rate_hz: float | None, timeout_s: float | None) -> None:
         if not about or about["version"] != openpi.VERSION:
@@ -122,6 +142,7 @@ class Client:
         self._fault = self._reply = None
 
     def _ask(self, request: Request, seconds: float) -> Future[Array]:
+        request = request._replace(must_repeat=self._must_repeat)
         link, packed = self._link, codecs.pack(openpi.write_request(request))
         self._reply = self._sender.submit(lambda: link.ask(packed, seconds)["actions"])
         return self._reply

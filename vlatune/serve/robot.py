@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from vlatune.backends.batching import sample_together, unpadded
+from vlatune.backends.batching import for_one_arm, sample_together
 from vlatune.control.requests import Request
 from vlatune.control.tallies import counts_of
 from vlatune.envs.fit import require_fit
@@ -36,7 +36,7 @@ def drive(options: ServeOptions) -> list[dict[str, Any]]:
     with contextlib.ExitStack() as stack:
         recorder = Recorder(Path(options.record).expanduser()) if options.record else None
         stack.callback(recorder.close if recorder else lambda: None)
-        stack.enter_context(unpadded(policy))
+        stack.enter_context(for_one_arm(policy))
         warm_up(deployment._replace(prompt=prompt), TICK_SHARE_WITH_NO_DELAY)
 
         def answer(request: Request) -> Array:

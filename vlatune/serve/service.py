@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vlatune.backends.base import Chunks
-from vlatune.backends.batching import batch_size
+from vlatune.backends.batching import batch_size, is_exact
 from vlatune.backends.placement import dtype_name
 from vlatune.control.candidates import built_in, rank
 from vlatune.control.requests import Request
@@ -67,6 +67,7 @@ class Service:
                 "device": policy.device_kind(),
                 "dtype": dtype_name(policy.dtype),
                 "batch": batch_size(policy),
+                "is_exact": is_exact(policy),
                 "latency_ms": latency_ms,
             },
         }

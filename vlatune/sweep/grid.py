@@ -32,4 +32,7 @@ def run_grid(
             session.play(
                 missing, lambda done, part: progress(Progress(stored + done, plan.size, part))
             )
-        return Ledger(session.store, plan.tasks, plan.episodes).grid(cells)
+        result = Ledger(session.store, plan.tasks, plan.episodes).grid(cells)
+        if result.interaction:
+            session.store.put_fact("interaction", vars(result.interaction))
+        return result

@@ -109,7 +109,7 @@ class Ledger:
         latency_ms = float(
             shares @ [statistics.fmean(self.facts.call(c).ms) for *_, c in cell.stages]
         )
-        steps = float(shares @ [stage.s for stage in cell.stages])
+        steps = float(shares @ [cell.steps_between_calls(stage.s) for stage in cell.stages])
         if cell.phases and tallies:  # a chunk may be cut short before the gripper moves
             steps = min(steps, (tallies["steps"] - tallies["held_steps"]) / tallies["replans"])
         _, nfe, _, joules = zip(*(self.facts.call(call) for *_, call in cell.stages), strict=True)

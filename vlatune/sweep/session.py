@@ -81,6 +81,11 @@ class Session:
         cells = tuple(self._with_own_delay(cell) if cell.is_measured else cell for cell in cells)
         for cell in cells:
             self._player.admit(self._probe, cell)
+        if overrun := [cell for cell in cells if cell.steps_between_calls(cell.s) > cell.s]:
+            log.info(
+                "  where the delay is longer than s, as at %s, it sets how often the policy looks",
+                overrun[0],
+            )
         return cells
 
     def lacking(self, wanted: Wanted) -> Wanted:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from vlatune.analysis.latency import require_delay, time_served
-from vlatune.backends.batching import sample_together, unpadded
+from vlatune.backends.batching import for_one_arm, sample_together
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
 from vlatune.envs.franka import require_sight
@@ -28,7 +28,11 @@ log = logging.getLogger("vlatune")
 
 @contextlib.contextmanager
 def open_trials(pairing: Pairing, store: Store) -> Iterator["Trials"]:
-    with unpadded(pairing.policy), Operator() as operator, bridge_to(pairing, operator) as bridge:
+    with (
+        for_one_arm(pairing.policy),
+        Operator() as operator,
+        bridge_to(pairing, operator) as bridge,
+    ):
         yield Trials(pairing, store, bridge, operator)
 
 

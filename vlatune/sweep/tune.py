@@ -1,6 +1,7 @@
 """`vlatune tune`: race the cells, confirm the winner on fresh episodes, and write a profile."""
 
 import dataclasses
+import json
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from vlatune.analysis.confirmation import WORSE, Confirmation, confirm
+from vlatune.analysis.latency import require_delay
 from vlatune.analysis.race import race
 from vlatune.backends.base import Backend
 from vlatune.backends.loading import lasting_name
@@ -27,6 +29,7 @@ from vlatune.sweep.session import Progress, Session, open_session
 
 RACE_SHARE = 0.6  # of the budget, and of the starts; the rest are kept for the confirmation
 PERIOD = 5  # where starts never repeat, 3 in every 5 race
+MOST_HALVINGS = 10  # later looks add under 0.003% each to the chance of a false claim
 PROFILE = "tuned.toml"
 DEFAULT_WINS = "keep the default"
 
@@ -77,7 +80,10 @@ def run_tune(
     if pairing.env.robot:  # which runs only an s that was given
         own_s = min((cell.s for cell in plan.cells), key=lambda s: abs(s - policy.spec.s))
     delay = MEASURED if first.is_measured else first.delay
-    (default,) = cells_of(Axes.parse({"s": own_s, "N": own_N, "delay": delay}), policy)
+    join = first.join if len(options.join or ()) == 1 else None  # a lone one is the client's need
+    (default,) = cells_of(
+        Axes.parse({"s": own_s, "N": own_N, "delay": delay, "join": join}), policy
+    )
     if options.budget < (least := math.ceil(max(plan.size / RACE_SHARE, 5 * len(plan.tasks)))):
         raise InputError(
             f"A budget of {options.budget:,} cannot try {len(plan.cells)} cells on "
@@ -115,6 +121,7 @@ class Tuner:
                 f"No cell is within {limit:g} ms a step; the cheapest takes "
                 f"{min(map(costs.__getitem__, cells)):.3g}. Try a longer --s or a smaller --N."
             )
+        self._warn_of_stalls(entrants)
         self._session.announce(dict.fromkeys(entrants, self._options.budget // len(entrants)))
         winner, raced = self._race(entrants, costs, margin)
         is_cheaper = costs[winner] < costs[default]
@@ -131,6 +138,18 @@ class Tuner:
         )
         self._write_profile(chosen, result, model)
         return result
+
+    def _warn_of_stalls(self, cells: Sequence[Setting]) -> None:
+        """Before the episodes are spent on a profile that `serve` would refuse."""
+        facts, rate_hz = self._ledger().facts, self._session.pairing.policy.spec.rate_hz
+        for cell in cells if rate_hz else ():
+            timings = max((facts.call(stage.call).ms for stage in cell.stages), key=np.median)
+            try:
+                if not cell.is_measured:
+                    require_delay(cell, rate_hz, timings)
+            except InputError as error:
+                log.warning("`vlatune serve` would refuse %s here. %s", cell, error)
+                return
 
     def _race(
         self, cells: Sequence[Setting], costs: dict[Setting, float], margin: float
@@ -154,7 +173,11 @@ class Tuner:
         fresh = self._fresh_indices[: (self._options.budget - self._used) // self._tasks // 2]
         ours, theirs = self._play({winner: fresh, default: fresh}, spent=self._used)
         starts = self._ledger(fresh[-1] + 1).starts[:, fresh].ravel()
-        return confirm(ours.ravel(), theirs.ravel(), starts, is_cheaper, margin)
+        store, look = self._session.store, [winner.stored(), default.stored(), ours.size]
+        looks = list(dict.fromkeys([*(store.fact("looks") or ()), text := json.dumps(look)]))
+        store.put_fact("looks", looks)
+        earlier = min(looks.index(text), MOST_HALVINGS)
+        return confirm(ours.ravel(), theirs.ravel(), starts, is_cheaper, margin, earlier)
 
     def _play(self, dealt: Mapping[Setting, Array], spent: int) -> list[Array]:
         """Each cell's successes [tasks, n] at its indices. What is already stored is not run."""
@@ -234,11 +257,12 @@ def _in_words(
         budget = round((2 * found.episodes + found.more_episodes) / (1 - RACE_SHARE))
         more = f"; about {found.more_episodes:,} more episodes, which --budget {budget} would give"
     low, high = found.gain_ci
+    widened = ", widened for this run's earlier confirmations" * bool(found.earlier_looks)
     return (
         f"{winner} against the default, {default}: {found.verdict}{more}. On {found.episodes:,} "
         f"fresh episodes each it solved {found.success:.1%} against {found.default_success:.1%}, "
         f"a gain of {found.gain * 100:+.1f} pp "
-        f"(95% interval {low * 100:+.1f} to {high * 100:+.1f})."
+        f"(95% interval {low * 100:+.1f} to {high * 100:+.1f}{widened})."
         + " So the profile keeps the default."
         * (chosen != winner)
     )

@@ -50,7 +50,7 @@ def write_stock(obs: Observation, row: int) -> dict[str, Any]:
 
 def write_request(request: Request, wants_normalised: bool = False) -> dict[str, Any]:
     """A batch, with the knobs and the noise that a stock client leaves to the server."""
-    depth, obs, noise, guide = request
+    depth, obs, noise, guide, must_repeat = request
     seen: dict[str, Any] = {
         "state": obs.state,
         "images": obs.images,
@@ -59,7 +59,7 @@ def write_request(request: Request, wants_normalised: bool = False) -> dict[str,
     seen |= {"past": [{"state": then.state, "images": then.images} for then in obs.past]}
     seen |= {"past_actions": obs.past_actions}
     asked = {"noise": noise, **(guide._asdict() if guide else {}), "normalised": wants_normalised}
-    return {OURS: depth._asdict() | seen | asked}
+    return {OURS: depth._asdict() | seen | asked | {"must_repeat": must_repeat}}
 
 
 def read_request(fields: Mapping[Any, Any], reader: Reader) -> Request:
@@ -91,7 +91,7 @@ def read_request(fields: Mapping[Any, Any], reader: Reader) -> Request:
     if "weights" in fields:
         actions = _floats(fields, "actions", len(obs), policy.horizon, policy.action_dim)
         guide = Guide(actions, _floats(fields, "weights", len(obs), policy.horizon))
-    return Request(Depth.parse(N, solver), obs, noise, guide)
+    return Request(Depth.parse(N, solver), obs, noise, guide, fields.get("must_repeat") is True)
 
 
 def write_spec(policy: PolicySpec) -> dict[str, Any]:
