@@ -152,7 +152,7 @@ def test_push_t_is_as_symmetric_as_the_augmentation_assumes():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"action": None, "actions": np.zeros(3)}, "lacks the array 'action'"),
+        ({"action": None, "actions": np.zeros(3)}, "'actions', which must be named 'action'"),
         ({"action": np.zeros((5, 2))}, "state has 2400 steps and action 5"),
         ({"state": np.full((2400, 2), np.nan)}, "NaN or infinite at step 0"),
         ({"state": np.array([{}] * 2400)}, "arrays of numbers"),

@@ -30,7 +30,18 @@ def test_a_video_shows_each_step_of_the_stored_episode(run):
     env = gymnasium.make("gym_pusht:gym_pusht/PushT-v0", obs_type="pixels")
     expected = [env.reset(seed=4)[0]]
     expected += [env.step(action)[0] for action in np.frombuffer(row[7], "<f4").reshape(-1, 2)]
-    assert np.abs(np.int16(frames) - expected).mean(axis=(1, 2, 3)).max() < 3
+    frames, expected = np.int16(frames), np.int16(expected)
+
+    def gap(ours, theirs):
+        return np.square(ours - theirs, dtype=float).mean()
+
+    others = [
+        (frames[..., ::-1], expected),
+        (frames[1:], expected[:-1]),
+        (frames[:-1], expected[1:]),
+    ]
+    assert gap(frames, expected) < min(gap(*pair) for pair in others)
+    assert np.abs(frames - expected).mean(axis=(1, 2, 3)).max() < 3
 
 
 def test_failures_are_filmed_by_default(run):

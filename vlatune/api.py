@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from vlatune.backends.base import Backend
+from vlatune.envs.base import Environment
 from vlatune.errors import InputError
 from vlatune.sweep.grid import run_grid
 from vlatune.sweep.options import GridOptions, RunOptions, SpreadOptions, TuneOptions
@@ -80,6 +81,8 @@ def refresh_report(run: Path) -> None:
 def _gather(
     kind: type[Options], file: File | None, model: Model, options: dict[str, Any]
 ) -> tuple[Options, Backend | None]:
+    if isinstance(options.get("env"), type | Environment):
+        raise InputError('Workers import the environment themselves. Give env="file.py:Name".')
     if isinstance(model, Backend):
         return kind.gather(file, {**options, "model": type(model).__name__}), model
     return kind.gather(file, {**options, "model": model}), None

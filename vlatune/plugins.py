@@ -7,10 +7,13 @@ import inspect
 import re
 import sys
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
-from vlatune.errors import InputError, describe, is_users, unknown
+from vlatune.errors import InputError, describe, unknown
+from vlatune.imports import own_files, require_own_siblings
+
+_importing: set[Path] = set()
 
 
 def names_class(text: str) -> bool:
@@ -46,22 +49,11 @@ def import_class(text: str, base: type) -> Any:
 
 def source_hash(cls: Any) -> str:
     """SHA-256 of the file that defines a class or function, and of own files that it imports."""
-    sources: dict[Path, bytes] = {}
-    pending = [sys.modules.get(cls.__module__)]
-    while pending:
-        names = vars(module) if (module := pending.pop()) else {}
-        file = Path(names.get("__file__") or "")
-        if file in sources or not file.is_file() or (sources and not is_users(str(file))):
-            continue
-        sources[file] = hashlib.sha256(file.read_bytes()).digest()
-        for value in names.values():
-            if isinstance(value, ModuleType):
-                pending.append(value)
-            elif isinstance(value, type | FunctionType):
-                pending.append(sys.modules.get(value.__module__))
-    return hashlib.sha256(
-        b"".join(sorted(sources.values())) + getattr(cls, "__qualname__", "").encode()
-    ).hexdigest()
+    names = getattr(sys.modules.get(cls.__module__), "__dict__", {})
+    file = Path(names.get("__file__") or "")
+    files = own_files(file, names.get("__package__") or "") if file.is_file() else {}
+    digests = sorted(hashlib.sha256(file.read_bytes()).digest() for file in files)
+    return hashlib.sha256(b"".join(digests) + getattr(cls, "__qualname__", "").encode()).hexdigest()
 
 
 def installed_version(package: str) -> str:
@@ -91,6 +83,8 @@ def _import_named(text: str) -> tuple[str, str, ModuleType]:
         raise InputError(f"There is no file {where}. Check the path in {text!r}.")
     try:
         module = _import_file(Path(where).expanduser()) if is_file else _import_module(where)
+    except InputError as error:
+        raise InputError(f"{where}: {str(error).removeprefix(f'{where}: ')}") from None
     except Exception as error:
         raise InputError(f"Importing {where} failed with {describe(error)}") from error
     return where, name, module
@@ -103,13 +97,21 @@ def _import_module(name: str) -> ModuleType:
 
 def _import_file(path: Path) -> ModuleType:
     path = path.resolve()
+    if path in _importing:
+        raise InputError(
+            'importing it calls vlatune on itself. Put that under `if __name__ == "__main__":`.'
+        )
     _search_also(path.parent)  # for the modules beside it
+    require_own_siblings(path)
     name = f"vlatune_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     module = ModuleType(name)
     module.__file__ = str(path)
     sys.modules[name] = module
-    # From the source, never cached bytecode: that misses an edit made within the same second.
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    _importing.add(path)
+    try:  # from the source, never cached bytecode: that misses an edit within the same second
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    finally:
+        _importing.discard(path)
     return module
 
 

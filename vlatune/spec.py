@@ -145,6 +145,24 @@ class Groups(NamedTuple):
     has_libero_gripper: bool = False  # on the wire it is 1 for open and 0 for closed
 
 
+def require_whole(spec: object, name: str, least: int) -> None:
+    if not isinstance(value := getattr(spec, name), Integral) or int(value) < least:
+        raise InputError(
+            f"{type(spec).__name__}'s {name} must be a whole number from {least}, not {value!r}."
+        )
+
+
+def require_names(spec: object, name: str) -> None:
+    """And make them a tuple. One name in brackets, without a comma, would be read as letters."""
+    value = getattr(spec, name)
+    if isinstance(value, str) or not all(isinstance(item, str) for item in value):
+        raise InputError(
+            f"{type(spec).__name__}'s {name} must be a tuple of names, as in ('one',), "
+            f"not {value!r}."
+        )
+    object.__setattr__(spec, name, tuple(value))
+
+
 @dataclass(frozen=True)
 class PolicySpec:
     """A policy's shapes, its default knobs and the meaning of its actions."""
@@ -170,21 +188,15 @@ class PolicySpec:
 
     def __post_init__(self) -> None:
         for name in ("horizon", "action_dim", "s", "N"):
-            value = getattr(self, name)
-            if not isinstance(value, Integral) or value < 1:
-                raise InputError(
-                    f"PolicySpec's {name} must be a whole number from 1, not {value!r}."
-                )
+            require_whole(self, name, 1)
         if self.s > self.horizon:
             raise InputError(f"PolicySpec's s={self.s} is over its horizon of {self.horizon}.")
-        if isinstance(self.cameras, str):
-            raise InputError(f"PolicySpec's cameras must be a tuple: ({self.cameras!r},).")
+        require_names(self, "cameras")
         if not set(self.gripper) <= set(range(self.action_dim)):
             raise InputError(f"PolicySpec's gripper must hold indices below {self.action_dim}.")
         if self.action_kind not in (None, *ACTION_KINDS):
             raise unknown("action_kind", str(self.action_kind), ACTION_KINDS)
         object.__setattr__(self, "gripper", tuple(self.gripper))
-        object.__setattr__(self, "cameras", tuple(self.cameras))
 
     @property
     def noise_shape(self) -> tuple[int, int]:

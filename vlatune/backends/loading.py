@@ -45,6 +45,8 @@ def load(
     checkpoint = card.checkpoint_for(env)
     if is_hub_id(checkpoint):
         require_extra()  # before anything downloads
+    elif card.revision and Path(checkpoint).is_dir():
+        raise InputError(f"{name}: a revision is for a hub id, and {checkpoint} is a folder.")
     folder = Folder(checkpoint, card.revision)
     policy: Backend
     if folder.has(exported.MANIFEST):
@@ -56,7 +58,10 @@ def load(
     else:
         policy = load_pretrained(folder, card, wanted_device, wanted_dtype)
     stated = card.spec_fields()
-    policy.spec = dataclasses.replace(policy.spec, **stated)
+    try:
+        policy.spec = dataclasses.replace(policy.spec, **stated)
+    except InputError as error:
+        raise InputError(f"{name} does not fit its checkpoint: {error}") from None
     policy.origins = {**policy.origins, **dict.fromkeys(stated.keys() & {"s", "N"}, "the card")}
     return policy
 

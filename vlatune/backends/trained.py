@@ -64,7 +64,9 @@ def senses_of(
     if known := {prompt: number for number, prompt in enumerate(shape.prompts)}:
         for row, prompt in enumerate(prompts):
             if tidy(prompt) not in known:
-                raise unknown("prompt", prompt, known, "; this policy was trained on no others")
+                raise unknown(
+                    "prompt", prompt, known, ". It was trained on no others; --prompt gives one"
+                )
             ids[row] = known[tidy(prompt)]
     return Senses(*map(torch.from_numpy, (state, views, ids)))
 

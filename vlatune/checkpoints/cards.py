@@ -6,9 +6,10 @@ from typing import Annotated, Any, Self
 from pydantic import Field
 
 from vlatune.checkpoints.folder import is_hub_id
-from vlatune.config import Settings, one_of, read_toml, whole
+from vlatune.config import Settings, beside, one_of, read_toml, whole
 from vlatune.errors import InputError, choose
 from vlatune.flow.solvers import MAX_N
+from vlatune.plugins import from_anywhere, names_class
 from vlatune.spec import ACTION_KINDS
 
 Size = Annotated[int, whole(1, 100_000)]
@@ -56,6 +57,8 @@ class Card(Settings):
         card = cls.parse(read_toml(path), path)
         places = {key: getattr(card, key) for key in PLACE_KEYS}
         found: dict[str, Any] = {k: _from(path.parent, v) for k, v in places.items() if v}
+        if card.env and names_class(card.env.strip()):
+            found["env"] = from_anywhere(beside(path, card.env.strip()))
         if by_env := card.checkpoint_by_env:
             found["checkpoint_by_env"] = {k: _from(path.parent, v) for k, v in by_env.items()}
         return card.model_copy(update=found)

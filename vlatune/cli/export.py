@@ -26,8 +26,10 @@ def export(as_json: Json = False, **given: str | None) -> None:
         options = Options.parse(stated(given))
 
         from vlatune.backends.export import export
+        from vlatune.envs.registry import canonical_name
 
-        found = export(options.model, Path(options.out).expanduser(), options.env)
+        env = options.env and canonical_name(options.env)
+        found = export(options.model, Path(options.out).expanduser(), env)
         words = (
             f"It agrees with torch within {found['largest_difference']:.1e}, and takes "
             f"{found['bytes'] / 1e6:,.1f} MB. To use it: --model {shlex.quote(found['model'])}"

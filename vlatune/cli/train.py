@@ -37,4 +37,5 @@ def train(as_json: Json = False, **given: str | None) -> None:
             print(json.dumps(summary), file=output)
         else:
             sweep = f"vlatune grid --model {shlex.quote(summary['model'])}"
+            sweep += " --env NAME" * (options.env is None)
             print(f"Final loss {summary['loss']:.3f}. To sweep it: {sweep}", file=output)

@@ -32,6 +32,10 @@ def read_npz(path: Path) -> Demos:
         raise
     except DAMAGE as error:
         raise InputError(f"cannot read it as arrays of numbers: {error}") from None
+    lacked = {name.rstrip("s"): name for name in ARRAYS if name not in names}
+    for name in names:
+        if meant := lacked.get(name.lower().rstrip("s")):
+            raise InputError(f"it has the array {name!r}, which must be named {meant!r}.")
     needed = ARRAYS[:3] if "action" in arrays else ARRAYS[:1]
     if lacking := [name for name in needed if name not in arrays]:
         raise InputError(
@@ -78,21 +82,19 @@ def _with_cameras(
 
 def _frames_shape(path: Path, name: str) -> tuple[int, ...] | None:
     """The array's shape if it holds frames; anything with fewer axes is the user's own business."""
-    with _open_array(path, name) as (_, shape, is_plain_bytes):
-        if len(shape) < 4:
-            return None
-        if len(shape) > 4 or shape[3] != 3 or not is_plain_bytes:
-            raise InputError(
-                f"the camera {name!r} must be uint8 RGB of shape [frames, H, W, 3], in C order; "
-                f"its shape is {list(shape)}."
-            )
-        return shape
+    with _open_array(path, name) as (_, shape, _):
+        return shape if len(shape) >= 4 else None
 
 
 def _frames(path: Path, name: str, frame_steps: Array, steps: Array) -> Iterator[Array]:
     """One at a time, where `numpy.load` would read them all."""
     try:
-        with _open_array(path, name) as (file, shape, _):
+        with _open_array(path, name) as (file, shape, is_plain_bytes):
+            if shape[3:] != (3,) or not is_plain_bytes:
+                raise ValueError(
+                    "it must be uint8 RGB of shape [frames, H, W, 3], in C order; its shape is "
+                    f"{list(shape)}. --camera names the arrays to use."
+                )
             start, size = file.tell(), math.prod(shape[1:])
             for place in np.searchsorted(frame_steps, steps).tolist():
                 file.seek(start + place * size)

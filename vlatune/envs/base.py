@@ -6,9 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from vlatune.control.scheduler import Guard
+from vlatune.errors import InputError
 from vlatune.robot.file import RobotFile
-from vlatune.spec import Array
+from vlatune.spec import Array, require_names, require_whole
 
 STARTS_PER_SEED = 1_000_000
 
@@ -69,6 +72,15 @@ class EnvSpec:
     most_workers: int = 256  # by default, on one machine
     timeout_s: float = 120.0  # a worker silent for this long is replaced
 
+    def __post_init__(self) -> None:
+        least = {"state_dim": 0, "action_dim": 1, "max_steps": 1, "episodes": 1, "lanes": 1}
+        for name, floor in least.items():
+            require_whole(self, name, floor)
+        for name in ("cameras", "tasks", "packages"):
+            require_names(self, name)
+        if not self.tasks:
+            raise InputError("EnvSpec's tasks must name at least one.")
+
 
 class Environment(ABC):
     """A simulator, constructed without arguments. An episode must not depend on earlier ones."""
@@ -88,7 +100,7 @@ class Environment(ABC):
         """Apply actions [n, A] until the episode ends, rendering only after the last."""
         steps = []
         for count, action in enumerate(actions, start=1):
-            step = self.step(action, cameras if count == len(actions) else ())
+            step = _as_step(self.step(action, cameras if count == len(actions) else ()), "step")
             steps.append(step)
             if step.success or step.failure:
                 break
@@ -104,6 +116,33 @@ class Environment(ABC):
 
     def close(self) -> None:  # noqa: B027  most hold nothing that outlives their process
         """Release the simulator."""
+
+
+def snapshot(step: Step, spec: EnvSpec, cameras: Sequence[str]) -> Step:
+    """Checked, and copied: a simulator may write its next state and frames over these."""
+    state = np.array(_as_step(step, "reset").state)
+    if state.shape != (spec.state_dim,):
+        raise InputError(
+            f"The environment gave a state of shape {list(state.shape)}, and its spec's "
+            f"state_dim is {spec.state_dim}."
+        )
+    if absent := [camera for camera in cameras if camera not in step.images]:
+        raise InputError(
+            f"The environment was asked for the camera {absent[0]!r}, and gave no such frame. "
+            "Return it in Step(..., images={name: frame})."
+        )
+    return step._replace(
+        state=state, images={name: np.array(step.images[name]) for name in cameras}
+    )
+
+
+def _as_step(value: Any, method: str) -> Step:
+    if not isinstance(value, Step):
+        raise InputError(
+            f"An environment's {method} must return a vlatune.Step, not a {type(value).__name__}. "
+            "For Gymnasium's interface, subclass vlatune.GymEnvironment."
+        )
+    return value
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,13 @@ class GymEnvironment(Environment):
         if episode.task != self._task:
             self.close()
             self.env, self._task = self.make(episode.task), episode.task
+            if (space := self.env.action_space).shape != (
+                size := self.spec.action_dim,
+            ) or space.dtype.kind != "f":
+                raise InputError(
+                    f"{type(self).__name__}'s actions must be a Box of action_dim={size} real "
+                    f"numbers, not {space}."
+                )
         self._steps, self._was_judged = 0, False
         return self._seen(self.env.reset(seed=episode.start)[0], cameras)
 

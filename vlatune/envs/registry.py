@@ -5,6 +5,7 @@ from typing import Any
 
 from vlatune.envs.base import Environment, EnvSpec, NamedEnv
 from vlatune.envs.franka import franka_env
+from vlatune.envs.gym import GymEnvironment
 from vlatune.envs.libero.protocols import SUITES
 from vlatune.envs.libero.setup import libero_env
 from vlatune.envs.options import EnvOptions
@@ -12,7 +13,7 @@ from vlatune.envs.pusht import PushT
 from vlatune.envs.reach.env import reach_env
 from vlatune.envs.robotwin.setup import robotwin_env
 from vlatune.errors import InputError, choose
-from vlatune.plugins import from_anywhere, import_class, names_class, source_hash
+from vlatune.plugins import from_anywhere, import_class, installed_version, names_class, source_hash
 
 BUILT_IN = (
     "pusht",
@@ -61,7 +62,12 @@ def find_env(name: str, **options: Any) -> NamedEnv:
         raise InputError(
             f"{name} needs `spec = vlatune.EnvSpec(state_dim, action_dim, max_steps)`."
         )
+    for package in own.spec.packages:
+        if installed_version(package) == "none":
+            raise InputError(f"{name}'s packages has {package!r}, which pip knows by no such name.")
     identity = {"env": f"{own.__name__} {source_hash(own)}"}  # by its text, wherever it lies
+    if issubclass(own, GymEnvironment):
+        identity["gymnasium"] = installed_version("gymnasium")
     return NamedEnv(name, own.spec, functools.partial(_make_own, from_anywhere(name)), identity)
 
 

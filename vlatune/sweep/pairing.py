@@ -1,6 +1,7 @@
 """The policy and the environment that a command's options name, checked against each other."""
 
 import copy
+import logging
 from typing import Any, NamedTuple
 
 from vlatune.backends.base import Backend
@@ -12,8 +13,11 @@ from vlatune.envs.franka import require_stated
 from vlatune.envs.registry import benchmark, canonical_name, find_env
 from vlatune.errors import InputError
 from vlatune.plugins import from_anywhere
+from vlatune.spec import Observation
 from vlatune.sweep.options import RunOptions
 from vlatune.sweep.rollout import Brief
+
+log = logging.getLogger("vlatune")
 
 
 class Pairing(NamedTuple):
@@ -27,6 +31,10 @@ class Pairing(NamedTuple):
         spec = self.policy.spec
         size = spec.state_dim if spec.state_dim in self.env.spec.shorter_states else None
         return Brief(self.env.make, spec, self.cameras, self.prompt, batch, size)
+
+    def warn_of_an_unused_prompt(self, obs: Observation) -> None:
+        if self.prompt and obs.prompt and obs.prompt[0] != self.prompt:
+            log.warning("--prompt is not used: the environment has its own, %r.", obs.prompt[0])
 
 
 def load_policy(options: RunOptions, loaded: Backend | None = None) -> Backend:

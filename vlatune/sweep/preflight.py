@@ -45,7 +45,7 @@ def check(options: RunOptions) -> Iterator[Finding]:
         yield "robot", f"it answers, and was not moved; {nearest}"
         yield from _try_policy(policy, obs, options)
         return
-    task = task_named((options.tasks or env.spec.tasks)[0], env.spec)
+    task, *_ = (task_named(name, env.spec) for name in options.tasks or env.spec.tasks)
     brief, starts = pairing.brief(batch=1), Starts(env.spec, options.seed, {})
     with Crew(lambda _: Worker(brief, env.spec.timeout_s), 1) as crew:
         starts.extend(crew, task, 1)
@@ -53,6 +53,7 @@ def check(options: RunOptions) -> Iterator[Finding]:
         worker = crew.worker(0)
         try:
             (request,) = worker.advance([], [job]).requests
+            pairing.warn_of_an_unused_prompt(request.obs)
             chunk = yield from _try_policy(policy, request.obs, options)
             worker.advance([chunk[:, None]], [])
         except WorkerLostError as lost:

@@ -21,6 +21,10 @@ def protocol_of(pairing: Pairing, seed: int) -> dict[str, Any]:
         "checkpoint": policy.checkpoint_hash(),
         "horizon": policy.spec.horizon,
         "cameras": list(cameras.values()),
+        # These decide how the robot holds still, what is blended, and a measured delay.
+        "action_kind": policy.spec.action_kind,
+        "gripper": list(policy.spec.gripper),
+        "rate_hz": policy.spec.rate_hz,
         "device": policy.device_kind(),
         "dtype": dtype_name(policy.dtype),
         **env.protocol(),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vlatune.data.video import write_video
-from vlatune.envs.base import Environment, Episode
+from vlatune.envs.base import Environment, Episode, Step, snapshot
 from vlatune.errors import InputError
 from vlatune.spec import Array
 
@@ -18,6 +18,7 @@ class Take(NamedTuple):
     episode: Episode
     actions: bytes  # float32 [steps, A]
     rewards: bytes  # float64 [steps]
+    success: bool
     cameras: tuple[str, ...]
     path: Path
 
@@ -32,15 +33,20 @@ def film(env: Environment, take: Take) -> None:
 def _frames(env: Environment, take: Take) -> Iterator[Array]:
     rewards = np.frombuffer(take.rewards, "<f8")
     actions = np.frombuffer(take.actions, "<f4").reshape(len(rewards), -1).copy()
-    yield side_by_side(list(env.reset(take.episode, take.cameras).images.values()))
+
+    def seen(step: Step) -> Array:
+        return side_by_side(list(snapshot(step, env.spec, take.cameras).images.values()))
+
+    yield seen(env.reset(take.episode, take.cameras))
     for count, (action, reward) in enumerate(zip(actions, rewards, strict=True), start=1):
-        step = env.step(action, take.cameras)
-        if not np.isclose(step.reward, reward):
+        step, success = env.step(action, take.cameras), take.success and count == len(actions)
+        if not np.isclose(step.reward, reward) or bool(step.success) != success:
             raise InputError(
-                f"{take} would not show what was measured: at step {count} the reward is "
-                f"{step.reward:g}, and it was {reward:g}. The simulator does not repeat itself."
+                f"{take} would not show what was measured: at step {count} the reward and success "
+                f"are {step.reward:g} and {step.success}, and were {reward:g} and {success}. "
+                "The simulator does not repeat itself."
             )
-        yield side_by_side(list(step.images.values()))
+        yield seen(step)
 
 
 def side_by_side(images: list[Array]) -> Array:

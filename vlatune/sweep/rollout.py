@@ -13,7 +13,7 @@ from vlatune.control.requests import Request, batch_rows, request_for
 from vlatune.control.scheduler import Hooks, Scheduler
 from vlatune.control.setting import Call, Setting
 from vlatune.control.tallies import episode_tallies
-from vlatune.envs.base import Environment, Episode, Step
+from vlatune.envs.base import Environment, Episode, Step, snapshot
 from vlatune.spec import Array, Observation, PolicySpec
 
 STEP_COST = 3  # of a simulator step, in network evaluations
@@ -77,7 +77,7 @@ class Rollout:
         self.job, self.env, self._brief = job, env, brief
         self._cameras = tuple(dict.fromkeys(brief.cameras.values()))
         task, index, seed, _ = job.episode
-        self.now = env.reset(job.episode, self._cameras)
+        self.now = snapshot(env.reset(job.episode, self._cameras), env.spec, self._cameras)
         hooks = _hooks(job.setting)
         self._scheduler = Scheduler(
             job.setting, brief.policy, (seed, task, index), hooks, env.guard
@@ -109,7 +109,7 @@ class Rollout:
         self.work_done += self._work_a_step * len(steps)
         if is_last or self.now.success or self.now.failure:
             return True
-        self.replan = scheduler.replan(self.now.state)
+        self.replan = scheduler.replan(self.seen[-1].state)
         return False
 
     def _run(self, actions: Array, cameras: Sequence[str]) -> list[Step]:
@@ -117,16 +117,17 @@ class Rollout:
         steps: list[Step] = []
         for end in range(max(len(actions) - len(self.seen), 0) + 1, len(actions) + 1):
             steps += self.env.run(actions[len(steps) : end], cameras)
-            self.seen.append(steps[-1])
             if steps[-1].success or steps[-1].failure:
                 break
+            self.seen.append(snapshot(steps[-1], self.env.spec, cameras))
         return steps
 
     def record(self) -> Record:
         rewards, actions = np.array(self._rewards, np.float64), np.concatenate(self._actions)
         if not np.isfinite(rewards).all():
             raise ValueError("the environment gave a NaN or infinite reward")
-        tallies = episode_tallies(self._scheduler, actions) | self.env.tallies()
+        own = {name: np.asarray(value).item() for name, value in self.env.tallies().items()}
+        tallies = episode_tallies(self._scheduler, actions) | own
         seen = Observation.join(self._kept) if self._kept else None
         success = bool(self.now.success)
         return Record(

@@ -70,6 +70,7 @@ class Session:
         self.pairing, self.tasks, self.store, self._player = pairing, plan.tasks, store, player
         policy, env = pairing.policy, pairing.env
         self._probe = probe_policy(store, policy, lambda: player.gather(self.tasks[0]))
+        pairing.warn_of_an_unused_prompt(self._probe.obs)
         store.put_fact("env", pairing.env_arguments)
         store.put_fact("about", About.of(options.model, policy, env)._asdict())
         stated = options.model_dump(exclude_unset=True, exclude_none=True)

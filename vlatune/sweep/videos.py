@@ -1,9 +1,10 @@
 """`vlatune video`: chosen episodes of a stored run, filmed by replaying their actions."""
 
 import itertools
+import logging
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,8 @@ from vlatune.control.setting import Setting
 from vlatune.envs.base import NamedEnv
 from vlatune.envs.registry import find_env
 from vlatune.errors import InputError, choose
-from vlatune.plugins import from_anywhere
+from vlatune.plugins import from_anywhere, names_class
+from vlatune.spec import camera_among
 from vlatune.sweep.crew import Crew
 from vlatune.sweep.options import Axes, Tasks, Workers
 from vlatune.sweep.plan import task_named
@@ -27,6 +29,8 @@ from vlatune.sweep.worker import Worker
 FOLDER = "videos"
 OUTCOMES = {"failed": (False,), "solved": (True,), "any": (False, True)}
 REPLAY_TIMEOUTS = 10  # a replay renders every step
+
+log = logging.getLogger("vlatune")
 
 
 class VideoOptions(Axes):
@@ -48,8 +52,13 @@ def make_videos(options: VideoOptions, progress: Callable[[int, int], None]) -> 
         if not env.spec.cameras:
             raise InputError(f"{env.name} has no camera to film with.")
         names = options.camera or env.spec.cameras[:1]
-        cameras = tuple(choose("camera", name, env.spec.cameras) for name in names)
-        takes = list(itertools.islice(_takes(store, env, options, cameras), options.limit))
+        offered = env.spec.cameras
+        cameras = tuple(choose("camera", camera_among(name, offered), offered) for name in names)
+        matches = _takes(store, env, options, cameras)
+        takes = list(itertools.islice(matches, options.limit))
+        if next(matches, None):
+            log.info("More episodes match. A higher --limit would film more than %d.", len(takes))
+        matches.close()
     if not takes:
         raise InputError(
             f"No episode in {options.run} matches. Try --outcome any, or leave out a choice."
@@ -73,16 +82,16 @@ def stored_env(store: Store) -> NamedEnv:
     env, protocol = find_env(**store.fact("env")), store.fact("protocol")
     for key, value in env.protocol().items():
         if key != "renderer" and protocol.get(key) != value:
-            raise InputError(
-                f"{store.folder} cannot be replayed here: its {key} was {protocol.get(key)!r}, "
-                f"and is now {value!r}."
-            )
+            change = f"its {key} was {protocol.get(key)!r}, and is now {value!r}"
+            if key == "env" and names_class(env.name):
+                change = f"{env.name}, or a file that it imports, has changed since"
+            raise InputError(f"{store.folder} cannot be replayed here: {change}.")
     return env
 
 
 def _takes(
     store: Store, env: NamedEnv, options: VideoOptions, cameras: tuple[str, ...]
-) -> Iterator[Take]:
+) -> Generator[Take]:
     """The earliest episodes first, so that a few videos cover many cells and tasks."""
     outcomes = OUTCOMES[options.outcome or ("any" if options.episodes else "failed")]
     tasks = [task_named(name, env.spec) for name in options.tasks or env.spec.tasks]
@@ -96,7 +105,13 @@ def _takes(
         ):
             name = f"{_label(str(cell))} {_label(task)} {index} {'solved' if success else 'failed'}"
             path = store.folder.absolute() / FOLDER / (name.replace(" ", "_") + ".mp4")
-            yield Take(starts.episode(task, index), *store.traces(cell, task, index), cameras, path)
+            yield Take(
+                starts.episode(task, index),
+                *store.traces(cell, task, index),
+                success,
+                cameras,
+                path,
+            )
 
 
 def _matches(cell: Setting, options: VideoOptions) -> bool:

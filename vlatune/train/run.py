@@ -1,5 +1,6 @@
 """`vlatune train`: from demonstrations to a checkpoint folder."""
 
+import dataclasses
 import json
 import logging
 import tempfile
@@ -18,6 +19,7 @@ from vlatune.envs.registry import find_env
 from vlatune.errors import InputError
 from vlatune.families.base import build
 from vlatune.networks.mlp import MlpShape
+from vlatune.plugins import from_anywhere
 from vlatune.spec import PolicySpec
 from vlatune.train.examples import Examples
 from vlatune.train.fit import Training
@@ -83,10 +85,14 @@ def _describe_policy(options: TrainOptions, demos: Demos) -> Manifest:
         "rate_hz": demos.rate_hz,
     }
     if options.env is not None:
-        env = find_env(options.env)
-        require_fit(PolicySpec(**sizes, **stated), env, {})
+        try:
+            env = find_env(options.env)
+        except InputError as error:
+            raise InputError(f"{error} Or train without --env, and give it to `grid`.") from None
+        # A sweep's --camera can match the data's names to the environment's.
+        require_fit(dataclasses.replace(PolicySpec(**sizes, **stated), cameras=()), env, {})
         stated |= {key: getattr(env.spec, key) for key in ("action_meaning", "action_kind")}
-        stated["env"] = env.name
+        stated["env"] = from_anywhere(env.name)
         stated["rate_hz"] = env.spec.rate_hz or demos.rate_hz
     if len(prompts := sorted(set(map(tidy, demos.prompts)))) > 1:
         sizes["prompts"] = prompts
