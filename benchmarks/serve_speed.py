@@ -13,6 +13,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -47,18 +48,20 @@ def served(*options):
     return started("-m", "vlatune", "serve", "--port=0", "--groot-port=0", "--json", *options)
 
 
-def one_at_a_time():
+def one_at_a_time(model):
     """openpi's design: each connection calls the policy at batch 1, on the event loop."""
     import torch
 
     torch.set_num_threads(1)  # its fastest setting for this policy
-    policy = vlatune.load("pusht")
+    policy = vlatune.load(model)
 
     async def converse(link):
         await link.send(codec.packb({}))
         with contextlib.suppress(websockets.ConnectionClosed):
             async for message in link:
-                obs = vlatune.Observation(codec.unpackb(message)["observation/state"][None])
+                seen = codec.unpackb(message)
+                images = {name: seen[f"observation/{name}"][None] for name in policy.spec.cameras}
+                obs = vlatune.Observation(seen["observation/state"][None], images)
                 await link.send(codec.packb({"actions": policy.sample(obs)[0]}))
 
     async def run():
@@ -70,18 +73,21 @@ def one_at_a_time():
     asyncio.run(run())
 
 
-def milliseconds(call, count=3000):
+def milliseconds(call, count=200):
     marks = [time.perf_counter() for _ in range(count) if call() is not None]
-    return np.percentile(np.diff(marks) * 1000, [50, 99])
+    return np.diff(marks) * 1000
 
 
-def overhead():
-    policy = vlatune.load(f"{POLICIES}:Instant")
-    alone = milliseconds(lambda: policy.sample(OBS))
-    with served("--model", f"{POLICIES}:Instant") as server:
-        client = WebsocketClientPolicy(server["openpi"])
-        whole = milliseconds(lambda: client.infer(LIBERO))
-    print(f"p50 and p99 in ms: the policy alone {alone.round(2)}, served {whole.round(2)}")
+def overhead(turns=30):
+    """The three take turns, since a shared machine's speed drifts."""
+    policy = vlatune.load(model := f"{POLICIES}:Instant")
+    with served("--model", model) as ours, started(__file__, "one_at_a_time", model) as theirs:
+        calls = {"the policy alone": partial(policy.sample, OBS)}
+        for name, server in {"vlatune": ours, "openpi's design": theirs}.items():
+            calls[name] = partial(WebsocketClientPolicy(server["openpi"]).infer, LIBERO)
+        times = np.array([[milliseconds(call) for call in calls.values()] for _ in range(turns)])
+    for name, (p50, p99) in zip(calls, np.percentile(times, [50, 99], axis=(0, 2)).T, strict=True):
+        print(f"{name}: p50 {p50:.2f} ms, p99 {p99:.2f} ms")
 
 
 def throughput(clients=16, seconds=10):
@@ -97,7 +103,7 @@ def throughput(clients=16, seconds=10):
         with ThreadPoolExecutor(clients) as pool:
             return sum(pool.map(ask, links)) / seconds
 
-    with served() as ours, started(__file__, "one_at_a_time") as theirs:
+    with served() as ours, started(__file__, "one_at_a_time", "pusht") as theirs:
         rates = [requests_a_second(server) for server in (ours, theirs)]
     print("Requests a second: vlatune {:.0f}, one at a time {:.0f}".format(*rates))
 
@@ -178,4 +184,4 @@ def soak(requests=100_000):
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -117,7 +117,7 @@ def test_sfpjs_history_is_the_episodes_in_a_sweep_and_through_a_server(trained):
         vlatune.Client(server.openpi, timeout_s=60) as client,
     ):
         for row in rows[:3]:
-            client.reset(row[2], task="far")
+            client.reset(row[2], task="far", seed=0)
             state = np.array([np.random.default_rng(row[2]).uniform() - 2, 0])  # as Line starts
             for action in np.frombuffer(row[7], "<f4"):
                 assert client.step(vlatune.Observation(state[None])) == action

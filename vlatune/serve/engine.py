@@ -74,7 +74,8 @@ class Engine:
         """Let those just answered ask again, or busy clients split into halves that take turns."""
         with self._arrived:
             enough = min(len(self._pending) + answered, batch_size(self._policy))
-            self._arrived.wait_for(lambda: len(self._pending) >= enough, seconds)
+            if enough > 1:
+                self._arrived.wait_for(lambda: len(self._pending) >= enough, seconds)
 
     def _outcomes(self, requests: Sequence[Request]) -> Sequence[Chunks | Exception]:
         """If a batch fails, each is tried alone, so that a bad request costs only its sender."""

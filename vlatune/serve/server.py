@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import uvloop
 import zmq
 import zmq.asyncio
 
@@ -52,7 +53,7 @@ def serve(
             _say_what_is_served(deployment, options, latency_ms, addresses)
             ready({**addresses, "setting": deployment.setting.knobs(), "latency_ms": latency_ms})
 
-        stopped_by = asyncio.run(_run(service, options, bound, announce, show))
+        stopped_by = uvloop.run(_run(service, options, bound, announce, show))
         log.info("Stopped: %s", service.metrics.status().partition(";")[0])
     if stopped_by == signal.SIGINT:
         raise KeyboardInterrupt
