@@ -17,8 +17,9 @@ import vlatune
 def chunk(policy, state, N):
     context = policy.encode(vlatune.Observation(state=state[None]))
     x = torch.randn(1, *policy.spec.noise_shape)
+    network = getattr(policy, "network", policy)  # where a trained policy keeps its velocity
     for step in range(N):
-        x = x - policy.velocity(context, x, torch.full((1,), 1 - step / N)) / N
+        x = x - network.velocity(context, x, torch.full((1,), 1 - step / N)) / N
     return policy.decode(context, x)[0].numpy()
 
 
