@@ -38,7 +38,9 @@ class Pilot:
         self.starved_ticks = 0  # on which there was nothing to do but hold still
 
     def step(self, obs: Observation, phase: str | None = None) -> Array:
-        scheduler, self._phase = self.scheduler, self._phase if phase is None else phase
+        scheduler = self.scheduler
+        if phase is not None:
+            self._phase = phase
         if scheduler.is_waiting:
             self._collect()
         if scheduler.is_due:

@@ -47,9 +47,8 @@ class GymEnvironment(Environment):
         if episode.task != self._task:
             self.close()
             self.env, self._task = self.make(episode.task), episode.task
-            if (space := self.env.action_space).shape != (
-                size := self.spec.action_dim,
-            ) or space.dtype.kind != "f":
+            space, size = self.env.action_space, self.spec.action_dim
+            if space.shape != (size,) or space.dtype.kind != "f":
                 raise InputError(
                     f"{type(self).__name__}'s actions must be a Box of action_dim={size} real "
                     f"numbers, not {space}."

@@ -142,11 +142,12 @@ class Tuner:
     def _warn_of_stalls(self, cells: Sequence[Setting]) -> None:
         """Before the episodes are spent on a profile that `serve` would refuse."""
         facts, rate_hz = self._ledger().facts, self._session.pairing.policy.spec.rate_hz
-        for cell in cells if rate_hz else ():
+        for cell in cells:
+            if cell.is_measured or not rate_hz:
+                continue
             timings = max((facts.call(stage.call).ms for stage in cell.stages), key=np.median)
             try:
-                if not cell.is_measured:
-                    require_delay(cell, rate_hz, timings)
+                require_delay(cell, rate_hz, timings)
             except InputError as error:
                 log.warning("`vlatune serve` would refuse %s here. %s", cell, error)
                 return

@@ -4,7 +4,7 @@ import itertools
 import logging
 import re
 import zlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -54,11 +54,10 @@ def make_videos(options: VideoOptions, progress: Callable[[int, int], None]) -> 
         names = options.camera or env.spec.cameras[:1]
         offered = env.spec.cameras
         cameras = tuple(choose("camera", camera_among(name, offered), offered) for name in names)
-        matches = _takes(store, env, options, cameras)
-        takes = list(itertools.islice(matches, options.limit))
-        if next(matches, None):
-            log.info("More episodes match. A higher --limit would film more than %d.", len(takes))
-        matches.close()
+        found = list(itertools.islice(_takes(store, env, options, cameras), options.limit + 1))
+    takes = found[: options.limit]
+    if len(found) > len(takes):
+        log.info("More episodes match. A higher --limit would film more than %d.", len(takes))
     if not takes:
         raise InputError(
             f"No episode in {options.run} matches. Try --outcome any, or leave out a choice."
@@ -91,7 +90,7 @@ def stored_env(store: Store) -> NamedEnv:
 
 def _takes(
     store: Store, env: NamedEnv, options: VideoOptions, cameras: tuple[str, ...]
-) -> Generator[Take]:
+) -> Iterator[Take]:
     """The earliest episodes first, so that a few videos cover many cells and tasks."""
     outcomes = OUTCOMES[options.outcome or ("any" if options.episodes else "failed")]
     tasks = [task_named(name, env.spec) for name in options.tasks or env.spec.tasks]
