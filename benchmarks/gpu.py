@@ -1,103 +1,180 @@
-"""The whole GPU benchmark: full-size random weights, beside stock lerobot and realtime-vla.
+"""The whole GPU benchmark, within ten minutes: vlatune beside lerobot and realtime-vla.
 
 python benchmarks/gpu.py FOLDER [--models pi0,pi05,groot] [--realtime-vla CHECKOUT]
 python benchmarks/gpu.py FOLDER --tiny --device cpu    tries the script itself
 
-FOLDER keeps the checkpoints, 30 GB in all. It exits 1 if vlatune in bf16 is further from stock's
-fp32 than twice what stock's own bf16 is.
+FOLDER keeps the full-size random checkpoints, 23 GB in all, and gets gpu.json. The command exits 1
+if a required figure is missed. Those figures are for an H100.
+
+Each engine has a process of its own. They all load and compile side by side, and while one is being
+timed the others are suspended.
 """
 
 import argparse
-import gc
-import importlib
+import contextlib
+import json
+import multiprocessing
+import os
+import signal
 import sys
 import time
+import traceback
+from multiprocessing.connection import wait
 from pathlib import Path
 
-import numpy as np
-import stock
-import stock_checkpoints as builder
-import torch
+import gpu_jobs
 
-import vlatune
-from vlatune.analysis.bench import BenchOptions, run_bench
-from vlatune.report.terminal import print_bench
-
-PROMPT_TOKENS = {"pi0": 20, "pi05": 60}  # for realtime-vla, whose own benchmark has none
-
-
-def timed(name, call, calls):
-    for _ in range(3):
-        call()
-    marks = [time.perf_counter() for _ in range(calls + 1) if call() is not None]
-    p50, p99 = np.percentile(np.diff(marks) * 1000, [50, 99])
-    print(f"{name:<32}p50 {p50:8.2f} ms   p99 {p99:8.2f} ms", flush=True)
+QUIET = "quiet"  # a job asks for the machine to itself, and gives it back with its next message
+LIMITS_MS = {("pi0", 10): 12, ("pi05", 10): 12, ("pi0", 2): 8, ("pi05", 2): 8, ("groot", 4): 10}
+SPEED_UP = 1.5  # over realtime-vla
+OBSERVATIONS_PER_SECOND = 170
+FIRST_ACTION_S = 60
+SWEEP_SHARE = 0.8
+TAIL = 1.2  # p99 over p50
 
 
-def realtime_vla(checkout, kind, frames):
-    """It starts from frames that are already 224 px, and has no tokenizer to run."""
-    sys.path.append(checkout)
-    module, bf16 = (
-        importlib.import_module(f"{kind}_infer"),
-        {"dtype": torch.bfloat16, "device": "cuda"},
-    )
-    weights = {"language_embeds": torch.randn(PROMPT_TOKENS[kind], 2048, **bf16)}
-    if kind == "pi0":
-        peer, state = module.Pi0Inference(weights, 2, 50), [torch.randn(32, **bf16)]
-    else:
-        peer, state = module.Pi05Inference(weights, 2, 50, discrete_state_input=False), []
-    for weight in peer.weights.values():
-        weight.normal_(0, 0.02)
-    pixels, noise = torch.tensor(frames[:, :224, :224]), torch.randn(50, 32, **bf16)
-    return lambda: peer.forward(pixels.cuda().bfloat16() / 127.5 - 1, *state, noise).cpu()
+def work(pipe, job, arguments):
+    os.setpgrp()  # so that its compilers and simulators are suspended with it
+    os.dup2(2, 1)
+
+    @contextlib.contextmanager
+    def alone():
+        pipe.send(QUIET)
+        pipe.recv()
+        try:
+            yield
+        finally:
+            pipe.send({})
+
+    try:
+        for found in job(alone, *arguments):
+            pipe.send(found)
+    except Exception as error:
+        traceback.print_exc()
+        pipe.send({"failures": {"job": f"{job.__name__} {arguments[1:]}", "error": repr(error)}})
 
 
-def compare(kind, asked):
-    folder, device = Path(asked.folder, kind).absolute(), asked.device
-    if not folder.exists():
-        if kind == "groot":
-            builder.save_native_groot(folder, builder.libero_robot(), asked.tiny)
-        else:
-            builder.save_pi(folder, kind, asked.tiny, empty_cameras=1, dtype="bfloat16")
-    policy = vlatune.load(folder, device, "bf16")
-    N, calls = policy.spec.N, 5 if asked.tiny else 200
-    fields = stock.observation(policy.spec.cameras, rows=1)
-    noise = np.random.default_rng(0).standard_normal((1, *policy.spec.noise_shape), np.float32)
-    ours = policy.sample(vlatune.Observation(**fields), noise=noise)
-    print(f"\n== {kind}")
-    options = {"N": [2, N], "solver": "euler,heun", "seconds": 0.1 if asked.tiny else 3}
-    print_bench(run_bench(BenchOptions.parse(options), policy), sys.stdout)
-    timed(f"vlatune, N={N}", lambda: policy.sample(vlatune.Observation(**fields)), calls)
-    if kind == "groot":
-        robot, one = builder.libero_robot(), folder.with_name("groot-one-camera")
-        robot[1]["video"]["modality_keys"] = ["image"]
-        if not one.exists():
-            builder.save_native_groot(one, robot, asked.tiny)
-        policy = vlatune.load(one, device, "bf16")
-        timed("vlatune, one camera", lambda: policy.sample(vlatune.Observation(**fields)), calls)
-    policy = None
-    exact = stock.Stock(folder, asked.tiny, device=device).sample(fields, N, noise)
-    gc.collect()
-    peer = stock.Stock(folder, asked.tiny, bf16=True, device=device)
-    errors = [np.abs(x - exact)[..., :6].mean() for x in (ours, peer.sample(fields, N, noise))]
-    print("bf16's mean difference from stock's fp32: {:.1e}, stock's own {:.1e}".format(*errors))
-    timed("lerobot", lambda: peer.sample(fields, N, noise), calls // 4)
-    if device != "cpu":
-        peer.compile()
-        timed("lerobot, compiled", lambda: peer.sample(fields, N, noise), calls)
-    if asked.realtime_vla and kind in PROMPT_TOKENS:
-        frames = np.concatenate(list(fields["images"].values()))
-        timed("realtime-vla", realtime_vla(asked.realtime_vla, kind, frames), calls)
-    return errors[0] <= 2 * errors[1]
+def run_side_by_side(queues, results, deadline):
+    """The jobs of one queue run in turn. What they find is added to the lists in `results`."""
+    spawn = multiprocessing.get_context("spawn")
+    running = {}
+
+    def start_next(queue):
+        if queue:
+            ours, theirs = spawn.Pipe()
+            job, *arguments = queue.pop(0)
+            process = spawn.Process(target=work, args=(theirs, job, arguments))
+            process.name = f"{job.__name__} {arguments[1:]}"
+            process.start()
+            running[ours] = process, queue
+
+    def send(number, but=None):
+        for pipe, (process, _) in running.items():
+            if pipe is not but:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, number)
+
+    try:
+        for queue in queues:
+            start_next(queue)
+        while running and (ready := wait(list(running), max(deadline - time.monotonic(), 0))):
+            pipe = ready[0]
+            try:
+                message = pipe.recv()
+                if message == QUIET:
+                    send(signal.SIGSTOP, but=pipe)
+                    pipe.send(None)
+                    message = pipe.recv()
+            except EOFError:
+                process, queue = running.pop(pipe)
+                process.join()
+                message = {}
+                if process.exitcode:
+                    message = {"failures": {"job": process.name, "error": process.exitcode}}
+                start_next(queue)
+            send(signal.SIGCONT)
+            for kind, entry in message.items():
+                results.setdefault(kind, []).append(entry)
+                print(kind, json.dumps(entry), file=sys.stderr, flush=True)
+        for process, _ in running.values():
+            results.setdefault("failures", []).append({"job": process.name, "error": "out of time"})
+    finally:
+        send(signal.SIGKILL)
+
+
+def requirements(results, models):
+    """(name, measured value or None, lowest, highest) for each required figure."""
+
+    def find(kind, key, **wanted):
+        entries = [one for one in results.get(kind, []) if wanted.items() <= one.items()]
+        return entries[0][key] if entries else None
+
+    def ratio(top, bottom):
+        return None if None in (top, bottom) else top / bottom
+
+    def ms(model, N, engine="vlatune", batch=1, key="p50_ms"):
+        return find("rows", key, model=model, engine=engine, N=N, batch=batch)
+
+    for (model, N), limit in LIMITS_MS.items():
+        if model in models:
+            yield f"{model}, N={N}: p50 in ms", ms(model, N), 0, limit
+            tail = ratio(ms(model, N, key="p99_ms"), ms(model, N))
+            yield f"{model}, N={N}: p99 over p50", tail, 0, TAIL
+    for model in models:
+        if model != "groot" and results["has_realtime_vla"]:
+            gain = ratio(ms(model, 10, "realtime-vla"), ms(model, 10))
+            yield f"{model}: speed-up over realtime-vla", gain, SPEED_UP, float("inf")
+        errors = (find("errors", "mean", model=model, engine=e) for e in ("vlatune", "lerobot"))
+        yield f"{model}: bf16 error over lerobot's", ratio(*errors), 0, 1
+        seconds = find("starts", "seconds", model=model)
+        yield f"{model}: seconds to the first action", seconds, 0, FIRST_ACTION_S
+    if "pi05" in models:
+        rate = ratio(32_000, ms("pi05", 10, batch=32))
+        yield "pi05, batch 32: observations/s", rate, OBSERVATIONS_PER_SECOND, float("inf")
+        share = ratio(find("sweeps", "observations_per_second"), rate)
+        yield "pi05 on LIBERO: share of that rate", share, SWEEP_SHARE, float("inf")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=lambda name: Path(name).absolute())
+    parser.add_argument("--models", default="pi0,pi05,groot")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--realtime-vla", help="a checkout of it")
+    parser.add_argument("--compile-mode", default="reduce-overhead", help="for lerobot")
+    parser.add_argument("--seconds", type=float, default=570, help="what is left then is dropped")
+    parser.add_argument("--tiny", action="store_true")
+    asked = parser.parse_args()
+    models = asked.models.split(",")
+    deadline = time.monotonic() + asked.seconds
+    results = {"rows": [], "has_realtime_vla": bool(asked.realtime_vla)}
+
+    run_side_by_side([[(gpu_jobs.save, asked, model)] for model in models], results, deadline)
+    ours = [(gpu_jobs.vlatune_engine, asked, model) for model in models]
+    if "pi05" in models:
+        ours.append((gpu_jobs.libero_sweep, asked, "pi05"))
+    peers = [[(gpu_jobs.lerobot_engine, asked, model)] for model in models]
+    if asked.realtime_vla:
+        peers.append([(gpu_jobs.realtime_vla, asked, m) for m in models if m != "groot"])
+    run_side_by_side([ours, *peers], results, deadline)
+
+    results["errors"] = list(gpu_jobs.errors(asked.folder, models))
+    results["device"] = results.pop("devices", [None])[0]
+    for row in sorted(results["rows"], key=lambda row: (row["model"], row["engine"])):
+        name = "{model}, {engine}, N={N}, batch {batch}".format(**row)
+        print(f"{name:<44}p50 {row['p50_ms']:8.2f} ms   p99 {row['p99_ms']:8.2f} ms")
+    results["missed"] = []
+    for name, value, lowest, highest in requirements(results, models):
+        is_met = value is not None and lowest <= value <= highest
+        if not is_met:
+            results["missed"].append(name)
+        shown = "not measured" if value is None else f"{value:.2f}"
+        print(f"{name:<44}{shown:>12}   {'met' if is_met else 'MISSED'}")
+    for failure in results.get("failures", []):
+        print("Not finished: {job}: {error}".format(**failure))
+    (asked.folder / "gpu.json").write_text(json.dumps(results, indent=1) + "\n")
+    sys.exit(bool(results["missed"]))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder")
-    parser.add_argument("--models", default="pi0,pi05,groot")
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--realtime-vla")
-    parser.add_argument("--tiny", action="store_true")
-    asked = parser.parse_args()
-    agreed = [compare(kind, asked) for kind in asked.models.split(",")]
-    sys.exit(not all(agreed))
+    main()

@@ -3,30 +3,14 @@
 import contextlib
 import json
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
 from lerobot.configs import PreTrainedConfig
 from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 from lerobot.policies.groot.configuration_groot import GrootConfig
-from stock_checkpoints import PROMPTS, features, groot_backbone, tiny_pi
-
-
-def observation(cameras, state_dim=8, size=(256, 256), rows=3):
-    """The fields of a batch with smooth but detailed images, and prompts of unequal length."""
-    generator = np.random.default_rng(0)
-    y, x = np.indices(size)[..., None]
-
-    def frames():
-        waves = np.sin(x * generator.uniform(0, 0.1, (rows, 1, 1, 3)) + y * 0.03)
-        return np.uint8(128 + 80 * waves + generator.uniform(-45, 45, (rows, *size, 3)))
-
-    return {
-        "state": np.float32(generator.normal(0, 0.6, (rows, state_dim))),
-        "images": {name: frames() for name in cameras},
-        "prompt": PROMPTS[:rows],
-    }
+from stock_checkpoints import features, groot_backbone, tiny_pi
+from transformers.initialization import no_init_weights
 
 
 class Stock:
@@ -43,9 +27,9 @@ class Stock:
             config.n_action_steps = config.chunk_size  # or it cuts the chunk short
             patches = groot_backbone(config.base_model_path)
         else:
-            config.dtype = "bfloat16" if bf16 else "float32"
+            config.dtype = torch.bfloat16 if bf16 else torch.float32
             patches = tiny_pi() if tiny else contextlib.nullcontext()
-        with patches:
+        with patches, no_init_weights(), torch.device(device):
             cls = get_policy_class(config.type)
             self.policy = (
                 cls.from_pretrained(folder, config=config) if "type" in stated else cls(config)
@@ -57,13 +41,14 @@ class Stock:
             )
         self.policy.to(device)
 
-    def compile(self):
+    def compile(self, mode):
         """As lerobot's `compile_model` does for pi, and NVIDIA's own benchmark for GR00T."""
         if self.is_groot:
             owner, name = self.policy._groot_model.action_head.model, "forward"
         else:
+            torch.set_float32_matmul_precision("high")
             owner, name = self.policy.model, "sample_actions"
-        setattr(owner, name, torch.compile(getattr(owner, name), mode="max-autotune"))
+        setattr(owner, name, torch.compile(getattr(owner, name), mode=mode))
 
     def sample(self, fields, N, noise):
         """Row by row: batch 1 is the truth."""
@@ -80,10 +65,9 @@ class Stock:
                 torch.tensor(frames[[row]]).permute(0, 3, 1, 2) / 255
             )
         batch, draw = self.before(batch), torch.tensor(noise[[row]], device=self.device)
-        if self.is_groot:  # it takes neither N nor noise as an argument
+        if self.is_groot:  # it does not take N as an argument
             self.policy._groot_model.action_head.num_inference_timesteps = N
-            with mock.patch("torch.randn", lambda size, dtype, device: draw.to(device, dtype)):
-                chunk = self.policy.predict_action_chunk(batch)
+            chunk = self.policy.predict_action_chunk(batch, noise=draw)
         else:
             chunk = self.policy.predict_action_chunk(batch, noise=draw, num_steps=N)
         return self.after(chunk.float()).cpu().numpy()

@@ -19,13 +19,9 @@ from lerobot.policies.groot.configuration_groot import GrootConfig
 from lerobot.policies.groot.modeling_groot import GrootPolicy
 from lerobot.policies.pi0 import modeling_pi0
 from lerobot.policies.pi05 import modeling_pi05
+from observations import PROMPTS
 from transformers.initialization import no_init_weights
 
-PROMPTS = [
-    "pick up the black bowl between the plate and the ramekin and place it on the plate",
-    "Open the top_drawer!",
-    "put both the alphabet soup and the tomato sauce in the basket, then turn on the stove",
-]
 JOINTS = ["x", "y", "z", "roll", "pitch", "yaw", "gripper"]
 QWEN_TOKENS = [
     "<|im_start|>",
@@ -133,21 +129,41 @@ def tiny_pi():
         yield
 
 
-def save_pi(folder, kind, tiny=True, cameras=("image", "image2"), renames=None, **settings):
-    """`kind` is pi0 or pi05, and `settings` go to its config."""
+def save_hollow(model, path):
+    """The weights' names and shapes in a sparse file, for a model on the meta device."""
+    header = {}
+    end = 0
+    for name, weight in model.state_dict().items():
+        span = [end, end + 2 * weight.numel()]
+        header[name] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": span}
+        end = span[1]
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+
+
+def save_pi(
+    folder, kind, tiny=True, cameras=("image", "image2"), renames=None, device="cpu", **settings
+):
+    """`kind` is pi0 or pi05, and `settings` go to its config. Weights are drawn on `device`."""
     folder = Path(folder)
     save_tokenizer(folder / "tokenizer", bos=True)
     settings = {"device": "cpu", "action_feature_names": JOINTS, **features(cameras), **settings}
     config = make_policy_config(kind, **settings)
-    with tiny_pi() if tiny else contextlib.nullcontext(), no_init_weights():
+    config.text_tokenizer_name = str(folder / "tokenizer")
+    config.device = device
+    with tiny_pi() if tiny else contextlib.nullcontext(), no_init_weights(), torch.device(device):
         policy = get_policy_class(kind)(config)
-    randomise(policy)
-    policy.save_pretrained(folder)
-    with mock.patch("lerobot.processor.tokenizer_processor.AutoTokenizer"):
-        before, after = make_pre_post_processors(config, dataset_stats=data_set_statistics())
-    for step in before.steps:
-        if hasattr(step, "tokenizer_name"):
-            step.tokenizer_name = str(folder / "tokenizer")
+    config.device = "cpu"
+    if device == "meta":
+        config.save_pretrained(folder)
+        save_hollow(policy, folder / "model.safetensors")
+    else:
+        randomise(policy)
+        policy.save_pretrained(folder)
+    before, after = make_pre_post_processors(config, dataset_stats=data_set_statistics())
     before.steps[0].rename_map = renames or {}
     before.save_pretrained(folder)
     after.save_pretrained(folder)
@@ -227,7 +243,7 @@ def droid_robot():
     return "oxe_droid_relative_eef_relative_joint", modalities, numbers, settings
 
 
-def save_native_groot(folder, robot, tiny=True):
+def save_native_groot(folder, robot, tiny=True, device="cpu"):
     folder = Path(folder)
     save_backbone(folder / "backbone", tiny)
     sizes = {}
@@ -247,10 +263,14 @@ def save_native_groot(folder, robot, tiny=True):
             "vl_self_attention_cfg": defaults["vl_self_attention_cfg"] | mixer,
         }
     config = groot_n1_7.GR00TN17Config(model_name=str(folder / "backbone"), **sizes)
-    with no_init_weights():
-        model = groot_n1_7.GR00TN17(config, load_backbone_weights=False)
-    randomise(model.bfloat16())
-    model.save_pretrained(folder, max_shard_size="1MB" if tiny else "4GB")
+    with no_init_weights(), torch.device(device):
+        model = groot_n1_7.GR00TN17(config, load_backbone_weights=False).bfloat16()
+    if device == "meta":
+        config.save_pretrained(folder)
+        save_hollow(model, folder / "model.safetensors")
+    else:
+        randomise(model)
+        model.save_pretrained(folder, max_shard_size="1MB" if tiny else "4GB")
     tag, modalities, numbers, settings = robot
     settings = {"image_target_size": [256, 256], "image_crop_size": [230, 230], **settings}
     side_cars = {
@@ -263,6 +283,13 @@ def save_native_groot(folder, robot, tiny=True):
     for name, content in side_cars.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
     return folder
+
+
+def save_libero(folder, kind, tiny=False, device="cpu"):
+    """pi0, pi05 or groot as their LIBERO fine-tunes are: two cameras, and weights in bf16."""
+    if kind == "groot":
+        return save_native_groot(folder, libero_robot(), tiny, device)
+    return save_pi(folder, kind, tiny, device=device, empty_cameras=1, dtype=torch.bfloat16)
 
 
 def groot_backbone(base):

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from observations import observation
 
 DEPTHS = (1, 2, 4, 10)
 BF16_N = 2
@@ -31,19 +32,18 @@ def peak_bytes():
 
 
 def build(kind, folder):
-    import stock
     import stock_checkpoints as builder
 
     if kind == "groot":
         builder.save_native_groot(folder / "model", builder.libero_robot(), tiny=False)
         fields, shape = (
-            stock.observation(("image", "wrist_image"), size=(240, 256), rows=2),
+            observation(("image", "wrist_image"), size=(240, 256), rows=2),
             (40, 132),
         )
     else:
         settings = {"empty_cameras": 1, "use_relative_actions": True, "dtype": "bfloat16"}
         builder.save_pi(folder / "model", kind, tiny=False, **settings)
-        fields, shape = stock.observation(("image", "image2"), size=(240, 320), rows=2), (50, 32)
+        fields, shape = observation(("image", "image2"), size=(240, 320), rows=2), (50, 32)
     noise = np.random.default_rng(0).standard_normal((2, *shape), np.float32)
     images = {f"camera {name}": frames for name, frames in fields.pop("images").items()}
     return {**fields, **images, "noise": noise}

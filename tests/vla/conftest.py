@@ -8,6 +8,7 @@ import shutil
 import sys
 
 import pytest
+import torch
 
 HAS_LEROBOT = importlib.util.find_spec("lerobot") is not None
 
@@ -46,7 +47,7 @@ def checkpoint(builder, tmp_path_factory):
     }
     recipes = {
         "pi0": lambda to: builder.save_pi(to, "pi0", empty_cameras=1),
-        "pi05": lambda to: builder.save_pi(to, "pi05", empty_cameras=1, dtype="bfloat16"),
+        "pi05": lambda to: builder.save_pi(to, "pi05", empty_cameras=1, dtype=torch.bfloat16),
         "pi0 relative": lambda to: builder.save_pi(
             to, "pi0", normalization_mapping=ranges, **relative
         ),

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from observations import observation
 
 import vlatune
 from vlatune.backends.export import export
@@ -20,7 +21,7 @@ def test_an_export_agrees_for_any_depth_batch_prompt_and_frame(name, checkpoint,
         str(checkpoint(name).parent).encode() in f.read_bytes()
         for f in (tmp_path / "onnx").rglob("*.*")
     )
-    fields = stock.observation(policy.spec.cameras, policy.spec.state_dim, (97, 61))
+    fields = observation(policy.spec.cameras, policy.spec.state_dim, (97, 61))
     obs = vlatune.Observation(**fields)
     noise = np.random.default_rng(1).standard_normal((3, 5, *policy.spec.noise_shape), np.float32)
     theirs = stock.Stock(checkpoint(name)).sample(fields, 10, noise[:, 0])

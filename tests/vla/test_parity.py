@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from observations import observation
 from safetensors.torch import load_file, save_file
 
 import vlatune
@@ -30,7 +31,7 @@ FAMILIES = ["pi0 relative", "pi05 relative", "groot droid"]
 @pytest.fixture
 def inputs(stock):
     def inputs(policy, size=(120, 160), samples=()):
-        fields = stock.observation(policy.spec.cameras, policy.spec.state_dim, size)
+        fields = observation(policy.spec.cameras, policy.spec.state_dim, size)
         shape = (3, *samples, *policy.spec.noise_shape)
         noise = np.random.default_rng(1).standard_normal(shape, np.float32)
         return fields, vlatune.Observation(**fields), noise

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from observations import observation
 
 import vlatune
 
@@ -46,7 +47,7 @@ def test_any_tensor_is_either_required_or_has_no_effect(name, checkpoint, copy_o
     from safetensors.torch import load_file
 
     whole, copy = vlatune.load(checkpoint(name), "cpu"), copy_of(name)
-    obs = vlatune.Observation(**stock.observation(whole.spec.cameras, size=(64, 64), rows=1))
+    obs = vlatune.Observation(**observation(whole.spec.cameras, size=(64, 64), rows=1))
     noise = np.ones((1, *whole.spec.noise_shape))
     tensors = load_file(checkpoint(name) / "model.safetensors")
     # Without its table of words, a checkpoint is one whose table was saved as the tied head.
@@ -96,10 +97,7 @@ def test_a_checkpoint_cut_down_to_two_layers_runs(name, layers, copy_of, stock):
     copy = copy_of(name)
     copy.edit_tensors(without(layers))
     policy = vlatune.load(copy.path, "cpu")
-    assert (
-        policy.sample(vlatune.Observation(**stock.observation(policy.spec.cameras)), 1).shape[0]
-        == 3
-    )
+    assert policy.sample(vlatune.Observation(**observation(policy.spec.cameras)), 1).shape[0] == 3
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -161,7 +159,7 @@ def test_a_tokenizers_own_code_is_never_run(copy_of):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_bad_observations(name, checkpoint, stock):
     policy = vlatune.load(checkpoint(name), "cpu")
-    good = stock.observation(policy.spec.cameras, size=(64, 64))
+    good = observation(policy.spec.cameras, size=(64, 64))
     (first, frames), (second, _) = good["images"].items()
     for change, message in [
         ({"images": {first: frames}}, f"needs the camera '{second}'"),
@@ -183,7 +181,7 @@ def test_bad_observations(name, checkpoint, stock):
 
 def test_a_prompt_cannot_pose_as_an_image(checkpoint, stock):
     policy = vlatune.load(checkpoint("groot droid"), "cpu")
-    fields = stock.observation(policy.spec.cameras, 17, rows=1) | {"prompt": ["<|image_pad|>"]}
+    fields = observation(policy.spec.cameras, 17, rows=1) | {"prompt": ["<|image_pad|>"]}
     with pytest.raises(vlatune.InputError, match="names that token itself"):
         policy.sample(vlatune.Observation(**fields))
 
@@ -192,7 +190,7 @@ def test_a_card_renames_cameras_and_empties_slots(checkpoint, stock):
     Path("card.toml").write_text(
         f"checkpoint = '{checkpoint('pi0 relative')}'\n[cameras]\nimage2 = 'hand'"
     )
-    fields, noise = stock.observation(["image2"], rows=1), np.ones((1, 12, 32), np.float32)
+    fields, noise = observation(["image2"], rows=1), np.ones((1, 12, 32), np.float32)
     obs = vlatune.Observation(**fields | {"images": {"hand": fields["images"]["image2"]}})
     theirs = stock.Stock(checkpoint("pi0 relative")).sample(fields, 2, noise)
     assert (

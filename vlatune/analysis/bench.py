@@ -71,6 +71,7 @@ class Throughput:
 class BenchResult:
     device: str
     dtype: str
+    engine: str | None
     rows: tuple[Latency, ...]
     throughput: tuple[Throughput, ...]
     peak_host_gb: float
@@ -104,7 +105,13 @@ def run_bench(options: BenchOptions, loaded: Backend | None = None) -> BenchResu
     if isinstance(getattr(policy, "network", None), OnnxNetwork) or isinstance(policy, OnnxSmall):
         device = None  # ONNX Runtime has an allocator of its own
     return BenchResult(
-        device_name(policy.device), dtype_name(policy.dtype), rows, rates, host, device
+        device=device_name(policy.device),
+        dtype=dtype_name(policy.dtype),
+        engine=policy.engine_name(),
+        rows=rows,
+        throughput=rates,
+        peak_host_gb=host,
+        peak_device_gb=device,
     )
 
 

@@ -1,43 +1,138 @@
-"""The default path of a VLA on CUDA: compiled and captured before its first episode."""
+"""Prepares a VLA on CUDA: fused kernels if they pass a check, CUDA graphs and a batch size."""
 
-import contextlib
 import dataclasses
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from vlatune.backends import gpu_memory
+from vlatune.backends.staged import LONG, SHORT
 from vlatune.backends.vla import VlaBackend
-from vlatune.config import cache_folder
-from vlatune.errors import InputError, choose
-from vlatune.networks.compiled import SWITCH, WAY_OUT, Arena, Replayed
+from vlatune.errors import RunError, choose, describe
+from vlatune.networks.graphs import GraphPool, Replayed
+from vlatune.networks.trees import named_leaves
+from vlatune.ops.float8 import FLOAT8
+from vlatune.ops.plain import PlainOps
+from vlatune.ops.tiles import SIZE_CLASSES, Gpu, Tiles
 
-WORDS = range(0, 160, 4)
+if TYPE_CHECKING:  # Triton is imported only where it is used, since it may be missing
+    from vlatune.ops.fused import Launch
+
+SWITCH = "VLATUNE_COMPILE"
+# The largest difference between the fused and the plain operations, as a share of a result's norm.
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2, FLOAT8: 1e-1}
+MAX_GRAPHED_OBSERVATIONS = 2  # for the prefix, each of whose graphs keeps a KV cache
+MAX_GRAPHED_CHUNKS = 64
+MAX_PREFIX_GRAPHS = 64
+MAX_STEP_GRAPHS = 512
 
 log = logging.getLogger("vlatune")
 
 
-def keep_compiled_code() -> None:
-    """Before anything imports torch's compiler, which would settle on a temporary folder."""
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))
-
-
-def is_wanted(device: torch.device) -> bool:
-    usual = "on" if device.type == "cuda" else "off"
-    return choose(SWITCH, os.environ.get(SWITCH) or usual, ("on", "off")) == "on"
-
-
 def accelerate(policy: VlaBackend) -> None:
-    """Prompts and frames of several shapes go through now, so that none stalls an episode."""
-    log.info("Compiling the network. The first time takes minutes; %s", WAY_OUT)
-    network, arena = policy.network, Arena(policy.device)
-    network.encode = Replayed(network.encode, policy.dtype, arena)
-    network.velocity = Replayed(network.velocity, policy.dtype, arena)
-    for obs, noise in policy.trials(*[(1, 1)] * 4):
-        policy.sample(obs, 1, noise=noise[:, 0])
-    # pi0.5 spells out its state, so its length moves with the arm. This state is the shortest.
-    state = policy.recipe.state.restore(torch.full(obs.state.shape, -1 + 1e-3)).numpy()
-    with contextlib.suppress(InputError):  # at the model's limit
-        for words in WORDS if policy.recipe.family.startswith("pi") else ():
-            longer = dataclasses.replace(obs, state=state, prompt=["the " * words])
-            policy.sample(longer, 1, noise=noise[:, 0])
+    is_wanted = choose(SWITCH, os.environ.get(SWITCH) or "on", ("on", "off")) == "on"
+    if policy.device.type != "cuda":
+        return
+    with torch.cuda.device(policy.device):
+        if is_wanted:
+            gpu = Gpu.of(policy.device)
+            if gpu.has_bf16 and policy.dtype != torch.float32:
+                use_fused_ops(policy, Tiles(gpu))
+            use_graphs(policy, GraphPool(policy.device))
+            policy.warm_up(policy.example(size=(256, 256)), samples=1)
+        gpu_memory.fit_batch(policy)
+
+
+def use_fused_ops(policy: VlaBackend, tiles: Tiles) -> None:
+    """Compile every kernel and check it against the plain operations, which stay on any fault."""
+    log.info("Preparing the fused kernels")
+    try:
+        from vlatune.ops.fused import FusedOps
+
+        _run_in_parallel(distinct_launches(policy, tiles), policy.device)
+        for rows, sizes in [(1, SIZE_CLASSES), (2, [0])]:
+            expected = _trial(policy, PlainOps(), rows)
+            for size in sizes:
+                found = _trial(policy, FusedOps(tiles, size), rows)
+                _require_agreement(found, expected, TOLERANCES[policy.dtype])
+    except Exception as error:  # Triton's errors have no common base
+        policy.network.ops = PlainOps()
+        cause = str(error) if isinstance(error, RunError) else describe(error)
+        log.warning(
+            "The fused kernels cannot be used: %.500s. Going on with the plain operations, which "
+            "are slower.",
+            cause,
+        )
+    else:
+        policy.network.ops = FusedOps(tiles)
+
+
+def distinct_launches(policy: VlaBackend, tiles: Tiles) -> list["Launch"]:
+    """One launch of each kernel that any batch, prompt or K can need. None of them is run."""
+    from vlatune.ops.fused import FusedOps
+
+    launches: list[Launch] = []
+    seen = set()
+
+    def keep(launch: "Launch") -> None:
+        if (signature := launch.signature()) not in seen:
+            seen.add(signature)
+            launches.append(launch)
+
+    for size in SIZE_CLASSES:
+        _trial(policy, FusedOps(tiles, size, keep), rows=1)
+    return launches
+
+
+def _run_in_parallel(launches: list["Launch"], device: torch.device) -> None:
+    """A kernel compiles at its first launch, and the compiler runs mostly outside the GIL.
+
+    Errors are not read here. The check that follows launches the same kernels, and meets them.
+    """
+
+    def run(launch: "Launch") -> None:
+        with torch.cuda.device(device):
+            launch.run()
+
+    if device.type == "cuda":  # elsewhere they are interpreted, and nothing compiles
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for launch in launches:
+                pool.submit(run, launch)
+
+
+@torch.inference_mode()
+def _trial(policy: VlaBackend, ops: PlainOps, rows: int) -> dict[str, Tensor]:
+    """The prefix and one velocity, for so many observations and as many samples of each."""
+    policy.network.ops = ops
+    obs = policy.example(size=(256, 256)).take(np.zeros(rows, int))
+    context = policy.encode(dataclasses.replace(obs, prompt=[SHORT, LONG][:rows]))
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(rows * rows, *policy.spec.noise_shape, generator=generator).to(policy.device)
+    return {**named_leaves(context.prefix), "velocity": policy.velocity_at(context, x, 0.5)}
+
+
+def _require_agreement(
+    found: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float
+) -> None:
+    for name, wanted in expected.items():
+        gap = (found[name].float() - wanted.float()).norm()
+        size = wanted.float().norm()
+        if size.isfinite() and not gap <= tolerance * size:
+            raise RunError(f"their {name} differs from the plain operations' by {gap / size:.1%}")
+
+
+def use_graphs(policy: VlaBackend, pool: GraphPool) -> None:
+    def is_small_prefix(images: Tensor, *_: Tensor) -> bool:
+        return len(images) <= MAX_GRAPHED_OBSERVATIONS
+
+    def is_small_step(_: object, x: Tensor) -> bool:
+        return x.shape[0] * x.shape[1] <= MAX_GRAPHED_CHUNKS
+
+    network = policy.network
+    network.encode = Replayed(network.encode, pool, is_small_prefix, MAX_PREFIX_GRAPHS)
+    network.velocity = Replayed(network.velocity, pool, is_small_step, MAX_STEP_GRAPHS)

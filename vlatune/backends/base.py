@@ -48,6 +48,7 @@ class Backend(ABC):
     is_opaque = False  # its weights and its noise are out of sight, on a server
     is_exact_on_a_server = False  # which gives the same bits for a full batch, whatever it holds
     batch: int | None = None  # the chunks to ask for at once, where that is not vlatune's choice
+    batch_gpu_bytes = 0  # the GPU memory that such a batch takes, where it has been measured
 
     @abstractmethod
     def draw_chunks(
@@ -84,6 +85,13 @@ class Backend(ABC):
 
     def device_kind(self) -> str:
         return torch.device(self.device).type
+
+    def engine_name(self) -> str | None:
+        """What runs a VLA's network: "fused", "plain" or "onnx"."""
+        return None
+
+    def warm_up(self, obs: Observation, samples: int) -> None:  # noqa: B027
+        """Prepare for one observation with frames like these, whatever its prompt and its state."""
 
     def example(self, prompt: str = "", size: tuple[int, int] = (480, 640)) -> Observation:
         """A frame that is redder to the right and greener below, with a grid to show any crop."""

@@ -5,7 +5,7 @@ import copy
 import itertools
 import threading
 from collections.abc import Hashable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -15,6 +15,8 @@ from vlatune.backends.base import Backend, Chunks, require_finite
 from vlatune.control.requests import Request, batch_rows
 from vlatune.flow.guidance import Guide
 from vlatune.spec import Array, Observation
+
+GPU_BATCH = 32
 
 Ticket = TypeVar("Ticket")
 
@@ -34,14 +36,15 @@ def is_exact(policy: Backend) -> bool:
 def batch_size(policy: Backend) -> int:
     if is_exact(policy):
         return 8 if policy.spec.cameras else 64
-    return policy.batch or (4 if policy.device_kind() == "cpu" else 32)
+    return policy.batch or (4 if policy.device_kind() == "cpu" else GPU_BATCH)
 
 
 @contextlib.contextmanager
 def batching(policy: Backend) -> Iterator[Batcher]:
     """The batcher that suits `policy`, with torch set up for it."""
     if not is_exact(policy):
-        yield SharedBatcher(policy)
+        with ThreadPoolExecutor(1) as thread:
+            yield SharedBatcher(policy, thread)
         return
     # Threads within an operator split a batch mid-row, and the rows there round differently.
     threads = torch.get_num_threads()
@@ -80,33 +83,34 @@ class PaddedBatcher:
 
 
 class SharedBatcher:
-    """For a large policy or a GPU: one call at a time, on all the requests that have gathered."""
+    """For a large policy or a GPU: one call at a time, on all the requests that have gathered.
 
-    def __init__(self, policy: Backend) -> None:
+    All calls run on one `thread`, since cuBLAS keeps GPU memory for each thread that has used it.
+    """
+
+    def __init__(self, policy: Backend, thread: ThreadPoolExecutor) -> None:
         self.size = batch_size(policy)
         self._policy = policy
+        self._thread = thread
         self._pending: list[tuple[Request, Future[Array]]] = []
-        self._turn = threading.Lock()
 
     def answer(self, requests: Sequence[Request]) -> list[Array]:
         futures: list[Future[Array]] = [Future() for _ in requests]
         self._pending.extend(list(zip(_repeatably(requests), futures, strict=True)))
-        for future in futures:
-            with self._turn:
-                while not future.done():
-                    self._serve_oldest()
+        self._thread.submit(self._serve_all)
         return [future.result() for future in futures]
 
-    def _serve_oldest(self) -> None:
-        requests, futures = zip(*pop_batch(self._policy, self._pending), strict=True)
-        try:
-            answers = sample_together(self._policy, requests)
-        except BaseException as error:
-            for future in futures:
-                future.set_exception(error)
-            raise
-        for future, answer in zip(futures, answers, strict=True):
-            future.set_result(answer.actions)
+    def _serve_all(self) -> None:
+        while self._pending:
+            requests, futures = zip(*pop_batch(self._policy, self._pending), strict=True)
+            try:
+                answers = sample_together(self._policy, requests)
+            except BaseException as error:
+                for future in futures:
+                    future.set_exception(error)
+            else:
+                for future, answer in zip(futures, answers, strict=True):
+                    future.set_result(answer.actions)
 
 
 def pop_batch(

@@ -4,7 +4,6 @@ import functools
 import gc
 import json
 import logging
-import os
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -25,7 +24,6 @@ from vlatune.checkpoints.cards import SPEC_KEYS
 from vlatune.errors import InputError, RunError
 from vlatune.flow.solvers import Depth
 from vlatune.layouts.plain import TOKENIZER, to_plain
-from vlatune.networks.compiled import SWITCH
 from vlatune.networks.onnx import Graph, arguments_of, write_graph
 from vlatune.plugins import require_package
 from vlatune.spec import Array, Observation
@@ -76,8 +74,7 @@ def export(model: str, out: Path, env: str | None = None) -> dict[str, Any]:
 
 
 def _exportable(model: str | Path, env: str | None, is_export: bool = False) -> Staged:
-    with mock.patch.dict(os.environ, {SWITCH: "off"}):
-        policy = load(model, "cpu", env=env)
+    policy = load(model, "cpu", env=env)
     if (
         not isinstance(policy, Staged)
         or not hasattr(policy.network, "velocity")

@@ -70,6 +70,7 @@ class OnnxNetwork:
     """Stands where a `PiNetwork` or a `GrootNetwork` does."""
 
     dtype = torch.float32
+    engine = "onnx"
 
     def __init__(self, folder: Folder, sizes: Sizes, device: torch.device) -> None:
         self.sizes, self.device = sizes, device

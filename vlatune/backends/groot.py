@@ -15,7 +15,8 @@ from vlatune.errors import InputError
 from vlatune.flow.solvers import MAX_N
 from vlatune.layouts.recipe import GrootRecipe
 from vlatune.networks.groot import GrootLayout
-from vlatune.networks.qwen import cut, patch_grid
+from vlatune.networks.parts import cut
+from vlatune.networks.qwen import patch_grid
 from vlatune.spec import Array, Observation
 from vlatune.transforms.images import resize_bytes, upload
 from vlatune.transforms.text import groot_text, pad_rows, require_length, require_vocabulary

@@ -3,8 +3,10 @@
 import torch
 
 from vlatune.errors import InputError, choose
+from vlatune.ops.float8 import FLOAT8
+from vlatune.ops.tiles import Gpu
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": FLOAT8}
 
 
 def pick_device(name: str | torch.device) -> torch.device:
@@ -20,6 +22,18 @@ def pick_device(name: str | torch.device) -> torch.device:
 
 def pick_dtype(name: str) -> torch.dtype:
     return DTYPES[choose("dtype", name, DTYPES)]
+
+
+def vla_dtype(device: torch.device, asked: torch.dtype | None) -> torch.dtype:
+    """A VLA's precision. By default it is bf16 wherever the hardware has that."""
+    gpu = Gpu.of(device) if device.type == "cuda" else None
+    if asked == FLOAT8 and not (gpu and gpu.has_fp8):
+        raise InputError(
+            f"fp8 needs a GPU with FP8 tensor cores, such as an RTX 4090 or an H100, and this is "
+            f"{device_name(device)}. Leave out --dtype."
+        )
+    has_bf16 = gpu.has_bf16 if gpu else device.type != "cpu"
+    return asked or (torch.bfloat16 if has_bf16 else torch.float32)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

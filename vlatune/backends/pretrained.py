@@ -1,12 +1,14 @@
 """From a folder of pi0, pi0.5, GR00T or Diffusion Policy files to a policy."""
 
 import torch
+from packaging.version import Version
 
-from vlatune.backends import acceleration
+from vlatune.backends.acceleration import accelerate
 from vlatune.backends.base import Backend
 from vlatune.backends.groot import GrootBackend
 from vlatune.backends.lerobot_diffusion import LerobotDiffusion
 from vlatune.backends.pi import PiBackend
+from vlatune.backends.placement import vla_dtype
 from vlatune.backends.vla import VlaBackend
 from vlatune.checkpoints import lora
 from vlatune.checkpoints.cards import Card
@@ -21,27 +23,30 @@ from vlatune.networks.parts import Loader
 from vlatune.networks.pi import PiNetwork
 from vlatune.plugins import installed_version, missing
 
-TRANSFORMERS = ("5.4.", "5.5.")
+OLDEST_TRANSFORMERS = Version("5.4")
 
 
 def require_extra() -> None:
+    """Only tokenizers and configs come from transformers, so any recent version will do."""
     found = installed_version("transformers")
-    if not found.startswith(TRANSFORMERS):
-        raise missing(f"pi0, pi0.5 and GR00T need transformers 5.4 or 5.5 (found: {found})", "vla")
+    if not found[0].isdigit() or Version(found) < OLDEST_TRANSFORMERS:
+        raise missing(
+            f"pi0, pi0.5 and GR00T need transformers {OLDEST_TRANSFORMERS} or later "
+            f"(found: {found})",
+            "vla",
+        )
 
 
 def load_pretrained(
     folder: Folder, card: Card, device: torch.device | None, dtype: torch.dtype | None
 ) -> Backend:
     device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if is_compiled := acceleration.is_wanted(device):
-        acceleration.keep_compiled_code()
     try:
         if not folder.has(lora.CONFIG) and (found := detect(folder))[0] == "lerobot diffusion":
             if dtype not in (None, torch.float32):
                 raise InputError("A Diffusion Policy runs in fp32. Leave out --dtype.")
             return LerobotDiffusion(folder, found[1], card, device)
-        dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
+        dtype = vla_dtype(device, dtype)
         base = _lora_base(folder, card) if folder.has(lora.CONFIG) else None
         if base is not None:
             card = Card.parse(card.model_dump(exclude={"base"}, exclude_unset=True))
@@ -50,7 +55,7 @@ def load_pretrained(
             weights, sources = Weights(folder.name, Weights.files_in(folder)), [folder]
         else:
             weights, sources = lora.MergedWeights(base, folder), [folder, base]
-        loader = Loader(weights, device, dtype)
+        loader = Loader.at_precision(weights, device, dtype)
         policy: VlaBackend
         if isinstance(recipe, PiRecipe):
             horizon, periods = recipe.knobs["H"][0], recipe.periods
@@ -58,9 +63,6 @@ def load_pretrained(
         else:
             shape = recipe.shape
             policy = GrootBackend(recipe, lambda: GrootNetwork(loader, shape), sources)
-        if is_compiled:
-            acceleration.accelerate(policy)
-        return policy
     except InputError as error:
         if str(error).startswith((folder.name, "pi0")):
             raise
@@ -70,6 +72,8 @@ def load_pretrained(
             f"{folder.name}: its files lack something that the layout always has ({error!r}). "
             "Copy or download the whole checkpoint."
         ) from error
+    accelerate(policy)
+    return policy
 
 
 def _read_recipe(folder: Folder, card: Card) -> PiRecipe | GrootRecipe:

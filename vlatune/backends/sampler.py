@@ -14,6 +14,7 @@ from vlatune.errors import InputError
 from vlatune.flow.guidance import Guide, Steer, guided
 from vlatune.flow.solvers import Depth
 from vlatune.spec import Array, Observation
+from vlatune.transforms.images import upload
 
 
 class Sampler(Backend):
@@ -54,7 +55,7 @@ class Sampler(Backend):
             own = context
             if K > 1 or len(rows) < batch:
                 own = self.select_context(context, rows, K)
-            own_pull = [part[rows].repeat_interleave(K, dim=0) for part in pull or ()]
+            own_pull = [self._take(part, rows, K) for part in pull or ()]
             for out, part in zip(
                 chunks, self._draw(own, noise[rows], depth, own_pull), strict=True
             ):
@@ -69,7 +70,7 @@ class Sampler(Backend):
     def select_context(self, context: Any, rows: list[int], K: int) -> Any:
         """The context of `rows`, each repeated K times in a row."""
         if isinstance(context, Tensor):
-            return context[rows].repeat_interleave(K, dim=0)
+            return self._take(context, rows, K)
         if context is None:
             return None
         if not isinstance(context, tuple | list):
@@ -79,9 +80,12 @@ class Sampler(Backend):
         parts = [self.select_context(part, rows, K) for part in context]
         return getattr(context, "_make", tuple)(parts)  # a named tuple keeps its names
 
+    def _take(self, tensor: Tensor, rows: list[int], K: int) -> Tensor:
+        return tensor[upload(np.repeat(rows, K), tensor.device)]
+
     def _pull(self, context: Any, guide: Guide) -> tuple[Tensor, Tensor]:
         """The guide's target and weights, each [B, *noise_shape] in the model's units."""
-        actions, weights = (torch.tensor(part, device=self.device) for part in guide)
+        actions, weights = map(self._on_device, guide)
         target = checked("normalise", self.normalise(context, actions), actions.shape)
         # A dimension that never varied in training has no finite place in the model's units.
         weights = weights[..., None] * target.isfinite()
@@ -93,12 +97,16 @@ class Sampler(Backend):
         def steer(dx: Tensor, x: Tensor, t: float) -> Tensor:
             return guided(dx, x, t, depth.N, *pull) if pull else dx
 
-        x = self.solve(context, torch.tensor(noise, device=self.device).flatten(0, 1), depth, steer)
+        x = self.solve(context, self._on_device(noise).flatten(0, 1), depth, steer)
         real = x[:, : self.spec.horizon, : self.spec.action_dim]
-        normalised = real.cpu().numpy().copy()  # decode may work in place
+        normalised = real.clone()  # decode may work in place
         actions = checked("decode", self.decode(context, x), real.shape).cpu().numpy()
         shape = (*noise.shape[:2], *real.shape[1:])
-        return Chunks(actions.reshape(shape), normalised.reshape(shape))
+        return Chunks(actions.reshape(shape), normalised.cpu().numpy().reshape(shape))
+
+    def _on_device(self, values: Array) -> Tensor:
+        """A copy. The host does not wait for it, so it can queue the steps behind the prefix."""
+        return upload(values, torch.device(self.device))
 
 
 def checked(method: str, result: Tensor, shape: torch.Size) -> Tensor:

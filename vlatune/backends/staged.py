@@ -1,4 +1,4 @@
-"""A policy whose network vlatune owns, and so can time by stage, compile or export."""
+"""A policy whose network vlatune owns, and so can time by stage or export."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence

@@ -22,6 +22,7 @@ from vlatune.flow.guidance import Steer
 from vlatune.flow.solvers import Depth
 from vlatune.networks.eye import SIDE
 from vlatune.networks.mlp import MlpShape, Senses
+from vlatune.ops.float8 import FLOAT8
 from vlatune.spec import Array, Observation, PolicySpec
 from vlatune.transforms.images import thumbnail
 
@@ -75,6 +76,8 @@ class TrainedPolicy(Staged):
     def __init__(
         self, folder: Folder, device: torch.device | None, dtype: torch.dtype | None
     ) -> None:
+        if dtype == FLOAT8:
+            raise InputError("fp8 is for pi0, pi0.5 and GR00T. Choose fp32 or bf16.")
         self._folder, self.device, self.dtype = folder, device or "cpu", dtype or torch.float32
         self.manifest = manifest = Manifest.parse(
             folder.versioned(MANIFEST, FORMAT), folder.path / MANIFEST

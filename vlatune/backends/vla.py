@@ -1,5 +1,7 @@
 """What the adapters of pi0, pi0.5 and GR00T share."""
 
+import contextlib
+import dataclasses
 import functools
 import hashlib
 from abc import abstractmethod
@@ -14,12 +16,15 @@ from vlatune.backends.base import ModelInput
 from vlatune.backends.flow import FlowBackend
 from vlatune.backends.staged import Staged
 from vlatune.checkpoints.folder import Folder
+from vlatune.errors import InputError
 from vlatune.layouts.recipe import Recipe
+from vlatune.networks.graphs import Replayed
 from vlatune.spec import Observation, PolicySpec
 from vlatune.transforms.images import upload
 from vlatune.transforms.text import MAX_CHARACTERS, load_tokenizer, require_length
 
 CACHED_TIMES = 256  # about 0.5 MB each
+WARM_PROMPT_WORDS = range(0, 200, 4)  # in steps small enough to meet every bucket of tokens
 
 
 Inputs = tuple[tuple[Tensor, ...], dict[str, Any]]  # for `encode`: by row, and shared
@@ -117,6 +122,21 @@ class VlaBackend(Staged, FlowBackend):
             actions = step.undo(actions, context.state)  # type: ignore[operator]
         return self.recipe.actions.normalise(actions)
 
+    def engine_name(self) -> str:
+        return self.network.engine
+
+    def warm_up(self, obs: Observation, samples: int) -> None:
+        """Capture the CUDA graphs of every prompt length."""
+        if not isinstance(self.network.encode, Replayed):
+            return
+        # pi0.5 spells out its state, so its length moves with the arm. This state is the shortest.
+        state = self.recipe.state.restore(torch.full(obs.state.shape, -1 + 1e-3)).numpy()
+        noise = np.zeros((1, samples, *self.spec.noise_shape), np.float32)
+        with contextlib.suppress(InputError):  # the prompt has passed the model's limit
+            for words in WARM_PROMPT_WORDS:
+                longer = dataclasses.replace(obs, state=state, prompt=["the " * words])
+                self.sample(longer, 1, noise=noise, samples=samples)
+
     def checkpoint_hash(self) -> str:
         """Of the files that were read, and of what a card changed in their meaning."""
         recipe = self.recipe
@@ -132,6 +152,7 @@ class VlaBackend(Staged, FlowBackend):
         return {
             "kind": f"{recipe.family} ({recipe.layout})",
             "tensors": self.network.describe(),
+            "engine": self.engine_name(),
             "statistics": f"state: {recipe.state}; actions: {recipe.actions}",
             "decoding": " ".join(map(str, recipe.action_steps))
             or "Units are restored and nothing is added: actions are as its data set has them.",

@@ -49,6 +49,9 @@ class Folder:
         """The folder or repository that one of this folder's files refers to."""
         if name and os.path.isdir(self.path / name):  # noqa: PTH112
             return Folder(str(self.path / name))
+        repository, _, pinned = name.partition("@")  # lerobot writes a revision after the id
+        if pinned and is_hub_id(repository) and not os.path.isdir(name):  # noqa: PTH112
+            return Folder(repository, pinned)
         return Folder(name, revision)
 
     def has(self, name: str) -> bool:

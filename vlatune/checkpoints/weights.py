@@ -13,6 +13,7 @@ from vlatune.errors import InputError
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 WRAPPERS = re.compile(r"^(base_model\.model\.)?(model\.|_groot_model\.)?")  # peft's and lerobot's
+OLD_SIGLIP = "vision_tower.vision_model."  # newer transformers save these under `vision_tower.`
 
 
 def open_tensors(path: Path) -> Any:
@@ -29,11 +30,8 @@ class Weights:
         for path in files:
             file = open_tensors(path)
             for key in file.keys():  # noqa: SIM118  not a dict
-                self._places[WRAPPERS.sub("", key)] = (
-                    path,
-                    key,
-                    tuple(file.get_slice(key).get_shape()),
-                )
+                name = WRAPPERS.sub("", key).replace(OLD_SIGLIP, "vision_tower.")
+                self._places[name] = (path, key, tuple(file.get_slice(key).get_shape()))
         self._unread = set(self._places)
 
     @staticmethod

@@ -15,7 +15,7 @@ SHARED: dict[str, Help] = {
         "A card, a checkpoint folder, a hub id, file.py:Name or a server. Default: pusht.",
     ),
     "device": ("NAME", "cpu, cuda, cuda:1 or mps."),
-    "dtype": ("NAME", "fp32 or bf16. Default: bf16 for a VLA on a GPU."),
+    "dtype": ("NAME", "fp32, bf16, or fp8 for a VLA's prefix. Default: bf16 for a VLA on a GPU."),
     "env": (
         "NAME",
         "pusht, libero:spatial, :object, :goal, :long, :90, :all, robotwin, franka-reach, franka "

@@ -69,6 +69,7 @@ class EnvSpec:
     packages: tuple[str, ...] = ()  # runs on other versions of these are never pooled
     lanes: int = 1  # instances that one worker may keep open side by side
     worker_gb: float = 0.3  # a worker's memory
+    worker_gpu_gb: float = 0.0  # and its GPU memory, if it renders there
     most_workers: int = 256  # by default, on one machine
     timeout_s: float = 120.0  # a worker silent for this long is replaced
 

@@ -51,7 +51,7 @@ def read_shape(folder: Folder, config: Mapping[str, Any], embodiment: int) -> Gr
         _require(stated, positional_embeddings=None, activation_fn="gelu-approximate")
 
     name = config.get("model_name", BACKBONE)
-    if name.rstrip("/") == BACKBONE:
+    if name.partition("@")[0].rstrip("/") == BACKBONE:
         backbone = Qwen3VLConfig(
             text_config=dict(BACKBONE_TEXT), vision_config=dict(BACKBONE_VISION)
         )

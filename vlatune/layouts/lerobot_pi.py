@@ -24,6 +24,7 @@ from vlatune.transforms.text import PiPrompt
 TOKENIZE = "tokenizer_processor"
 STATE_TEXT = "pi05_prepare_state_tokenizer_processor_step"
 NEWLINES = ("pi0_new_line_processor", "smolvla_new_line_processor")
+MEMORY_KEYS = ("use_visual_memory", "use_proprioceptive_memory")
 
 
 def read(folder: Folder, config: Mapping[str, Any], card: Card) -> PiRecipe:
@@ -31,6 +32,12 @@ def read(folder: Folder, config: Mapping[str, Any], card: Card) -> PiRecipe:
     card.allow(
         "this checkpoint", "cameras", "tokenizer", "base", *["pad_state_in_prompt"] * is_pi05
     )
+    for key in MEMORY_KEYS:
+        if config.get(key):
+            raise InputError(
+                f"Its config.json sets {key}, so it reads past observations, which vlatune's pi0.5 "
+                "does not. To run it, wrap the checkpoint in a class of your own (file.py:Name)."
+            )
     text_order = (NORMALISE, STATE_TEXT, TOKENIZE) if is_pi05 else (*NEWLINES, TOKENIZE)
     before = Pipeline(folder, lerobot.BEFORE, (RENAME, RELATIVE, NORMALISE), text_order)
     after = Pipeline(folder, lerobot.AFTER, (RESTORE, ABSOLUTE))

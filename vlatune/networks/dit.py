@@ -1,46 +1,51 @@
-"""The transformer block of GR00T's action head, less its norms, which differ from use to use."""
+"""The diffusion transformer of GR00T's action head, which runs at every solver step."""
 
+import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from vlatune.networks.layers import EncoderNames
 from vlatune.networks.parts import Loader
+from vlatune.ops.plain import Heads, KeyValues, Norm, PlainOps
+
+NAMES = EncoderNames(
+    norms=("norm1", "norm3"),
+    qkv=("attn1.to_q", "attn1.to_k", "attn1.to_v"),
+    out="attn1.to_out.0",
+    up="ff.net.0.proj",
+    down="ff.net.2",
+)
+MODULATED_NORM_EPS = 1e-5
 
 
 class DitBlock(nn.Module):
-    """It attends to its own tokens or, given `memory_width`, to a memory."""
+    """It attends to its own tokens or, if it `is_cross`, to keys and values from the backbone."""
 
-    def __init__(
-        self, loader: Loader, name: str, width: int, heads: int, memory_width: int | None = None
-    ) -> None:
+    def __init__(self, loader: Loader, name: str, heads: int, eps: float, is_cross: bool) -> None:
         super().__init__()
-        self.heads = heads
-        q, k, v = ({f"{name}.attn1.to_{part}": width} for part in "qkv")
-        if memory_width is None:
-            self.qkv = loader.fused(q | k | v, width)
+        hidden, width = loader.weights.shape(f"{name}.{NAMES.up}.weight")
+        self.heads = Heads(heads, heads, width // heads)
+        self.mlp_norm = Norm(None, None, eps, centered=True)
+        parts = NAMES.qkv[:1] if is_cross else NAMES.qkv
+        self.project = loader.fused({f"{name}.{part}": width for part in parts}, width)
+        self.out = loader.linear(f"{name}.{NAMES.out}", width, width)
+        self.up = loader.linear(f"{name}.{NAMES.up}", width, hidden)
+        self.down = loader.linear(f"{name}.{NAMES.down}", hidden, width)
+
+    def forward(
+        self,
+        ops: PlainOps,
+        x: Tensor,  # [B, K, S, width]
+        update: Tensor | None,
+        modulation: Tensor,  # [2, width]: the first norm's scale and shift
+        cache: KeyValues | None,
+    ) -> tuple[Tensor, Tensor]:
+        dtype: torch.dtype = self.out.weight.dtype
+        norm = Norm(modulation[0], modulation[1], MODULATED_NORM_EPS, centered=True)
+        x, normed = ops.add_and_norm(x, update, norm, dtype)
+        if cache is None:
+            attended = ops.attention(*ops.qkv_rope(normed, self.project, self.heads))
         else:
-            self.q, self.kv = loader.fused(q, width), loader.fused(k | v, memory_width)
-        self.out = loader.linear(f"{name}.attn1.to_out.0", width, width)
-        hidden = loader.weights.shape(f"{name}.ff.net.0.proj.weight")[0]
-        self.up = loader.linear(f"{name}.ff.net.0.proj", width, hidden)
-        self.down = loader.linear(f"{name}.ff.net.2", hidden, width)
-
-    def attend_self(self, x: Tensor, real: Tensor | None = None) -> Tensor:
-        """Among x [B, L, width], where `real` [B, L] is false for padding."""
-        q, k, v = self.qkv(x).chunk(3, dim=-1)
-        return self._attend(q, k, v, real)
-
-    def remember(self, memory: Tensor) -> Tensor:
-        """Keys and values [B, M, 2·width], which stay the same at every solver step."""
-        return self.kv(memory)
-
-    def attend_memory(self, x: Tensor, remembered: Tensor, real: Tensor | None) -> Tensor:
-        k, v = remembered.chunk(2, dim=-1)
-        return self._attend(self.q(x), k, v, real)
-
-    def mlp(self, x: Tensor) -> Tensor:
-        return self.down(F.gelu(self.up(x), approximate="tanh"))
-
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, real: Tensor | None) -> Tensor:
-        q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in (q, k, v))
-        mask = None if real is None else real[:, None, None]
-        return self.out(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
+            queries = ops.linear(normed, self.project).unflatten(-1, (self.heads.queries, -1))
+            attended = ops.attention(queries, cache=cache)
+        x, normed = ops.add_and_norm(x, ops.update(attended, self.out), self.mlp_norm, dtype)
+        return x, ops.mlp(normed, self.up, self.down)

@@ -9,12 +9,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vlatune.errors import InputError
-from vlatune.networks.dit import DitBlock
-from vlatune.networks.parts import Loader, Sizes, VlaNetwork, frozen, linear_from, precision
+from vlatune.networks import dit
+from vlatune.networks.layers import EncoderLayer
+from vlatune.networks.parts import Loader, Sizes, VlaNetwork, composed, frozen, linear_from
 from vlatune.networks.qwen import PatchGrid, QwenBackbone
+from vlatune.ops.plain import KeyValues, Norm, normalize
 
 HEAD, DIT = "action_head", "action_head.model"
 TIME_CHANNELS = 256
+MIXER_NORM_EPS = 1e-5
+OUTPUT_NORM_EPS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,14 @@ class GrootLayout(NamedTuple):
 
 
 class GrootContext(NamedTuple):
-    memories: tuple[Tensor, ...]  # the keys and values of each cross-attention block
-    real_text: Tensor  # [B, L − I]
+    """What the prefix leaves for the solver's steps.
+
+    A cache holds the keys and then the values of each cross-attention block that reads it.
+    """
+
+    text_cache: Tensor  # [B, L − I, 2 · blocks · width]
+    image_cache: Tensor  # [B, I, 2 · blocks · width]
+    text_lengths: Tensor  # [B], without padding
     state_token: Tensor  # [B, 1, 1, width]
 
 
@@ -58,20 +68,20 @@ class GrootNetwork(VlaNetwork):
     def __init__(self, loader: Loader, shape: GrootShape) -> None:
         super().__init__()
         weights, exact = loader.weights, loader.exact
-        self.shape, self.horizon, self.dtype = shape, shape.horizon, loader.dtype
+        self.shape, self.horizon, self.dtype = shape, shape.horizon, loader.precision
         self.backbone = QwenBackbone(loader, shape.backbone, shape.language_layers)
         memory = self.backbone.width
 
-        def norm(name: str) -> nn.Module:
-            return loader.fill(nn.LayerNorm(memory, device="meta"), name)
-
-        self.memory_norm = norm(f"{HEAD}.vlln") if shape.has_norm else nn.Identity()
-        mixer = f"{HEAD}.vl_self_attention.transformer_blocks"
-        mixers = [f"{mixer}.{i}" for i in range(weights.count(mixer) if shape.mixer_heads else 0)]
-        self.mixers = nn.ModuleList(
-            DitBlock(loader, n, memory, shape.mixer_heads or 1) for n in mixers
-        )
-        self.mixer_norms = nn.ModuleList(norm(f"{n}.norm{i}") for n in mixers for i in (1, 3))
+        self.memory_norm = None
+        if shape.has_norm:
+            self.memory_norm = loader.layer_norm(f"{HEAD}.vlln", memory, MIXER_NORM_EPS)
+        self.mixers = nn.ModuleList()
+        if shape.mixer_heads:
+            mixer = f"{HEAD}.vl_self_attention.transformer_blocks"
+            self.mixers.extend(
+                EncoderLayer(loader, f"{mixer}.{i}", dit.NAMES, shape.mixer_heads, MIXER_NORM_EPS)
+                for i in range(weights.count(mixer))
+            )
 
         def own(name: str) -> nn.Linear:
             """This embodiment's slice of a layer that holds one for each."""
@@ -91,9 +101,10 @@ class GrootNetwork(VlaNetwork):
 
         self.state_in, self.action_out = own_mlp("state_encoder"), own_mlp("action_decoder")
         self.state_dim = weights.shape(f"{HEAD}.state_encoder.layer1.W")[1]
-        self.action_in, both = own("action_encoder.W1"), own("action_encoder.W2")
-        width, self.action_dim = self.action_in.weight.shape
-        self.action_mix = linear_from(both.weight[:, :width])
+        action_in = own("action_encoder.W1")
+        both = own("action_encoder.W2")
+        width, self.action_dim = action_in.weight.shape
+        self.action_in = composed(action_in, linear_from(both.weight[:, :width]))
         self.action_time = linear_from(both.weight[:, width:], both.bias)
         self.action_last = own("action_encoder.W3")
         places = torch.zeros(shape.horizon, width, device=loader.device)
@@ -105,18 +116,28 @@ class GrootNetwork(VlaNetwork):
         count = weights.count(f"{DIT}.transformer_blocks")
         blocks = [f"{DIT}.transformer_blocks.{index}" for index in range(count)]
         self.blocks = nn.ModuleList(
-            DitBlock(loader, name, width, shape.dit_heads, None if index % 2 else memory)
+            dit.DitBlock(loader, name, shape.dit_heads, shape.dit_norm_eps, index % 2 == 0)
             for index, name in enumerate(blocks)
         )
+        self.text_blocks = list(range(0, count, 2 * shape.text_every))
+        self.image_blocks = [index for index in range(0, count, 2) if index not in self.text_blocks]
+
+        def keys_and_values(readers: list[int]) -> nn.Linear:
+            names = [f"{blocks[index]}.{part}" for index in readers for part in dit.NAMES.qkv[1:]]
+            return loader.fused(dict.fromkeys(names, width), memory)
+
+        self.text_kv = keys_and_values(self.text_blocks)
+        self.image_kv = keys_and_values(self.image_blocks)
         clock = f"{DIT}.timestep_encoder.timestep_embedder"
         self.clock = nn.Sequential(
             *(exact.linear(f"{clock}.linear_1", TIME_CHANNELS, width), nn.SiLU()),
             *(exact.linear(f"{clock}.linear_2", width, width), nn.SiLU()),
         )
         modulators = [*(f"{name}.norm1.linear" for name in blocks), f"{DIT}.proj_out_1"]
-        self.modulators = nn.ModuleList(exact.linear(name, width, 2 * width) for name in modulators)
+        self.modulators = exact.fused(dict.fromkeys(modulators, 2 * width), width)
         outputs = weights.shape(f"{HEAD}.action_decoder.layer1.W")[1]
-        self.project_out = exact.linear(f"{DIT}.proj_out_2", width, outputs)
+        project_out = exact.linear(f"{DIT}.proj_out_2", width, outputs)
+        self.action_out[0] = composed(project_out, self.action_out[0])  # type: ignore[arg-type]
         self.skipped, self.device = weights.finish(self.backbone.unused), loader.device
         vision = shape.backbone.vision_config
         self.sizes = Sizes(
@@ -130,66 +151,68 @@ class GrootNetwork(VlaNetwork):
 
     @property
     def patch_table(self) -> Tensor:
-        return self.backbone.tower.pos_embed.weight
+        return self.backbone.vision.patch_table
 
     def encode(
         self, patches: Tensor, tokens: Tensor, real: Tensor, state: Tensor, layout: GrootLayout
     ) -> GrootContext:
-        with precision(patches.device, self.dtype):
-            x = self.backbone(patches, layout.grid, tokens, layout.positions, layout.image_at)
-            x = self.memory_norm(x)
-            block: DitBlock
-            for index, block in enumerate(self.mixers):  # type: ignore[assignment]
-                # Upstream has no mask here, so its rows change with their batch's longest prompt.
-                x = x + block.attend_self(self.mixer_norms[2 * index](x), real)
-                x = x + block.mlp(self.mixer_norms[2 * index + 1](x))
-            words, images = x[:, layout.text_at], x[:, layout.image_at]
-            memories = tuple(
-                block.remember(words if self._reads_text(index) else images)  # type: ignore[operator]
-                for index, block in enumerate(self.blocks)
-                if index % 2 == 0
-            )
+        """Run the backbone once, and return what the cross-attention blocks read of it."""
+        ops = self.ops
+        x = self.backbone(ops, patches, layout.grid, tokens, layout.positions, layout.image_at)
+        if self.memory_norm is not None:
+            x = normalize(x, self.memory_norm)
+        # Upstream has no mask here, so its rows change with their batch's longest prompt.
+        lengths = real.sum(dim=1)
+        update = None
+        for mixer in self.mixers:
+            x, update = mixer(ops, x, update, lengths=lengths)
+        x = ops.add(x, update).to(self.text_kv.weight.dtype)
         state_token = self.state_in(F.pad(state, (0, self.state_dim - state.shape[1])))
-        return GrootContext(memories, real[:, layout.text_at], state_token[:, None, None])
+        return GrootContext(
+            text_cache=self.text_kv(x.index_select(1, layout.text_at)),
+            image_cache=self.image_kv(x.index_select(1, layout.image_at)),
+            text_lengths=lengths - layout.image_at.shape[0],
+            state_token=state_token[:, None, None],
+        )
 
     def timing(self, clock: Tensor) -> GrootTiming:
         """All that depends on the time alone, given as its bucket, on the host."""
         device, half = self.places.device, self.places.shape[1] // 2
         phases = clock * (-torch.arange(half) * (torch.tensor(1e4).log() / half)).exp()
-        action_bias = self.action_time(torch.cat([phases.sin(), phases.cos()]).to(device))
+        waves = torch.cat([phases.sin(), phases.cos()])
+        action_bias = self.action_time(waves.to(device, non_blocking=True))
         half = TIME_CHANNELS // 2
         phases = clock * (-math.log(1e4) * torch.arange(half) / (half - 1)).exp()
-        condition = self.clock(torch.cat([phases.cos(), phases.sin()]).to(device))
-        *inner, last = (dense(condition).view(2, -1) for dense in self.modulators)
-        modulation = torch.stack([*inner, last.flip(0)])  # the last layer has its shift first
+        waves = torch.cat([phases.cos(), phases.sin()])
+        condition = self.clock(waves.to(device, non_blocking=True))
+        stored = self.modulators(condition).view(-1, 2, self.places.shape[1])
+        modulation = torch.cat([stored[:-1], stored[-1:].flip(1)])  # the last has its shift first
         modulation[:, 0] += 1
         return GrootTiming(action_bias, modulation)
 
     def velocity(self, context: GrootContext, x: Tensor, timing: GrootTiming) -> Tensor:
         """dx/dt at x [B, K, horizon, action_dim], with t running from 1 to 0."""
-        mixed = F.silu(self.action_mix(self.action_in(x)) + timing.action_bias)
+        mixed = F.silu(self.action_in(x) + timing.action_bias)
         state = context.state_token.expand(-1, x.shape[1], -1, -1)
         tokens = torch.cat([state, self.action_last(mixed) + self.places], dim=2)
-        width = tokens.shape[-1:]
-        with precision(x.device, self.dtype):
-            block: DitBlock
-            for index, block in enumerate(self.blocks):  # type: ignore[assignment]
-                scale, shift = timing.modulation[index].unbind()
-                normed = F.layer_norm(tokens, width, scale, shift)
-                if index % 2:
-                    attended = block.attend_self(normed.flatten(0, 1))
-                else:  # all samples of an observation query its one memory
-                    real = context.real_text if self._reads_text(index) else None
-                    attended = block.attend_memory(
-                        normed.flatten(1, 2), context.memories[index // 2], real
-                    )
-                tokens = tokens + attended.view_as(tokens)
-                tokens = tokens + block.mlp(
-                    F.layer_norm(tokens, width, eps=self.shape.dit_norm_eps)
-                )
+        caches = self._by_block(context.text_cache, self.text_blocks, context.text_lengths)
+        caches |= self._by_block(context.image_cache, self.image_blocks, None)
+        update = None
+        for index, block in enumerate(self.blocks):
+            modulation = timing.modulation[index]
+            tokens, update = block(self.ops, tokens, update, modulation, caches.get(index))
         scale, shift = timing.modulation[-1].unbind()
-        out = F.layer_norm(tokens[:, :, 1:], width, scale, shift, eps=1e-6)
-        return -self.action_out(self.project_out(out))
+        norm = Norm(scale, shift, OUTPUT_NORM_EPS, centered=True)
+        _, out = self.ops.add_and_norm(tokens, update, norm, torch.float32)
+        return -self.action_out(out)[:, :, 1:]
 
-    def _reads_text(self, block: int) -> bool:
-        return block % (2 * self.shape.text_every) == 0
+    def _by_block(
+        self, cache: Tensor, readers: list[int], lengths: Tensor | None
+    ) -> dict[int, KeyValues]:
+        heads = self.shape.dit_heads
+        head_size = self.places.shape[1] // heads
+        parts = cache.unflatten(2, (2 * len(readers), heads, head_size)).unbind(2)
+        return {
+            block: KeyValues(parts[2 * place], parts[2 * place + 1], lengths)
+            for place, block in enumerate(readers)
+        }

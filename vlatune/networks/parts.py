@@ -4,17 +4,18 @@ Only the matrices of the big transformers take the low precision. Norms, residua
 small layers at either end stay in float32.
 """
 
-import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from vlatune.checkpoints.weights import Weights
+from vlatune.ops.float8 import FLOAT8, Float8Linear
+from vlatune.ops.plain import Matrix, Norm, PlainOps
 
 ALIGNMENT = 64  # bytes, as torch aligns its own
 
@@ -41,6 +42,11 @@ class VlaNetwork(nn.Module):
     device: torch.device
     dtype: torch.dtype
     skipped: int  # tensors of the checkpoint
+    ops: PlainOps = PlainOps()  # on a GPU, the fused ones replace these once they are checked
+
+    @property
+    def engine(self) -> str:
+        return self.ops.name
 
     def describe(self) -> str:
         count = sum(weight.numel() for weight in self.parameters())
@@ -64,24 +70,39 @@ def linear_from(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
     return layer
 
 
-def precision(device: torch.device, dtype: torch.dtype) -> Any:
-    """Within this, float32 activations meet the low-precision matrices."""
-    return (
-        contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
-    )
+def composed(first: nn.Linear, second: nn.Linear) -> nn.Linear:
+    """One layer that equals two with no activation between them."""
+    weight = second.weight.double() @ first.weight.double()
+    bias = second.weight.double() @ first.bias.double()
+    if second.bias is not None:
+        bias = bias + second.bias
+    return linear_from(weight.float(), bias.float())
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary position embedding of x [..., d], by angles [..., d / 2]."""
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+def cut(pixels: Tensor, patch: int, merge: int = 1) -> Tensor:
+    """[..., C, height, width] as [..., patches, C·patch²]. Those of one token lie together."""
+    parts = pixels.unflatten(-1, (-1, merge, patch)).unflatten(-4, (-1, merge, patch))
+    return parts.movedim((-6, -3, -5, -2), (-7, -6, -5, -4)).flatten(-3).flatten(-5, -2)
 
 
 @dataclass(frozen=True)
 class Loader:
     weights: Weights
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the big matrices
+    float8_prefix: bool = False  # the MLPs of the prefix's language model take FP8
+
+    @classmethod
+    def at_precision(cls, weights: Weights, device: torch.device, dtype: torch.dtype) -> "Loader":
+        """With FP8, all but the prefix's MLPs stay in bf16."""
+        if dtype == FLOAT8:
+            return cls(weights, device, torch.bfloat16, float8_prefix=True)
+        return cls(weights, device, dtype)
+
+    @property
+    def precision(self) -> torch.dtype:
+        """What `--dtype` asked for."""
+        return FLOAT8 if self.float8_prefix else self.dtype
 
     @property
     def exact(self) -> "Loader":
@@ -105,13 +126,15 @@ class Loader:
         dtype = words.dtype if words.itemsize == 2 else self.dtype
         return frozen(_empty(words.shape, dtype, self.device).copy_(words))
 
-    def fill(self, module: nn.Module, prefix: str) -> Any:
-        """Give a module that was built on the meta device its parameters."""
-        for path, owner in module.named_modules(prefix=prefix):
-            loader = self if isinstance(owner, nn.Linear) else self.exact
-            for name, empty in list(owner.named_parameters(recurse=False)):
-                setattr(owner, name, frozen(loader.tensor(f"{path}.{name}", *empty.shape)))
-        return module.eval()
+    def mlp_matrix(self, outputs: Mapping[str, int], inputs: int) -> Matrix:
+        """Like `fused`, but with no bias, and in FP8 if that was asked for."""
+        layer = self.fused(outputs, inputs, bias=False)
+        return Float8Linear(layer.weight) if self.float8_prefix else layer
+
+    def layer_norm(self, name: str, width: int, eps: float) -> Norm:
+        scale = self.exact.tensor(f"{name}.weight", width)
+        shift = self.exact.tensor(f"{name}.bias", width)
+        return Norm(scale, shift, eps, centered=True)
 
     def _stacked(self, rows: Mapping[str, int], *rest: int) -> Tensor:
         """The named tensors, one under another, each converted straight into its place."""

@@ -98,7 +98,8 @@ def print_spread(result: SpreadResult, output: TextIO) -> None:
 
 
 def print_bench(result: BenchResult, output: TextIO) -> None:
-    print(f"{result.device}, {result.dtype}; batch 1, in ms", file=output)
+    engine = f", {result.engine} engine" if result.engine else ""
+    print(f"{result.device}, {result.dtype}{engine}; batch 1, in ms", file=output)
     rows = []
     for row in result.rows:
         times = {key: ms for key, ms in vars(row).items() if key.endswith("_ms")}

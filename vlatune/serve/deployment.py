@@ -26,6 +26,8 @@ from vlatune.errors import InputError, RunError
 from vlatune.serve.options import ServeOptions
 from vlatune.spec import ROBOT_FACTS
 
+USUAL_FRAMES = ((256, 256), (480, 640), (360, 640))  # GR00T has graphs for each aspect ratio
+
 log = logging.getLogger("vlatune")
 
 
@@ -125,8 +127,11 @@ def warm_up(deployment: Deployment, waiting: float | None = None) -> float | Non
     obs = policy.example(deployment.prompt or typical_prompt(policy))
     try:
         with first_contact(*ON_A_BLANK):
+            for K in {call.K for call in calls}:
+                for size in USUAL_FRAMES:
+                    policy.warm_up(policy.example(size=size), K)
             slowest = time_served(policy, obs, setting)
-            for call in calls if policy.device_kind() != "cpu" else ():  # each size has its kernels
+            for call in calls if policy.device_kind() != "cpu" else ():  # each size has its graph
                 for rows in range(2, batch_rows(batch_size(policy), call.K) + 1):
                     many = obs.take(np.zeros(rows, int))
                     sample_together(policy, [trial_request(call, many, policy.spec)])

@@ -19,12 +19,15 @@ class About(NamedTuple):
     starts: int | None
     max_steps: int
     training: dict[str, Any]
+    engine: str | None = None  # of the latest command; each command's log has its own
 
     @classmethod
     def of(cls, model: str, policy: Backend, env: NamedEnv) -> Self:
         ours, theirs = policy.spec, env.spec
         world = theirs.tasks, theirs.starts, theirs.max_steps
-        return cls(model, env.name, ours.s, ours.N, list(ours.fixed), *world, dict(policy.training))
+        training = dict(policy.training)
+        engine = policy.engine_name()
+        return cls(model, env.name, ours.s, ours.N, list(ours.fixed), *world, training, engine)
 
 
 class Timed(NamedTuple):
@@ -32,6 +35,7 @@ class Timed(NamedTuple):
     nfe: int | None = None
     first_action_ms: float | None = None  # for a policy that streams
     joules: float | None = None
+    engine: str | None = None
 
 
 class Facts:

@@ -63,10 +63,11 @@ def probe_policy(
 
 
 def measure(store: Store, policy: Backend, obs: Observation, cells: Sequence[Setting]) -> None:
-    """Store what is lacking. If any call has not been timed, all are timed again together."""
+    """Store what is lacking. If a call has no timing on this engine, all are timed together."""
     facts = Facts(store)
     calls = list(dict.fromkeys(stage.call for cell in cells for stage in cell.stages))
-    if not all(facts.call(call).ms for call in calls):
+    engine = policy.engine_name()
+    if not all(timed.ms and timed.engine == engine for timed in map(facts.call, calls)):
 
         def ask(request: Request) -> None:
             policy.draw_chunks(request.obs, [request.depth], request.noise, request.guide)
@@ -79,7 +80,8 @@ def measure(store: Store, policy: Backend, obs: Observation, cells: Sequence[Set
             first_ms = float(np.mean(first[call])) if first else None
             request = trial_request(call, obs.take(np.arange(1)), policy.spec)
             joules = joules_a_call(functools.partial(ask, request), policy.device)
-            facts.put_call(call, Timed(timings, policy.evaluations(call.depth), first_ms, joules))
+            evaluations = policy.evaluations(call.depth)
+            facts.put_call(call, Timed(timings, evaluations, first_ms, joules, engine))
     for cell in cells:
         if facts.spread(cell) is None:
             facts.put_spread(cell, _spread(policy, obs, cell))

@@ -67,6 +67,7 @@ class GridResult:
     interaction: Interaction | None  # needs two values of s and two of N
     verdict: str
     protocol: Mapping[str, Any]
+    engine: str | None  # what ran a VLA's network
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -112,7 +113,9 @@ class Ledger:
         steps = float(shares @ [cell.steps_between_calls(stage.s) for stage in cell.stages])
         if cell.phases and tallies:  # a chunk may be cut short before the gripper moves
             steps = min(steps, (tallies["steps"] - tallies["held_steps"]) / tallies["replans"])
-        _, nfe, _, joules = zip(*(self.facts.call(call) for *_, call in cell.stages), strict=True)
+        timings = [self.facts.call(stage.call) for stage in cell.stages]
+        nfe: list[Any] = [timed.nfe for timed in timings]
+        joules: list[Any] = [timed.joules for timed in timings]
         amortized = (None if None in one else float(shares @ one) / steps for one in (nfe, joules))
         return Cost(latency_ms, latency_ms / steps, *amortized)
 
@@ -157,6 +160,7 @@ class Ledger:
             interaction(successes, starts),
             verdict(successes, starts),
             self.store.fact("protocol"),
+            self.about.engine,
         )
 
 

@@ -74,7 +74,8 @@ class Session:
         store.put_fact("env", pairing.env_arguments)
         store.put_fact("about", About.of(options.model, policy, env)._asdict())
         stated = options.model_dump(exclude_unset=True, exclude_none=True)
-        self.command = store.log_command({"name": options.COMMAND, "options": stated, **versions()})
+        command = {"name": options.COMMAND, "options": stated, "engine": policy.engine_name()}
+        self.command = store.log_command(command | versions())
 
     def measured(self, cells: Sequence[Setting]) -> tuple[Setting, ...]:
         """`cells` with their latency and spread in the store, and measured delays filled in."""
@@ -170,6 +171,8 @@ def _say_what_is_in_force(options: GridOptions, pairing: Pairing, cells: Sequenc
     log.info(
         "%s on %s, in %s on %s", options.model, env.name, dtype_name(policy.dtype), policy.device
     )
+    if engine := policy.engine_name():
+        log.info("  the engine is %s", engine)
     for knob, value in {"H": spec.horizon, "s": spec.s, "N": spec.N}.items():
         if knob not in spec.fixed:
             log.info("  the model's own %s is %d, from %s", knob, value, policy.origin(knob))

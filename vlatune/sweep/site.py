@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
+from vlatune.backends import gpu_memory
 from vlatune.backends.base import Backend
 from vlatune.backends.batching import Batcher, batching, is_exact
 from vlatune.envs.base import EnvSpec
@@ -49,7 +50,16 @@ def seats_for(policy: Backend | None, env: EnvSpec, cores: int, free_bytes: floa
 
 
 def seats_here(policy: Backend | None, env: EnvSpec) -> int:
-    return seats_for(policy, env, cores_here(), psutil.virtual_memory().available)
+    """As `seats_for`, and no more than fit in the GPU's memory beside the policy's batches."""
+    host_bytes = psutil.virtual_memory().available
+    if policy is None or policy.device_kind() != "cuda":
+        return seats_for(policy, env, cores_here(), host_bytes)
+    gpu_bytes = gpu_memory.free_bytes(policy.device) - policy.batch_gpu_bytes
+    gpu_gb_each = env.worker_gpu_gb
+    if gpu_memory.shares_host_memory(policy.device):
+        gpu_gb_each += env.worker_gb
+    seats = seats_for(policy, env, cores_here(), host_bytes)
+    return min(seats, max(int(gpu_bytes / 1e9 / gpu_gb_each), 1)) if gpu_gb_each else seats
 
 
 @contextlib.contextmanager

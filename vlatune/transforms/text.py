@@ -13,7 +13,7 @@ from vlatune.errors import InputError, describe
 from vlatune.spec import Array
 from vlatune.transforms.images import upload
 
-BUCKET = 16  # token counts are rounded up to a multiple, so that few shapes need compiling
+BUCKET = 16  # token counts are rounded up to a multiple, so that few CUDA graphs are needed
 MAX_CHARACTERS = 10_000
 STATE_BIN_EDGES = np.linspace(-1, 1, 257)[:-1]
 

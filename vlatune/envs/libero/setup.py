@@ -42,6 +42,7 @@ def libero_env(suite: str, protocol_name: str | None, assets: str | None) -> Nam
     _require_pinned_versions()
     suites = STANDARD_SUITES if suite == "all" else (suite,)
     tasks = {name: task for one in suites for name, task in _read_tasks(one).items()}
+    renderer = pick_renderer()
     spec = EnvSpec(
         state_dim=8,
         action_dim=7,
@@ -56,8 +57,8 @@ def libero_env(suite: str, protocol_name: str | None, assets: str | None) -> Nam
         gripper=(6,),
         packages=tuple(PINNED),
         worker_gb=2.8,
+        worker_gpu_gb=0.0 if renderer == "osmesa" else 0.8,
     )
-    renderer = pick_renderer()
     make = functools.partial(Libero, spec, tasks, protocol, _find_assets(assets), renderer)
     identity = {"protocol": protocol.name, "renderer": renderer, "texture_colours": "linear"}
     return NamedEnv(f"libero:{suite}", spec, make, identity)

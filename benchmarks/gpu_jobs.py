@@ -1,0 +1,210 @@
+"""What gpu.py runs, each job in a process of its own.
+
+A job yields its findings, and times only within `with alone()`. It imports what it needs itself,
+so that no engine's imports touch another's.
+"""
+
+import gc
+import importlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+PEER_PROMPT_TOKENS = {"pi0": 20, "pi05": 60}  # realtime-vla's own benchmark has no prompt
+CAMERAS = {
+    "pi0": ("image", "image2"),
+    "pi05": ("image", "image2"),
+    "groot": ("image", "wrist_image"),
+}
+NOISE_SHAPES = {"pi0": (50, 32), "pi05": (50, 32), "groot": (40, 132)}
+DEFAULT_N = {"pi0": 10, "pi05": 10, "groot": 4}
+ERROR_SAMPLES = 3
+ENGINES_WITH_ERRORS = ("vlatune", "vlatune-fp8", "lerobot")
+
+
+def timed(call, calls):
+    for _ in range(3):
+        call()
+    marks = [time.perf_counter()]
+    for _ in range(calls):
+        call()
+        marks.append(time.perf_counter())
+    p50, p99 = np.percentile(np.diff(marks) * 1000, [50, 99])
+    return {"p50_ms": p50, "p99_ms": p99}
+
+
+def row(model, engine, N, batch, times):
+    return {"rows": {"model": model, "engine": engine, "N": N, "batch": batch, **times}}
+
+
+def trial_inputs(model, rows):
+    from observations import observation
+
+    shape = (rows, *NOISE_SHAPES[model])
+    noise = np.random.default_rng(0).standard_normal(shape, np.float32)
+    return observation(CAMERAS[model], rows=rows), noise
+
+
+def save(alone, asked, model):
+    folder = asked.folder / model
+    if not (asked.folder / f"{model}.saved").exists():
+        import stock_checkpoints
+
+        stock_checkpoints.save_libero(folder, model, asked.tiny, asked.device)
+        (asked.folder / f"{model}.saved").touch()
+    for old in asked.folder.glob(f"{model}-*.npy"):
+        old.unlink()
+    yield {}
+
+
+def vlatune_engine(alone, asked, model):
+    folder = asked.folder / model
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, "-m", "vlatune", "check", "--model", folder, "--out", cache]
+        command += ["--device", asked.device, "--prompt", "open the drawer"]
+        with alone():
+            started = time.perf_counter()
+            subprocess.run(command, env=os.environ | {"TRITON_CACHE_DIR": cache}, check=True)
+            seconds = time.perf_counter() - started
+    yield {"starts": {"model": model, "seconds": seconds}}
+
+    import torch
+
+    from vlatune.backends.placement import device_name
+    from vlatune.ops.tiles import Gpu
+
+    yield {"devices": device_name(asked.device)}
+    yield from _time_vlatune(alone, asked, model, "bf16", "vlatune")
+    if asked.device != "cpu" and Gpu.of(torch.device(asked.device)).has_fp8:
+        gc.collect()
+        torch.cuda.empty_cache()
+        yield from _time_vlatune(alone, asked, model, "fp8", "vlatune-fp8")
+
+
+def _time_vlatune(alone, asked, model, dtype, engine):
+    import vlatune
+
+    policy = vlatune.load(asked.folder / model, asked.device, dtype)
+    yield {"engines": {"model": model, "dtype": dtype, "engine": policy.engine_name()}}
+    fields, noise = trial_inputs(model, ERROR_SAMPLES)
+    obs = vlatune.Observation(**fields)
+    # Row by row, so that the error is that of the kernels that are timed.
+    actions = [policy.sample(obs.take([i]), noise=noise[[i]]) for i in range(len(obs))]
+    np.save(asked.folder / f"{model}-{engine}.npy", np.concatenate(actions))
+    for N, batch, calls in [(DEFAULT_N[model], 1, 300), (2, 1, 300), (DEFAULT_N[model], 32, 10)]:
+        many = obs.take(np.zeros(batch, int))
+        with alone():
+            times = timed(lambda: policy.sample(many, N), 1 if asked.tiny else calls)  # noqa: B023
+        yield row(model, engine, N, batch, times)
+
+
+def libero_sweep(alone, asked, model):
+    """The policy's rate in the middle half of a sweep, when every worker is up and has work."""
+    import vlatune
+
+    policy = vlatune.load(asked.folder / model, asked.device)
+    draw_chunks = policy.draw_chunks
+    calls = []
+
+    def counted(obs, *arguments):
+        started = time.perf_counter()
+        chunks = draw_chunks(obs, *arguments)
+        calls.append((started, time.perf_counter(), len(obs)))
+        return chunks
+
+    def restart_count(progress):
+        if not progress.fraction:  # the probe and the timings come before this
+            calls.clear()
+
+    policy.draw_chunks = counted
+    episodes = 1 if asked.tiny else 96
+    with tempfile.TemporaryDirectory() as out, alone():
+        started = time.perf_counter()
+        options = {"env": "libero:spatial", "tasks": 0, "s": 5, "N": 10, "episodes": episodes}
+        result = vlatune.grid(model=policy, out=out, progress=restart_count, **options)
+        seconds = time.perf_counter() - started
+    starts, ends, sizes = np.transpose(calls)
+    first, last = np.searchsorted(np.cumsum(sizes), np.array([0.25, 0.75]) * sizes.sum())
+    span = starts[last] - starts[first]
+    yield {
+        "sweeps": {
+            "observations_per_second": sizes[first:last].sum() / span,
+            "mean_batch": sizes[first:last].mean(),
+            "policy_busy": (ends - starts)[first:last].sum() / span,
+            "episodes": episodes,
+            "whole_command_s": seconds,
+            "renderer": result.protocol["renderer"],
+        }
+    }
+
+
+def lerobot_engine(alone, asked, model):
+    import stock
+    import torch
+
+    folder = asked.folder / model
+    N = DEFAULT_N[model]
+    fields, noise = trial_inputs(model, ERROR_SAMPLES)
+    for name, is_bf16 in (("exact", False), ("lerobot", True)):
+        peer = None
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.backends.cudnn.allow_tf32 = is_bf16
+        peer = stock.Stock(folder, asked.tiny, is_bf16, asked.device)
+        np.save(asked.folder / f"{model}-{name}.npy", peer.sample(fields, N, noise))
+
+    def call():
+        peer.sample(fields, N, noise[:1])
+
+    with alone():
+        times = timed(call, 1 if asked.tiny else 15)
+    yield row(model, "lerobot", N, 1, times)
+    if asked.device != "cpu":
+        peer.compile(asked.compile_mode)
+        timed(call, 1)
+        with alone():
+            times = timed(call, 50)
+        yield row(model, "lerobot-compiled", N, 1, times)
+
+
+def realtime_vla(alone, asked, model):
+    """It starts from frames that are already 224 px, and has no tokenizer to run."""
+    import torch
+
+    sys.path.append(asked.realtime_vla)
+    module = importlib.import_module(f"{model}_infer")
+    bf16 = {"dtype": torch.bfloat16, "device": "cuda"}
+    weights = {"language_embeds": torch.randn(PEER_PROMPT_TOKENS[model], 2048, **bf16)}
+    if model == "pi0":
+        peer = module.Pi0Inference(weights, 2, 50)
+        state = [torch.randn(32, **bf16)]
+    else:
+        peer = module.Pi05Inference(weights, 2, 50, discrete_state_input=False)
+        state = []
+    for weight in peer.weights.values():
+        weight.normal_(0, 0.02)
+    frames = np.concatenate(list(trial_inputs(model, 1)[0]["images"].values()))
+    pixels = torch.tensor(frames[:, :224, :224])
+    noise = torch.randn(50, 32, **bf16)
+
+    def call():
+        peer.forward(pixels.cuda().bfloat16() / 127.5 - 1, *state, noise).cpu()
+
+    with alone():
+        times = timed(call, 200)
+    yield row(model, "realtime-vla", 10, 1, times)
+
+
+def errors(folder, models):
+    """Mean differences from lerobot in fp32, without the gripper, which rounding can flip."""
+    for model in models:
+        for engine in ENGINES_WITH_ERRORS:
+            files = [folder / f"{model}-{name}.npy" for name in (engine, "exact")]
+            if all(file.exists() for file in files):
+                found, exact = map(np.load, files)
+                gap = float(np.abs(found - exact)[..., :6].mean())
+                yield {"model": model, "engine": engine, "mean": gap}

@@ -1,0 +1,196 @@
+"""The kernels in Triton's interpreter. test_kernels.py runs this file in a process of its own.
+
+The interpreter has no dependent launch, so the card here is a small sm_89.
+"""
+
+import logging
+
+import numpy as np
+import pytest
+import torch
+from observations import observation
+from torch import nn
+
+import vlatune
+from vlatune.backends.acceleration import use_fused_ops
+from vlatune.ops import fused
+from vlatune.ops.float8 import Float8Linear
+from vlatune.ops.fused import FusedOps
+from vlatune.ops.plain import Heads, KeyValues, Norm, PlainOps, Rope
+from vlatune.ops.tiles import AttentionTile, Gpu, MatmulTile, Tiles
+
+GPU = Gpu(capability=89, multiprocessors=3)
+PLAIN = PlainOps()
+MATMULS = {
+    "library": MatmulTile("cublas"),
+    "looped": MatmulTile("matmul", rows=16, columns=32, depth=16),
+    "one block": MatmulTile("matmul", rows=32, columns=16, depth=128),
+    "streamed": MatmulTile("streamed", rows=16, columns=32, depth=32),
+}
+
+
+class Fixed(Tiles):
+    """One tile for every operation of its kind. Updates are split in three."""
+
+    def __init__(self, tile):
+        super().__init__(GPU)
+        self.tile = tile
+
+    def choose(self, key, default):
+        if type(default) is not type(self.tile):
+            return super().choose(key, default)
+        if key[0] == "update" and self.tile.kernel == "matmul":
+            return self.tile._replace(overlap="none", splits=3)
+        return self.tile._replace(overlap="none")
+
+
+@pytest.fixture(autouse=True)
+def poisoned_outputs(monkeypatch):
+    """An element that a kernel fails to write is then NaN."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+    torch.use_deterministic_algorithms(True)
+    with torch.inference_mode():
+        yield
+
+
+def assert_close(found, expected):
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-5)
+
+
+def angles(*shape):
+    values = torch.randn(shape)
+    return Rope(values.cos(), values.sin())
+
+
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("parts", [0, 1, 3])
+@pytest.mark.parametrize("modulated", [False, True])
+def test_add_and_norm(centered, parts, modulated):
+    x = torch.randn(2, 3, 40) + 1
+    update = torch.randn(parts, 2, 3, 40) if parts else None
+    scale, shift, gate = torch.randn(3, 40) if modulated else (None, None, None)
+    norm = Norm(scale, shift, 0.1, centered)
+    summed = update.sum(dim=0) if parts else None
+    found = FusedOps(Tiles(GPU)).add_and_norm(x, update, norm, torch.float32, gate)
+    assert_close(found, PLAIN.add_and_norm(x, summed, norm, torch.float32, gate))
+
+
+@pytest.mark.parametrize("tile", MATMULS.values(), ids=MATMULS)
+@pytest.mark.parametrize(("width", "hidden"), [(48, 96), (40, 72)])
+def test_mlps(tile, width, hidden):
+    ops = FusedOps(Fixed(tile))
+    x = torch.randn(2, 19, width)
+    up = nn.Linear(width, hidden)
+    down = nn.Linear(hidden, width)
+    assert_close(ops.add(x, ops.mlp(x, up, down)), x + PLAIN.mlp(x, up, down))
+    gate_up = nn.Linear(width, 2 * hidden, bias=False)
+    down.bias = None
+    for name in ("gelu", "silu"):
+        expected = x + PLAIN.gated_mlp(x, gate_up, down, name)
+        assert_close(ops.add(x, ops.gated_mlp(x, gate_up, down, name)), expected)
+
+
+def test_an_fp8_mlp(monkeypatch):
+    def scaled_product(a, b, a_scales, b_scales, out_dtype):  # cuBLAS's part, which needs a GPU
+        return (a.float() @ b.float() * a_scales * b_scales).float()
+
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_product)
+    x = torch.randn(1, 5, 48) * torch.logspace(-2, 2, 5)[:, None]
+    weights = [torch.randn(160, 48) / 7, torch.randn(48, 80) / 9]
+    layers = [Float8Linear(weight) for weight in weights]
+    gate, up = (x @ weights[0].T).chunk(2, dim=-1)
+    exact = (nn.functional.silu(gate) * up) @ weights[1].T
+    for ops in (PLAIN, FusedOps(Tiles(GPU))):
+        found = ops.add(torch.zeros_like(x), ops.gated_mlp(x, *layers, "silu"))
+        assert ((found - exact).norm(dim=-1) / exact.norm(dim=-1)).max() < 0.15
+
+
+@pytest.mark.parametrize("tile", MATMULS.values(), ids=MATMULS)
+@pytest.mark.parametrize("heads", [Heads(4, 1, 16), Heads(4, 2, 12)])
+@pytest.mark.parametrize("variant", ["no rope", "shared angles", "own angles", "head norm"])
+def test_qkv_rope(tile, heads, variant):
+    x = torch.randn(2, 2, 5, 24)
+    layer = nn.Linear(24, (heads.queries + 2 * heads.keys) * heads.size)
+    rope = None if variant == "no rope" else angles(5, heads.size // 2)
+    if variant == "own angles":
+        rope = angles(2, 1, 5, heads.size // 2)
+    norm = None
+    if variant == "head norm":
+        norm = Norm(torch.randn(heads.queries + heads.keys, heads.size), None, 0.1, False)
+    found = FusedOps(Fixed(tile)).qkv_rope(x, layer, heads, rope, norm)
+    assert_close(found, PLAIN.qkv_rope(x, layer, heads, rope, norm))
+
+
+@pytest.mark.parametrize("span", [0, 16])
+@pytest.mark.parametrize("heads", [Heads(4, 1, 16), Heads(4, 2, 12)])
+@pytest.mark.parametrize(
+    ("keys", "mask"),
+    [("own", "all"), ("own", "causal"), ("cache", "all"), ("both", "all"), ("both", "first alone")],
+)
+def test_attention(span, heads, keys, mask, monkeypatch):
+    monkeypatch.setattr(fused, "MAX_ATTENTION_SPLITS", 4)  # so that a span must grow
+    queries = torch.randn(2, 2, 17, heads.queries, heads.size)
+    own = KeyValues(*torch.randn(2, 2, 17, 2, heads.keys, heads.size).unbind(3))
+    stored = torch.randn(2, 70, 2, heads.keys, heads.size)
+    cache = KeyValues(*stored.unbind(2), torch.tensor([67, 3]))
+    arguments = (None if keys == "cache" else own, None if keys == "own" else cache, mask)
+    found = FusedOps(Fixed(AttentionTile(32, 16, span))).attention(queries, *arguments)
+    assert_close(found, PLAIN.attention(queries, *arguments))
+
+
+def small_images(copy_of):
+    """GR00T at 64 pixels, since the interpreter takes milliseconds for each token."""
+    copy = copy_of("groot libero")
+    side = {"shortest_image_edge": 64, "image_target_size": [64, 64]}
+    copy.edit("processor_config.json", lambda content: content["processor_kwargs"].update(side))
+    copy.edit("config.json", lambda content: content.update(model_name=str(copy.path / "backbone")))
+    copy.edit(
+        "backbone/preprocessor_config.json",
+        lambda content: content["size"].update(shortest_edge=64**2),
+    )
+    return copy.path
+
+
+@pytest.mark.parametrize("name", ["pi0 relative", "pi05 relative", "groot libero"])
+def test_a_whole_network_agrees_with_stock(name, checkpoint, copy_of, stock):
+    folder = small_images(copy_of) if name == "groot libero" else checkpoint(name)
+    policy = vlatune.load(folder, "cpu")
+    policy.network.ops = FusedOps(Tiles(GPU))
+    fields = observation(policy.spec.cameras, size=(120, 120), rows=2)
+    noise = np.random.default_rng(1).standard_normal((2, *policy.spec.noise_shape), np.float32)
+    ours = policy.sample(vlatune.Observation(**fields), 2, noise=noise)
+    assert np.abs(ours - stock.Stock(folder).sample(fields, 2, noise)).max() < 1e-4
+
+
+@pytest.fixture
+def policy(checkpoint):
+    """One layer of each kind, which is all that the choice of an engine needs."""
+    policy = vlatune.load(checkpoint("pi0 relative"), "cpu")
+    for stack in (policy.network.vision, policy.network.prefix, policy.network.expert):
+        del stack.layers[1:]
+    return policy
+
+
+def test_kernels_that_agree_are_used(policy, caplog):
+    use_fused_ops(policy, Tiles(GPU))
+    assert policy.engine_name() == "fused"
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_a_kernel_that_disagrees_leaves_the_plain_operations(policy, caplog, monkeypatch):
+    obs = policy.example("open the drawer")
+    noise = np.ones((1, *policy.spec.noise_shape))
+    expected = policy.sample(obs, 2, noise=noise)
+    monkeypatch.setattr("vlatune.ops.kernels.attention.LOG2_E", 1.0)
+    use_fused_ops(policy, Tiles(GPU))
+    assert "differs from the plain operations'" in caplog.text
+    assert policy.checkpoint_facts()["engine"] == "plain"
+    assert np.array_equal(policy.sample(obs, 2, noise=noise), expected)
+
+
+def test_a_kernel_that_fails_leaves_the_plain_operations(policy, caplog):
+    use_fused_ops(policy, Fixed(MatmulTile("matmul", columns=24)))  # not a power of two
+    assert "The fused kernels cannot be used" in caplog.text
+    assert "power of 2" in caplog.text
+    assert policy.engine_name() == "plain"

@@ -1,0 +1,123 @@
+"""Replays a network's function as CUDA graphs, so that Python launches none of its kernels."""
+
+import contextlib
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from vlatune.networks.trees import flatten, unflatten
+
+
+class GraphPool:
+    """The memory that a network's graphs share. So one runs at a time, and outputs are copied."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._lock = threading.Lock()
+        self._handle = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)  # a pool is reused only within one stream
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Within this, no other thread runs the network, and kernels go to its card."""
+        with self._lock, torch.cuda.device(self._device):
+            yield
+
+    def capture(self, run: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        """Return a function that repeats `run`'s kernels, and the outputs that they write.
+
+        `torch.cuda.graph` is not used, since it collects garbage and empties torch's cache first.
+        """
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            run()  # cuBLAS and cuDNN set up for a new shape or thread, which a capture forbids
+            graph.capture_begin(self._handle, capture_error_mode="thread_local")
+            try:
+                outputs = run()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return graph.replay, outputs
+
+
+class InputBuffer:
+    """Memory at a fixed address for one argument. The graphs of all its shapes share it."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.memory = like.new_empty(1 << (like.numel() - 1).bit_length())
+        self._source: Callable[[], Tensor | None] = lambda: None
+
+    def fill(self, source: Tensor) -> None:
+        if self._source() is not source:  # the KV cache is the same tensor at every solver step
+            self.view(source).copy_(source)
+            self._source = weakref.ref(source)
+
+    def view(self, like: Tensor) -> Tensor:
+        return self.memory[: like.numel()].view(like.shape)
+
+
+class Graph(NamedTuple):
+    replay: Callable[[], None]
+    inputs: list[InputBuffer]
+    outputs: list[Tensor]
+    nesting: Any  # of the outputs
+
+
+class Replayed:
+    """`function`, with a graph for each shape of its arguments. A new shape is captured once.
+
+    Calls that `is_small` rejects run directly. Their kernels take longer than Python needs to
+    launch them, and a graph would only hold memory.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        pool: GraphPool,
+        is_small: Callable[..., bool],
+        max_graphs: int,
+    ) -> None:
+        self._function = function
+        self._pool = pool
+        self._is_small = is_small
+        self._max_graphs = max_graphs
+        self._graphs = OrderedDict[Hashable, Graph]()
+        self._buffers: dict[int, InputBuffer] = {}
+
+    @torch.inference_mode()
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._pool.turn():
+            if not self._is_small(*args):
+                return self._function(*args, **kwargs)
+            leaves, nesting = flatten((args, kwargs))
+            shapes = tuple(leaf.shape for leaf in leaves)
+            if shapes not in self._graphs:
+                self._graphs[shapes] = self._capture(leaves, nesting)
+                if len(self._graphs) > self._max_graphs:
+                    self._graphs.popitem(last=False)
+            self._graphs.move_to_end(shapes)
+            graph = self._graphs[shapes]
+            for buffer, leaf in zip(graph.inputs, leaves, strict=True):
+                buffer.fill(leaf)
+            graph.replay()
+            return unflatten([output.clone() for output in graph.outputs], graph.nesting)
+
+    def _capture(self, leaves: list[Tensor], nesting: Any) -> Graph:
+        inputs = []
+        views = []
+        for place, leaf in enumerate(leaves):
+            buffer = self._buffers.get(place)
+            if buffer is None or buffer.memory.numel() < leaf.numel():
+                buffer = self._buffers[place] = InputBuffer(leaf)  # older graphs keep the old one
+            buffer.fill(leaf)
+            inputs.append(buffer)
+            views.append(buffer.view(leaf))
+        args, kwargs = unflatten(views, nesting)
+        replay, outputs = self._pool.capture(lambda: self._function(*args, **kwargs))
+        return Graph(replay, inputs, *flatten(outputs))
