@@ -2,11 +2,12 @@
 
 import json
 import shutil
+import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import TESTS
+from helpers import TESTS, stored_episodes
 
 import vlatune
 from vlatune.report.page import write_report
@@ -40,3 +41,33 @@ def test_a_policy_gives_the_actions_that_it_gave(stored, name):
     obs = vlatune.Observation.from_arrays(then)
     actions = vlatune.load(stored / name, "cpu").sample(obs, 3, noise=then["noise"])
     np.testing.assert_allclose(actions, then["actions"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture
+def vla_hashes(stored):
+    """Unpacks small VLA checkpoints, with a tuned run of one, and gives the hashes that they had.
+
+    Those with a case.npz have the actions that lerobot 0.6.1, openpi or NVIDIA's own code gave.
+    """
+    with tarfile.open(stored / "vla.tar.xz") as archive:
+        archive.extractall(filter="data")
+    return json.loads((stored / "vla-hashes.json").read_text())
+
+
+def test_a_vla_keeps_its_hash_and_its_upstreams_actions(vla_hashes):
+    policies = {name: vlatune.load(Path(name), "cpu") for name in vla_hashes}
+    assert {name: policy.checkpoint_hash() for name, policy in policies.items()} == vla_hashes
+    for name in ("lerobot-0.6.1-pi05", "openpi-pi05_libero/card.toml", "nvidia-libero"):
+        case = dict(np.load(Path(name.removesuffix("/card.toml"), "case.npz")))
+        images = {key.split()[1]: case[key] for key in case if key.startswith("camera ")}
+        obs = vlatune.Observation(case["state"], images, case["prompt"].tolist())
+        actions = policies[name].sample(obs, int(case["N"]), noise=case["noise"])
+        assert np.abs(actions - case["actions"])[..., : case["columns"]].max() < 5e-4
+
+
+def test_a_vlas_run_resumes_and_its_profile_deploys(vla_hashes):
+    assert deploy(ServeOptions.parse({"profile": "tuned.toml"})).setting.s == 8
+    before = stored_episodes("run")
+    options = {"model": "lerobot-0.6.1-pi05", "env": "arm.py:Arm", "device": "cpu", "workers": 1}
+    vlatune.grid(s=4, N=2, episodes=5, out="run", **options)
+    assert set(stored_episodes("run")) > set(before)
