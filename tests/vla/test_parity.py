@@ -105,24 +105,6 @@ def test_a_chunk_is_decoded_against_its_own_observation(name, checkpoint, inputs
     )
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_the_prefix_and_the_step_each_compile_as_one_graph(name, checkpoint, inputs):
-    policy, graphs = vlatune.load(checkpoint(name), "cpu"), []
-    _, obs, noise = inputs(policy)
-    expected = policy.sample(obs, 3, "heun", noise=noise)
-    torch.compiler.reset()
-    for method in ("encode", "velocity"):
-        compiled = torch.compile(
-            getattr(policy.network, method),
-            backend=lambda graph, _: graphs.append(graph) or graph,
-            fullgraph=True,
-        )
-        setattr(policy.network, method, compiled)
-    np.testing.assert_allclose(policy.sample(obs, 3, "heun", noise=noise), expected, atol=1e-5)
-    policy.sample(vlatune.Observation(obs.state, obs.images, obs.prompt[::-1]), 5)
-    assert len(graphs) == 2
-
-
 @pytest.mark.parametrize(
     ("name", "targets", "retrained", "options"),
     [

@@ -307,3 +307,10 @@ def test_the_built_in_backbone_sizes_are_lerobots():
         assert {
             key for key in wanted if ours.get(key) != wanted[key]
         } <= from_tensors | not_computed_with
+
+
+@pytest.mark.parametrize("key", ["use_visual_memory", "use_proprioceptive_memory"])
+def test_a_pi05_that_reads_past_observations(key, copy_of):
+    copy = copy_of("pi05 relative")
+    copy.edit("config.json", lambda config: config.update({key: True}))
+    refused(copy.path, f"sets {key}, so it reads past observations")

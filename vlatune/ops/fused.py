@@ -325,6 +325,7 @@ class FusedOps(PlainOps):
         **options: Any,
     ) -> None:
         options["num_warps"] = tile.warps
+        options["enable_fp_fusion"] = True
         options["OVERLAP"] = tile.overlap
         if tile.overlap != "none":
             options["launch_pdl"] = True
@@ -333,7 +334,7 @@ class FusedOps(PlainOps):
         self._launcher(Launch(kernel, grid, arguments, options))
 
 
-def _type_of(argument: Any) -> Hashable:
+def _type_of(argument: Any) -> object:
     if isinstance(argument, TensorDescriptor):
         argument = argument.base
     return argument.dtype if isinstance(argument, Tensor) else type(argument)

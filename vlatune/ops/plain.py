@@ -93,6 +93,7 @@ class PlainOps:
         qkv = self.linear(x, layer).unflatten(-1, (-1, heads.size))
         qk, values = qkv.split([heads.queries + heads.keys, heads.keys], dim=-2)
         if head_norm is not None:
+            assert head_norm.scale is not None
             qk = F.rms_norm(qk.float(), (heads.size,), eps=head_norm.eps) * head_norm.scale
         if rope is not None:
             qk = rotate(qk, rope).to(values.dtype)

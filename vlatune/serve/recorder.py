@@ -7,6 +7,7 @@ import threading
 import time
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -78,10 +79,11 @@ class Recorder:
             "prompt": np.array(obs.prompt),
             "chunks": np.concatenate(chunks),
         }
+        contents: dict[str, Any] = {**obs.images, **arrays}
         partial = self._folder / f"{datetime.now():%Y%m%d-%H%M%S-%f}.partial"
         try:
             with partial.open("xb") as file:
-                np.savez(file, **{**obs.images, **arrays})
+                np.savez(file, **contents)
             partial.rename(partial.with_suffix(".npz"))
         except OSError as error:
             if not self._unwritten:
