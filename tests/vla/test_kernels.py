@@ -74,7 +74,7 @@ def test_every_launch_compiles_and_fits_each_card(model, full_size, monkeypatch)
 
 
 @pytest.mark.parametrize("model", ["pi05", "groot"])
-def test_no_batch_prompt_frame_or_K_needs_a_kernel_that_loading_did_not_compile(model, full_size):
+def test_no_batch_prompt_frame_or_sample_count_needs_a_new_kernel(model, full_size):
     """Triton's own key decides whether a launch is new, and not `Launch.signature`."""
     import offline_triton
 
