@@ -4,7 +4,7 @@
 # torch's wheels bring CUDA, and NVIDIA's container runtime brings the driver and its EGL.
 FROM python:3.12-slim-bookworm
 
-# A compiler for torch.compile and LIBERO's EGL probe; EGL for a GPU, and OSMesa without one.
+# A compiler for Triton and LIBERO's EGL probe; EGL for a GPU, and OSMesa without one.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends \

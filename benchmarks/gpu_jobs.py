@@ -23,7 +23,7 @@ CAMERAS = {
 NOISE_SHAPES = {"pi0": (50, 32), "pi05": (50, 32), "groot": (40, 132)}
 DEFAULT_N = {"pi0": 10, "pi05": 10, "groot": 4}
 ERROR_SAMPLES = 3
-ENGINES_WITH_ERRORS = ("vlatune", "vlatune-fp8", "lerobot")
+ENGINES_WITH_ERRORS = ("vlatune", "vlatune-fp8", "vlatune-fp32", "lerobot")
 
 
 def timed(call, calls):
@@ -78,11 +78,13 @@ def vlatune_engine(alone, asked, model):
     from vlatune.ops.tiles import Gpu
 
     yield {"devices": device_name(asked.device)}
-    yield from _time_vlatune(alone, asked, model, "bf16", "vlatune")
+    engines = {"bf16": "vlatune", "fp32": "vlatune-fp32"}
     if asked.device != "cpu" and Gpu.of(torch.device(asked.device)).has_fp8:
+        engines["fp8"] = "vlatune-fp8"
+    for dtype, engine in engines.items():
+        yield from _time_vlatune(alone, asked, model, dtype, engine)
         gc.collect()
         torch.cuda.empty_cache()
-        yield from _time_vlatune(alone, asked, model, "fp8", "vlatune-fp8")
 
 
 def _time_vlatune(alone, asked, model, dtype, engine):
@@ -95,7 +97,9 @@ def _time_vlatune(alone, asked, model, dtype, engine):
     # Row by row, so that the error is that of the kernels that are timed.
     actions = [policy.sample(obs.take([i]), noise=noise[[i]]) for i in range(len(obs))]
     np.save(asked.folder / f"{model}-{engine}.npy", np.concatenate(actions))
-    for N, batch, calls in [(DEFAULT_N[model], 1, 300), (2, 1, 300), (DEFAULT_N[model], 32, 10)]:
+    usual = DEFAULT_N[model]
+    cases = [(usual, 1, 5)] if dtype == "fp32" else [(usual, 1, 200), (2, 1, 200), (usual, 32, 8)]
+    for N, batch, calls in cases:
         many = obs.take(np.zeros(batch, int))
         with alone():
             times = timed(lambda: policy.sample(many, N), 1 if asked.tiny else calls)  # noqa: B023

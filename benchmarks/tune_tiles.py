@@ -57,7 +57,8 @@ def matmul_candidates(epilogue, outputs, inputs, size, multiprocessors):
                 if span % depth == 0 and span > depth and stages <= span // depth + 1:
                     yield MatmulTile("matmul", 64, columns, depth, split, 4, stages)
             if span in (128, 256, 512, 1024):
-                yield MatmulTile("matmul", 64, columns, span, split, 4, 1)
+                for warps in (4, 8):
+                    yield MatmulTile("matmul", 64, columns, span, split, warps, 1)
         return
     yield MatmulTile("cublas")
     shapes = [(128, 128, 64, 8, 4), (128, 128, 64, 4, 3), (128, 256, 64, 8, 4)]

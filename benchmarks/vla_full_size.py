@@ -33,6 +33,7 @@ def peak_bytes():
 
 def build(kind, folder):
     import stock_checkpoints as builder
+    import torch
 
     if kind == "groot":
         builder.save_native_groot(folder / "model", builder.libero_robot(), tiny=False)
@@ -41,7 +42,7 @@ def build(kind, folder):
             (40, 132),
         )
     else:
-        settings = {"empty_cameras": 1, "use_relative_actions": True, "dtype": "bfloat16"}
+        settings = {"empty_cameras": 1, "use_relative_actions": True, "dtype": torch.bfloat16}
         builder.save_pi(folder / "model", kind, tiny=False, **settings)
         fields, shape = observation(("image", "image2"), size=(240, 320), rows=2), (50, 32)
     noise = np.random.default_rng(0).standard_normal((2, *shape), np.float32)
