@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from vlatune.analysis.conclusions import interaction, verdict
+from vlatune.analysis.conclusions import interaction, interaction_in_words
 from vlatune.analysis.intervals import contrast, inflation, success_rate
 from vlatune.control.setting import Setting
 
@@ -56,31 +56,14 @@ def test_interaction_takes_the_corners_of_euler_with_fresh_noise():
     cells = {Setting(s, N, "heun"): won(0) for s, N in counts}
     cells |= {Setting(s, N): won(count) for (s, N), count in counts.items()}
     assert interaction(cells).estimate == pytest.approx((0.3 - 0.2) - (0.35 - 0.5))
-    assert "N=2 fares better at s=24 than at s=2" in verdict(cells)
+    assert "N=2 fares better at s=24 than at s=2" in interaction_in_words(interaction(cells), 200)
 
 
 def test_a_sign_flip_in_few_episodes_is_not_announced():
     counts = {(2, 2): 45, (2, 10): 47, (24, 2): 21, (24, 10): 13}
     cells = {Setting(*cell): won(k, 100, shift=k * 7) for cell, k in counts.items()}
     assert interaction(cells).estimate == pytest.approx(0.1)
-    assert "cannot tell" in verdict(cells)
-
-
-def test_without_corners_the_verdict_is_on_the_leader():
-    cells = {Setting(8, 1): won(20), Setting(8, 2): won(120)}
-    assert interaction(cells) is None
-    assert verdict(cells) == "N=2 succeeds more often than every other cell."
-    cells[Setting(8, 10)] = won(115, shift=50)
-    assert "cannot tell the leader, N=2, from N=10" in verdict(cells)
-
-
-@pytest.mark.parametrize("count", [2, 3, 12])
-def test_equal_cells_rarely_get_a_winner(count):
-    generator = np.random.default_rng(1)
-    settings = [Setting(8, N) for N in range(1, count + 1)]
-    tables = (outcomes(generator, [0.5] * count, 100) for _ in range(1000))
-    claims = ["cannot tell" not in verdict(dict(zip(settings, t, strict=True))) for t in tables]
-    assert np.mean(claims) < 0.065
+    assert "cannot tell" in interaction_in_words(interaction(cells), 100)
 
 
 @pytest.mark.parametrize("likeness", [0.0, 0.7, 1.0])
@@ -96,3 +79,27 @@ def test_intervals_cover_when_starts_repeat(likeness):
         effect = contrast(table, SIGNS, starts=starts)
         covered.append([rate.low <= 0.8 <= rate.high, effect.low <= 0.2 <= effect.high])
     assert np.mean(covered, axis=0) == pytest.approx([0.955, 0.955], abs=0.025)
+
+
+@pytest.mark.parametrize("count", [3, 5])
+@pytest.mark.parametrize("likeness", [0.5, 0.9])
+def test_intervals_cover_with_few_starts(count, likeness):
+    generator = np.random.default_rng(3)
+    starts = np.arange(20 * count) % count
+    covered = []
+    for _ in range(1000):
+        by_start = generator.normal(size=(2, count))[:, starts]
+        own = generator.normal(size=(2, len(starts)))
+        luck = likeness**0.5 * by_start + (1 - likeness) ** 0.5 * own
+        table = luck < stats.norm.ppf([[0.7], [0.5]])
+        rate = success_rate(table[0].sum(), len(starts), inflation(table[0], starts))
+        gain = contrast(table, (1, -1), starts=starts)
+        covered.append([rate.low <= 0.7 <= rate.high, gain.low <= 0.2 <= gain.high])
+    assert np.mean(covered, axis=0).min() > 0.94
+
+
+def test_repeats_of_a_start_never_count_for_less_than_one_episode():
+    solved = np.tile([True, True, False], 30)
+    found = success_rate(60, 90, inflation(solved, np.arange(90) % 3))
+    expected = stats.binomtest(2, 3).proportion_ci(method="wilson")
+    assert found[1:] == pytest.approx(tuple(expected))

@@ -157,6 +157,7 @@ def test_a_folder_counts_its_confirmations_and_a_later_grid_keeps_the_tune():
 def test_the_command_says_what_it_found():
     done = run_cli("tune", "--s", "8,24", "--N", 2, "--budget", 50, "--no-report")
     assert "against the default, s=8 N=10: cannot tell; about " in done.stdout
+    assert "The profile holds the default, s=8 N=10." in done.stdout
     assert "tuned.toml" in done.stdout
 
 

@@ -5,7 +5,6 @@ Each cell's outcomes are in the same order of episodes, and `starts` numbers eac
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from vlatune.analysis.intervals import contrast
 from vlatune.control.setting import Setting
+from vlatune.flow.solvers import MAX_N
 from vlatune.spec import Array
 
 
@@ -56,34 +56,39 @@ def interaction(
     return Interaction(value, (low, high), s, N, label(short_deep, among or list(successes), apart))
 
 
-def verdict(successes: Mapping[Setting, Array], starts: Array | None = None) -> str:
-    """One sentence: on the interaction if the grid has one, or else on the leading cell."""
-    episodes = len(next(iter(successes.values())))
-    unsure = f"With {episodes:,} episode{'s' * (episodes > 1)} a cell we cannot tell"
-    if found := interaction(successes, starts):
-        (short, long), (shallow, deep) = found.s, found.N
-        if found.ci[0] <= 0 <= found.ci[1]:
-            return f"{unsure} whether the effect of N on success depends on s."
-        better, worse = (long, short) if found.estimate > 0 else (short, long)
+def interaction_in_words(found: Interaction, episodes: int) -> str:
+    (short, long), (shallow, deep) = found.s, found.N
+    if found.ci[0] <= 0 <= found.ci[1]:
+        count = "1 episode" if episodes == 1 else f"{episodes:,} episodes"
         return (
-            f"Against N={deep}, N={shallow} fares better at s={better} than at s={worse}, "
-            "so tune s and N together."
+            f"With {count} a cell we cannot tell whether the effect of N on success depends on s."
         )
-    if len(successes) == 1:
-        return "One cell cannot tell how the knobs matter; give --s or --N a second value."
-    leader = max(successes, key=lambda cell: successes[cell].sum())
-    pairs = math.comb(len(successes), 2)  # the leader was picked from the data, so all pairs count
-    rivals = [
-        cell
-        for cell, outcomes in successes.items()
-        if cell != leader
-        and contrast(np.stack([successes[leader], outcomes]), (1, -1), pairs, starts).low <= 0
-    ]
-    name = label(leader, list(successes))
-    if not rivals:
-        return f"{name} succeeds more often than every other cell."
-    others = label(rivals[0], list(successes)) if len(rivals) == 1 else f"{len(rivals)} other cells"
-    return f"{unsure} the leader, {name}, from {others}."
+    better, worse = (long, short) if found.estimate > 0 else (short, long)
+    return (
+        f"Against N={deep}, N={shallow} fares better at s={better} than at s={worse}, "
+        "so tune s and N together."
+    )
+
+
+def edge_note(winner: Setting, cells: Sequence[Setting], horizon: int) -> str:
+    """Says so if `winner` has the lowest or highest s or N that was swept, with room beyond."""
+    edges = []
+    further = []
+    for knob, limit in {"s": horizon, "N": MAX_N}.items():
+        value = getattr(winner, knob)
+        tried = {getattr(cell, knob) for cell in cells}
+        if len(tried) > 1 and 1 < value == min(tried):
+            edges.append(f"no lower {knob}")
+            further.append(f"--{knob} {value // 2},{value}")
+        elif len(tried) > 1 and limit > value == max(tried):
+            edges.append(f"no higher {knob}")
+            further.append(f"--{knob} {value},{min(2 * value, limit)}")
+    if not edges:
+        return ""
+    return (
+        f"{winner} lies on the grid's edge, with {' and '.join(edges)} tried, so a better "
+        f"setting may lie beyond it: try {' '.join(further)}."
+    )
 
 
 def label(cell: Setting, cells: Sequence[Setting], but: Sequence[str] = ()) -> str:

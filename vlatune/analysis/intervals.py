@@ -20,15 +20,29 @@ def z_score(comparisons: int = 1) -> float:
     return NormalDist().inv_cdf(1 - 0.025 / comparisons)
 
 
-def inflation(values: Array, starts: Array | None) -> float:
-    """How many episodes count as one, where those with one number in `starts` are alike."""
+def inflation(values: Array, starts: Array | None, comparisons: int = 1) -> float:
+    """How many episodes count as one, where those with one number in `starts` are alike.
+
+    It is the design effect, raised because few starts say little about how starts differ. At the
+    most, all of a start's episodes count as one. Starts are numbered from 0.
+    """
     if starts is None or (sizes := np.bincount(starts)).max() == 1:
         return 1.0
+    most = float(sizes @ sizes / len(values))
     gaps = values - values.mean()
     if not gaps.any():  # nothing shows that repeats differ, so assume that they never do
-        return float(sizes @ sizes / len(values))
+        return most
+    if len(sizes) == 1:  # there is no other start to speak of
+        return 1.0
+    count = int(np.count_nonzero(sizes))
+    if count == 1:
+        return most
     by_start = np.bincount(starts, gaps)
-    return max(float(by_start @ by_start / (gaps @ gaps)), 1.0)
+    seen = float(by_start @ by_start / (gaps @ gaps)) * count / (count - 1)
+    # A few starts can all be easy by luck, so imagine one more whose repeats all agree.
+    imagined = (most - 1) / (count + 1)
+    student = (_t(count - 1, comparisons) / z_score(comparisons)) ** 2
+    return min(max(seen * student + imagined, 1.0), most)
 
 
 def success_rate(successes: float, trials: float, inflated: float = 1.0) -> Estimate:
@@ -53,12 +67,13 @@ def contrast(
     """
     sums = np.asarray(signs) @ outcomes.astype(np.float64)
     pairs = len(signs) // 2
-    padded = np.concatenate([sums, [1.0, -1.0] * pairs])
-    centre, reach = (
-        padded.mean(),
-        z_score(comparisons) * padded.std(ddof=1) / math.sqrt(len(sums) / inflation(sums, starts)),
-    )
     value = float(sums.mean())
+    independent = len(sums) / inflation(sums, starts, comparisons)
+    padded = independent + 2 * pairs
+    centre = value * independent / padded
+    squares = independent * np.mean(sums**2) + 2 * pairs
+    variance = (squares - padded * centre**2) / (padded - 1)
+    reach = z_score(comparisons) * math.sqrt(variance / independent)
     # The imagined episodes pull the centre toward 0, so reach out from the plain estimate too.
     low = max(min(centre, value) - reach, -pairs)
     high = min(max(centre, value) + reach, pairs)
@@ -109,7 +124,7 @@ class Bootstrap:
         return value.tolist(), tuple(np.maximum(edges, 0).tolist())
 
 
-def _t(freedom: int) -> float:
+def _t(freedom: int, comparisons: int = 1) -> float:
     from scipy.special import stdtrit
 
-    return float(stdtrit(freedom, 0.975))
+    return float(stdtrit(freedom, 1 - 0.025 / comparisons))

@@ -26,14 +26,25 @@ def race(
     generator, cells = np.random.default_rng(0), len(costs)
     dealt = np.full(cells, max(int(batches * FIRST_SHARE / cells), 1))
     for rounds_left in range(ROUNDS - 1, -1, -1):
-        centre, deviation = _beliefs(play(dealt * batch), dealt * batch)
+        successes = play(dealt * batch)
+        centre, deviation = _beliefs(successes, dealt * batch)
         left = batches - dealt.sum()
         if not left:
             break
         rates = _rates(centre + deviation * generator.standard_normal((DRAWS, cells)))
         chance = np.bincount(_winners(rates, costs, margin), minlength=cells) + 0.01
         dealt += _deal(chance / chance.sum(), -(-left // rounds_left), generator)
-    return int(_winners(_rates(centre)[None], costs, margin)[0]), dealt * batch
+    return best_cell(successes, dealt * batch, costs, margin), dealt * batch
+
+
+def best_cell(successes: Array, trials: Array, costs: Array, margin: float = 0.0) -> int:
+    """The one rule for the best of several cells: the cheapest within `margin` of the top rate."""
+    return int(_winners(fair_rates(successes, trials)[None], costs, margin)[0])
+
+
+def fair_rates(successes: Array, trials: Array) -> Array:
+    """Success rates that a few lucky trials cannot top. Rounded, so that equal ones tie."""
+    return _rates(_beliefs(successes, trials)[0]).round(9)
 
 
 def _beliefs(successes: Array, trials: Array) -> tuple[Array, Array]:

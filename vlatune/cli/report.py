@@ -9,7 +9,7 @@ from vlatune.cli.console import command
 from vlatune.cli.options import Json, takes
 
 
-@takes(out=("DIR", "Default: the run's folder, or reports/comparison for several."))
+@takes(out=("DIR", "Default: the run's folder; under reports/ for several or a read-only one."))
 def report(
     runs: Annotated[list[str], typer.Argument(help="Runs' folders.", show_default=False)],
     as_json: Json = False,

@@ -24,6 +24,15 @@ def knob_columns(settings: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
     return [{knob: number(briefly(setting[knob]), "") for knob in varied} for setting in settings]
 
 
+def paired_rows(paired: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
+    return [
+        {"run": one["run"], **knobs, "episodes": f"{one['episodes']:,}"}
+        | {"difference, pp": f"{one['difference'] * 100:+.1f}"}
+        | {"95% interval": interval(one["ci"], "+.1f")}
+        for one, knobs in zip(paired, knob_columns(paired), strict=True)
+    ]
+
+
 def cell_rows(cells: Sequence[CellResult]) -> list[dict[str, str]]:
     rows = knob_columns([vars(cell) for cell in cells])
     is_joined = any(cell.delay or cell.join != "splice" for cell in cells)

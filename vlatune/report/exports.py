@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from vlatune.report.findings import Entry, RunFindings, protocol_differences
+from vlatune.report.standings import paired
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -20,6 +21,8 @@ def as_json(runs: Sequence[RunFindings]) -> dict[str, Any]:
             {
                 "run": str(run.folder),
                 "model": run.about.model,
+                "complete": run.is_complete,
+                "tasks_not_run": run.tasks_not_run,
                 "recommendations": run.recommendations,
                 "cells": [dataclasses.asdict(one.result) | _difference(one) for one in run.entries],
                 "interaction": run.interaction and dataclasses.asdict(run.interaction),
@@ -29,6 +32,7 @@ def as_json(runs: Sequence[RunFindings]) -> dict[str, Any]:
             }
             for run in runs
         ],
+        "paired": paired(runs),
         "protocol_differences": protocol_differences(runs),
     }
 

@@ -30,10 +30,9 @@ def run_cards(run: RunFindings) -> Iterator[Card]:
     if len({entry.cell.s for entry in family}) > 1:
         yield _interaction(run, family)
     yield _frontier(everything, shown)
-    compared = [series for series in everything if series.entry.difference]
-    best = sorted(compared, key=lambda series: -series.entry.result.success)[:MOST_DIFFERENCES]
-    if compared := [series for series in compared if series.name in {one.name for one in best}]:
-        baselines = "; ".join(str(contest.baseline.cell) for contest in run.contests)
+    best = [entry for entry in run.ranked if entry.difference][:MOST_DIFFERENCES]
+    if compared := [series for series in everything if series.entry in best]:
+        baselines = "; ".join(str(contest.baseline) for contest in run.contests)
         yield Card(
             "Paired differences",
             f"From {baselines}, on the same episodes. The 95% intervals all hold at once.",

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,12 +33,11 @@ def write_report(
         raise InputError(f"A report takes from 1 to {MOST_RUNS} runs, not {len(paths)}.")
     with contextlib.ExitStack() as stack:
         runs = [RunFindings(stack.enter_context(read_store(path))) for path in paths]
-        usual = runs[0].folder if len(runs) == 1 else Path("reports/comparison")
-        folder = Path(out).expanduser() if out else usual
+        folder = Path(out).expanduser() if out else _usual_folder(runs)
         names = _names(runs)
         ranking = standings(runs, names)
-        page = _render(runs, names, ranking)
         content = {"verdict": ranking.verdict if len(runs) > 1 else None, **exports.as_json(runs)}
+        page = _render(runs, names, ranking, content["paired"])
         try:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / PAGE).write_text(page, encoding="utf-8")
@@ -50,6 +50,17 @@ def write_report(
     return {"report": str(folder / PAGE), **content}
 
 
+def _usual_folder(runs: Sequence[RunFindings]) -> Path:
+    if len(runs) > 1:
+        return Path("reports/comparison")
+    folder = runs[0].folder
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:  # it is read-only
+        return Path("reports", f"{folder.resolve().name}-report")
+    return folder
+
+
 def _names(runs: Sequence[RunFindings]) -> list[str]:
     names = [Path(run.about.model).name for run in runs]
     if len(set(names)) < len(runs):
@@ -59,7 +70,9 @@ def _names(runs: Sequence[RunFindings]) -> list[str]:
     return names
 
 
-def _render(runs: Sequence[RunFindings], names: Sequence[str], ranking: Standings) -> str:
+def _render(
+    runs: Sequence[RunFindings], names: Sequence[str], ranking: Standings, paired: Sequence[Any]
+) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("vlatune.report", ""),
         autoescape=True,
@@ -71,7 +84,8 @@ def _render(runs: Sequence[RunFindings], names: Sequence[str], ranking: Standing
         runs=runs,
         names=names,
         differences=protocol_differences(runs),
-        comparison=figures.comparison_cards(runs, names) if len(runs) > 1 else (),
+        comparison=figures.comparison_cards(runs, names) if len(ranking.rows) > 1 else (),
+        paired=paired,
         standings=ranking,
         columns=columns,
         cards_of=figures.run_cards,

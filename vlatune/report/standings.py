@@ -1,36 +1,46 @@
-"""Several runs side by side, each by its recommended cell."""
+"""Several runs side by side: by their recommended cells, and by each cell that they share."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlatune.analysis.intervals import contrast
+from vlatune.analysis.intervals import Estimate, contrast
+from vlatune.analysis.race import best_cell
 from vlatune.report.columns import cell_rows
-from vlatune.report.findings import RunFindings, protocol_differences
+from vlatune.report.findings import Entry, RunFindings, protocol_differences
 
 
 class Standings(NamedTuple):
     rows: list[dict[str, str]]
-    leader: int
+    leader: int | None
     verdict: str
 
 
 def standings(runs: Sequence[RunFindings], names: Sequence[str]) -> Standings:
+    if empty := [name for name, run in zip(names, runs, strict=True) if not run.entries]:
+        return Standings([], None, f"There is nothing to compare yet in {', '.join(empty)}.")
     results = [run.recommended.result for run in runs]
     rows = [{"run": name} | row for name, row in zip(names, cell_rows(results), strict=True)]
-    leader = max(range(len(runs)), key=lambda number: results[number].success_ci[0])
-    best = runs[leader]
-    opening = (
-        f"{names[leader]} leads, with {results[leader].success:.1%} at {best.recommended.cell}."
-    )
+    leader = best_cell(*np.transpose([(r.successes, r.episodes, r.ms_per_step) for r in results]))
+    best = runs[leader].recommended
+    opening = f"{names[leader]} leads, with {best.result.success:.1%} at {best.cell}."
     if protocol_differences(runs):
         return Standings(rows, leader, f"{opening} The protocols differ, so that proves nothing.")
+    if unfinished := [name for name, run in zip(names, runs, strict=True) if not run.is_complete]:
+        return Standings(
+            rows, leader, f"{opening} That may change. Unfinished: {', '.join(unfinished)}."
+        )
     # Both cells of a pair were picked from the data, so every pair of cells from two runs counts.
     sizes = np.array([len(run.entries) for run in runs])
     pairs = int(sizes.sum() ** 2 - sizes @ sizes) // 2
-    others = [number for number in range(len(runs)) if number != leader]
-    rivals = [names[number] for number in others if not _beats(best, runs[number], pairs)]
+    rivals = []
+    for number, run in enumerate(runs):
+        if number == leader:
+            continue
+        found = _difference(best, run.recommended, pairs)
+        if found is None or found[0].low <= 0:
+            rivals.append(names[number])
     allowing = "Allowing for all the cells compared,"
     if rivals:
         return Standings(
@@ -39,11 +49,33 @@ def standings(runs: Sequence[RunFindings], names: Sequence[str]) -> Standings:
     return Standings(rows, leader, f"{opening} {allowing} it beats every other run.")
 
 
-def _beats(run: RunFindings, other: RunFindings, comparisons: int) -> bool:
-    """On the episodes that both have, which one protocol makes the same."""
-    ours, theirs = (one.ledger.outcomes(one.recommended.cell) for one in (run, other))
-    both = np.s_[:, : min(run.ledger.episodes, other.ledger.episodes)]
-    if not (shared := ours.stored[both] & theirs.stored[both]).any():
-        return False
-    pairs = np.stack([ours.success[both][shared], theirs.success[both][shared]])
-    return contrast(pairs, (1, -1), comparisons, run.ledger.starts[both][shared]).low > 0
+def paired(runs: Sequence[RunFindings]) -> list[dict[str, Any]]:
+    """Each later run's success less the first run's, in every cell that both have."""
+    first, *others = runs
+    baselines = {entry.cell: entry for entry in first.entries}
+    rows = []
+    for run in others:
+        for entry in run.entries:
+            if entry.cell in baselines and (found := _difference(entry, baselines[entry.cell])):
+                (difference, low, high), episodes = found
+                rows.append(
+                    run.ledger.knobs(entry.cell)
+                    | {"run": str(run.folder), "baseline": str(first.folder)}
+                    | {"episodes": episodes, "difference": difference, "ci": [low, high]}
+                )
+    return rows
+
+
+def _difference(entry: Entry, other: Entry, comparisons: int = 1) -> tuple[Estimate, int] | None:
+    """On the episodes that both have, with their number. Tasks are matched by name."""
+    tasks = [task for task in entry.ledger.tasks if task in other.ledger.tasks]
+    width = min(entry.ledger.episodes, other.ledger.episodes)
+    our_part, their_part = (
+        np.s_[[one.ledger.tasks.index(task) for task in tasks], :width] for one in (entry, other)
+    )
+    ours, theirs = (one.ledger.outcomes(one.cell) for one in (entry, other))
+    if not (shared := ours.stored[our_part] & theirs.stored[their_part]).any():
+        return None
+    pairs = np.stack([ours.success[our_part][shared], theirs.success[their_part][shared]])
+    starts = entry.ledger.starts[our_part][shared]
+    return contrast(pairs, (1, -1), comparisons, starts), int(shared.sum())

@@ -1,14 +1,17 @@
 """A grid: every cell plays the same episodes."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from vlatune.analysis.conclusions import interaction, interaction_in_words
 from vlatune.backends.base import Backend
+from vlatune.control.setting import Setting
 from vlatune.sweep.options import GridOptions
 from vlatune.sweep.pairing import pair
 from vlatune.sweep.plan import Plan
+from vlatune.sweep.recommendation import RunComparison
 from vlatune.sweep.results import GridResult, Ledger
 from vlatune.sweep.session import Progress, open_session
 
@@ -22,8 +25,7 @@ def run_grid(
     plan = Plan.make(options, pairing.policy, pairing.env)
     with open_session(options, pairing, plan, plan.size, loaded) as session:
         cells = session.measured(plan.cells)
-        everything = np.ones((len(plan.tasks), plan.episodes), bool)
-        missing = session.lacking(dict.fromkeys(cells, everything))
+        missing = session.ask_for(dict.fromkeys(cells, np.arange(plan.episodes)))
         counts = {cell: int(mask.sum()) for cell, mask in missing.items()}
         if stored := plan.size - sum(counts.values()):
             log.info("%s of %s episodes are already stored", f"{stored:,}", f"{plan.size:,}")
@@ -32,7 +34,24 @@ def run_grid(
             session.play(
                 missing, lambda done, part: progress(Progress(stored + done, plan.size, part))
             )
-        result = Ledger(session.store, plan.tasks, plan.episodes).grid(cells)
+        result = _result(Ledger(session.store, plan.tasks, plan.episodes), cells)
         if result.interaction:
             session.store.put_fact("interaction", vars(result.interaction))
         return result
+
+
+def _result(ledger: Ledger, cells: Sequence[Setting]) -> GridResult:
+    """The table is this command's. The recommendation is the report's, from the whole folder."""
+    results = tuple(map(ledger.summary, cells))
+    found = interaction(*ledger.paired(cells))
+    run = RunComparison(ledger.store)
+    lines = [interaction_in_words(found, results[0].episodes)] if found else []
+    if run.unfinished_note:
+        lines.append(run.unfinished_note)
+    if sum(one.episodes for one in run.results.values()) > sum(one.episodes for one in results):
+        lines.append("With the other episodes in this folder:")
+    lines += [contest.recommendation for contest in run.contests]
+    protocol = ledger.store.fact("protocol")
+    return GridResult(
+        ledger.store.folder, results, found, "\n".join(lines), protocol, ledger.about.engine
+    )

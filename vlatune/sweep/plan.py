@@ -17,12 +17,15 @@ from vlatune.envs.base import EnvSpec, Episode, NamedEnv
 from vlatune.envs.franka import require_sight
 from vlatune.errors import InputError, choose
 from vlatune.plugins import from_anywhere
-from vlatune.spec import Array
+from vlatune.spec import Array, PolicySpec
 from vlatune.sweep.options import MAX_CELLS, Axes, GridOptions
 from vlatune.sweep.rollout import Job
 
 MAX_EPISODES = 2_000_000
 BLOCK = 500  # episodes that every cell finishes before any goes on
+SHORT_S = 5  # a default sweep that has an s this short needs no shorter one
+RACE_SHARE = 0.6  # of a tune's budget, and of the starts; the rest are kept for the confirmation
+PERIOD = 5  # where starts never repeat, 3 in every 5 race
 
 
 @dataclass(frozen=True)
@@ -51,12 +54,27 @@ class Plan:
         return len(self.cells) * len(self.tasks) * self.episodes
 
 
+def default_s(spec: PolicySpec) -> dict[str, int]:
+    """By name. A fine-tune often states s = H, and does far better at a fraction of it."""
+    H = spec.horizon
+    values = {"the default": spec.s, "H/2": max(H // 2, 1), "H": H}
+    if min(values.values()) > max(H / 3, SHORT_S):
+        return {"H/5": H // 5, **values}
+    return values
+
+
+def is_for_the_race(indices: Array, starts: int | None) -> Array:
+    """Which of a task's episodes a tune races on. It confirms on the others."""
+    period = starts if starts and starts > 1 else PERIOD
+    return indices % period < min(round(period * RACE_SHARE), period - 1)
+
+
 def cells_of(axes: Axes, policy: Backend) -> tuple[Setting, ...]:
     """The product of `axes`. A measured delay is 1 until it has been measured."""
     spec = policy.spec
     policy.refuse_fixed(axes.model_dump())
     values: tuple[Sequence[Any], ...] = (
-        sorted(axes.s or {spec.s, max(spec.horizon // 2, 1), spec.horizon}),
+        sorted(axes.s or set(default_s(spec).values())),
         sorted(axes.N or ({spec.N} if "N" in spec.fixed else {2, spec.N})),
         axes.solver or [Setting.solver],
         axes.noise or [Setting.noise],

@@ -3,14 +3,14 @@
 import dataclasses
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlatune.analysis.conclusions import Interaction, interaction, verdict
+from vlatune.analysis.conclusions import Interaction
 from vlatune.analysis.intervals import inflation, success_rate
 from vlatune.control.setting import Setting
 from vlatune.control.tallies import counts_of, phase_key, reversal_rate, seam_jump
@@ -82,10 +82,17 @@ class Cost(NamedTuple):
 
 
 class Ledger:
-    """The first `episodes` of each of `tasks`, as far as the store has them."""
+    """The first `episodes` of each of `tasks` that the store has, less those in `left_out`."""
 
-    def __init__(self, store: Store, tasks: Sequence[str], episodes: int) -> None:
+    def __init__(
+        self,
+        store: Store,
+        tasks: Sequence[str],
+        episodes: int,
+        left_out: Mapping[tuple[Setting, str], Collection[int]] | None = None,
+    ) -> None:
         self.store, self.tasks, self.episodes = store, tasks, episodes
+        self._left_out = left_out or {}
         self.facts = Facts(store)
         self.about = self.facts.about()
         distinct = min(self.about.starts or episodes, episodes)
@@ -96,7 +103,18 @@ class Ledger:
     def outcomes(self, cell: Setting) -> Outcomes:
         if cell not in self._outcomes:
             self._outcomes[cell] = self.store.outcomes(cell, self.tasks, self.episodes)
+            for row, task in enumerate(self.tasks):
+                for part in self._outcomes[cell]:
+                    part[row, list(self._left_out.get((cell, task), ()))] = 0
         return self._outcomes[cell]
+
+    def rewards(self, cell: Setting) -> Iterator[Array]:
+        for task, episodes in self._episodes_by_task(cell):
+            yield from self.store.rewards(cell, task, episodes)
+
+    def _episodes_by_task(self, cell: Setting) -> Iterator[tuple[str, set[int]]]:
+        for task, stored in zip(self.tasks, self.outcomes(cell).stored, strict=True):
+            yield task, set(np.flatnonzero(stored).tolist())
 
     def knobs(self, cell: Setting) -> dict[str, Any]:
         absent = {"N", "solver"} & set(self.about.fixed)
@@ -120,10 +138,10 @@ class Ledger:
         return Cost(latency_ms, latency_ms / steps, *amortized)
 
     def tallies(self, cell: Setting) -> dict[str, float]:
-        return _summed(self.store.tallies(cell, task, self.episodes) for task in self.tasks)
+        return _summed(self.store.tallies(cell, *one) for one in self._episodes_by_task(cell))
 
     def summary(self, cell: Setting) -> CellResult:
-        sums = [self.store.tallies(cell, task, self.episodes) for task in self.tasks]
+        sums = [self.store.tallies(cell, *one) for one in self._episodes_by_task(cell)]
         outcomes, tallies = self.outcomes(cell), _summed(sums)
         won = outcomes.success[outcomes.stored]
         rate = success_rate(int(won.sum()), won.size, inflation(won, self.starts[outcomes.stored]))
@@ -151,17 +169,6 @@ class Ledger:
         """Each cell's successes on the episodes that all of them have, and their starts."""
         shared = np.logical_and.reduce([self.outcomes(cell).stored for cell in cells])
         return {cell: self.outcomes(cell).success[shared] for cell in cells}, self.starts[shared]
-
-    def grid(self, cells: Sequence[Setting]) -> GridResult:
-        successes, starts = self.paired(cells)
-        return GridResult(
-            self.store.folder,
-            tuple(map(self.summary, cells)),
-            interaction(successes, starts),
-            verdict(successes, starts),
-            self.store.fact("protocol"),
-            self.about.engine,
-        )
 
 
 def _task_result(

@@ -9,16 +9,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from vlatune.analysis.latency import steps_of_delay, time_served
 from vlatune.backends.base import Backend
 from vlatune.backends.placement import dtype_name
 from vlatune.control.setting import KNOBS, Setting
 from vlatune.envs.base import Episode
 from vlatune.spec import Array, Observation
+from vlatune.sweep.coverage import Request
 from vlatune.sweep.facts import About
 from vlatune.sweep.options import GridOptions
 from vlatune.sweep.pairing import Pairing, load_policy
-from vlatune.sweep.plan import Plan, jobs_for
+from vlatune.sweep.plan import Plan, default_s, jobs_for
 from vlatune.sweep.probe import Probe, measure, probe_policy
 from vlatune.sweep.protocol import default_folder, protocol_of, versions
 from vlatune.sweep.rollout import Job, Record, work
@@ -75,7 +78,8 @@ class Session:
         store.put_fact("about", About.of(options.model, policy, env)._asdict())
         stated = options.model_dump(exclude_unset=True, exclude_none=True)
         command = {"name": options.COMMAND, "options": stated, "engine": policy.engine_name()}
-        self.command = store.log_command(command | versions())
+        self.command = store.log_command(command | {"saves_requests": True} | versions())
+        self._kind = options.COMMAND
 
     def measured(self, cells: Sequence[Setting]) -> tuple[Setting, ...]:
         """`cells` with their latency and spread in the store, and measured delays filled in."""
@@ -90,10 +94,15 @@ class Session:
             )
         return cells
 
-    def lacking(self, wanted: Wanted) -> Wanted:
+    def ask_for(self, indices: Mapping[Setting, Array]) -> Wanted:
+        """Note that each cell needs these episodes of every task, and give those not yet stored."""
+        is_on_an_arm = bool(self.pairing.env.robot)
+        Request(self.command, self.tasks, indices, is_on_an_arm).save(self.store, self._kind)
+        width = max(int(one[-1]) for one in indices.values()) + 1
         return {
-            cell: mask & ~self.store.outcomes(cell, self.tasks, mask.shape[1]).stored
-            for cell, mask in wanted.items()
+            cell: np.isin(np.arange(width), wanted)
+            & ~self.store.outcomes(cell, self.tasks, width).stored
+            for cell, wanted in indices.items()
         }
 
     def announce(self, counts: Mapping[Setting, int]) -> None:
@@ -179,7 +188,8 @@ def _say_what_is_in_force(options: GridOptions, pairing: Pairing, cells: Sequenc
     for fact in ("protocol", "renderer"):
         if fact in env.identity:
             log.info("  the %s is %s", fact, env.identity[fact])
-    recipes = {"s": "the default, H/2 and H", "N": "2 and the default"}
+    *shorter, longest = default_s(spec)
+    recipes = {"s": f"{', '.join(shorter)} and {longest}", "N": "2 and the default"}
     for knob in KNOBS:
         given = getattr(options, knob)
         values = given or dict.fromkeys(cell.knobs()[knob] for cell in cells)

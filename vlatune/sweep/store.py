@@ -5,9 +5,11 @@ import fcntl
 import functools
 import io
 import json
+import shutil
 import sqlite3
+import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -123,18 +125,25 @@ class Store:
                 getattr(found, name)[row, stored["episode"]] = stored[name]
         return found
 
-    def tallies(self, cell: Setting, task: str, episodes: int) -> dict[str, float]:
-        """Summed over the task's first `episodes`, with their steps and replans."""
+    def tallies(self, cell: Setting, task: str, episodes: Container[int]) -> dict[str, float]:
+        """Summed over these episodes of the task, with their steps and replans."""
         sums = Counter[str]()
-        query = "SELECT steps, replans, tallies FROM episodes WHERE cell=? AND task=? AND episode<?"
-        for steps, replans, tallies in self._db.execute(query, (_cell_key(cell), task, episodes)):
-            sums.update(json.loads(tallies) | {"steps": steps, "replans": replans})
+        query = "SELECT episode, steps, replans, tallies FROM episodes WHERE cell = ? AND task = ?"
+        for episode, steps, replans, tallies in self._db.execute(query, (_cell_key(cell), task)):
+            if episode in episodes:
+                sums.update(json.loads(tallies) | {"steps": steps, "replans": replans})
         return dict(sums)
 
-    def rewards(self, cell: Setting) -> Iterator[Array]:
-        query = "SELECT rewards FROM episodes WHERE cell = ?"
-        for (rewards,) in self._db.execute(query, (_cell_key(cell),)):
-            yield np.frombuffer(rewards, "<f8")
+    def rewards(self, cell: Setting, task: str, episodes: Container[int]) -> Iterator[Array]:
+        query = "SELECT episode, rewards FROM episodes WHERE cell = ? AND task = ?"
+        for episode, rewards in self._db.execute(query, (_cell_key(cell), task)):
+            if episode in episodes:
+                yield np.frombuffer(rewards, "<f8")
+
+    def highest_indices(self, command: int) -> dict[Setting, int]:
+        """For each cell, among the episodes that `command` ran."""
+        query = "SELECT cell, max(episode) FROM episodes WHERE command = ? GROUP BY cell"
+        return {_cell_of(cell): index for cell, index in self._db.execute(query, (command,))}
 
     def extent(self) -> tuple[list[Setting], set[str], int]:
         """The cells and the tasks that have episodes, and one more than the highest index."""
@@ -169,6 +178,10 @@ class Store:
     def arrays(self, name: str) -> dict[str, Array] | None:
         row = self._db.execute("SELECT npz FROM arrays WHERE name = ?", (name,)).fetchone()
         return row and dict(np.load(io.BytesIO(row[0])))
+
+    def arrays_named(self, prefix: str) -> list[dict[str, Array]]:
+        rows = self._db.execute("SELECT npz FROM arrays WHERE name GLOB ?", (f"{prefix}*",))
+        return [dict(np.load(io.BytesIO(npz))) for (npz,) in rows]
 
     def put_arrays(self, name: str, arrays: Mapping[str, Any]) -> None:
         np.savez_compressed(buffer := io.BytesIO(), **arrays)
@@ -213,8 +226,7 @@ def read_store(folder: Path) -> Iterator[Store]:
     if not (path := folder / FILE).is_file():
         raise InputError(f"{folder} is not a run: it has no {FILE}. Give a grid's --out folder.")
     try:
-        address = f"{path.absolute().as_uri()}?mode=ro"
-        with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
+        with _connect_to_read(path) as database:
             database.execute("BEGIN")  # one snapshot for every query
             store = Store(folder, database)
             if _is_new(database, path) or not store.has_episodes():
@@ -222,6 +234,40 @@ def read_store(folder: Path) -> Iterator[Store]:
             yield store
     except sqlite3.Error as error:
         raise InputError(f"Cannot read {path}: {error}.") from None
+
+
+@contextlib.contextmanager
+def _connect_to_read(path: Path) -> Iterator[sqlite3.Connection]:
+    """Even a reader makes a file beside the store, which a read-only disk does not allow."""
+    address = f"{path.absolute().as_uri()}?mode=ro"
+    with contextlib.ExitStack() as stack:
+
+        def connect(address: str) -> sqlite3.Connection:
+            return stack.enter_context(contextlib.closing(sqlite3.connect(address, uri=True)))
+
+        database = connect(address)
+        try:
+            database.execute("PRAGMA user_version")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF not in (
+                sqlite3.SQLITE_CANTOPEN,
+                sqlite3.SQLITE_READONLY,
+            ):
+                raise
+            if (log := path.with_name(f"{FILE}-wal")).exists():  # it holds the latest episodes
+                scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                try:
+                    for file in (path, log):
+                        shutil.copyfile(file, scratch / file.name)
+                except OSError as cause:
+                    raise InputError(
+                        f"Cannot copy {file} from its read-only folder to {scratch.parent}: "
+                        f"{cause.strerror}. Copy the run to a folder that you can write to."
+                    ) from None
+                database = connect((scratch / FILE).as_uri())
+            else:
+                database = connect(f"{address}&immutable=1")
+        yield database
 
 
 def _is_new(database: sqlite3.Connection, path: Path) -> bool:

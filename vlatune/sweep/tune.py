@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from vlatune.analysis.confirmation import WORSE, Confirmation, confirm
+from vlatune.analysis.conclusions import edge_note
+from vlatune.analysis.confirmation import UNSURE, Confirmation, confirm
 from vlatune.analysis.latency import require_delay
 from vlatune.analysis.race import race
 from vlatune.backends.base import Backend
@@ -21,14 +22,13 @@ from vlatune.control.profile import Profile
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
 from vlatune.spec import ROBOT_FACTS, Array
+from vlatune.sweep.coverage import seen_by_grids
 from vlatune.sweep.options import Axes, TuneOptions
 from vlatune.sweep.pairing import pair
-from vlatune.sweep.plan import Plan, cells_of
+from vlatune.sweep.plan import RACE_SHARE, Plan, cells_of, is_for_the_race
 from vlatune.sweep.results import Ledger
 from vlatune.sweep.session import Progress, Session, open_session
 
-RACE_SHARE = 0.6  # of the budget, and of the starts; the rest are kept for the confirmation
-PERIOD = 5  # where starts never repeat, 3 in every 5 race
 MOST_HALVINGS = 10  # later looks add under 0.003% each to the chance of a false claim
 PROFILE = "tuned.toml"
 DEFAULT_WINS = "keep the default"
@@ -106,11 +106,8 @@ class Tuner:
         self._session, self._options, self._progress = session, options, progress
         self._tasks, self._used = len(session.tasks), 0
         self._racing = int(options.budget * RACE_SHARE) // self._tasks
-        starts = session.pairing.env.spec.starts or 1
-        period = starts if starts > 1 else PERIOD
-        indices = np.arange(2 * options.budget // self._tasks + 2 * period)
-        races = indices % period < min(round(period * RACE_SHARE), period - 1)
-        self._race_indices, self._fresh_indices = indices[races], indices[~races]
+        self._starts = session.pairing.env.spec.starts
+        self._race_indices = self._indices(0, for_the_race=True)
 
     def tune(self, cells: Sequence[Setting], default: Setting, model: str | None) -> TuneResult:
         limit, margin = self._options.max_ms_per_step or math.inf, self._options.margin / 100
@@ -126,18 +123,31 @@ class Tuner:
         winner, raced = self._race(entrants, costs, margin)
         is_cheaper = costs[winner] < costs[default]
         found = None if winner == default else self._confirm(winner, default, is_cheaper, margin)
-        chosen = default if found and found.verdict == WORSE and costs[default] <= limit else winner
+        is_proven = found is not None and found.supports_a_change
+        chosen = winner if is_proven or costs[default] > limit else default
+        horizon = self._session.pairing.policy.spec.horizon
+        sentences = [
+            _finding(winner, default, found),
+            _decision(chosen, default, is_proven),
+            edge_note(winner, cells, horizon),
+        ]
         self._progress(Progress(self._used, self._used, 1.0))
         knobs, folder = self._ledger().knobs, self._session.store.folder
         result = TuneResult(
             *(folder, folder / PROFILE, knobs(chosen), knobs(default)),
             found.verdict if found else DEFAULT_WINS,
-            _in_words(winner, default, chosen, found),
+            " ".join(filter(None, sentences)),
             *(costs[chosen], costs[default], found, self._used),
             tuple(Entrant(knobs(cell), costs[cell], *raced.get(cell, ())) for cell in cells),
         )
         self._write_profile(chosen, result, model)
         return result
+
+    def _indices(self, first: int, for_the_race: bool) -> Array:
+        """From `first` on, and more than the budget can use."""
+        count = 2 * self._options.budget // self._tasks + 2 * (self._starts or 1) + 10
+        indices = first + np.arange(count)
+        return indices[is_for_the_race(indices, self._starts) == for_the_race]
 
     def _warn_of_stalls(self, cells: Sequence[Setting]) -> None:
         """Before the episodes are spent on a profile that `serve` would refuse."""
@@ -171,22 +181,30 @@ class Tuner:
     def _confirm(
         self, winner: Setting, default: Setting, is_cheaper: bool, margin: float
     ) -> Confirmation:
-        fresh = self._fresh_indices[: (self._options.budget - self._used) // self._tasks // 2]
+        # The user may have picked the cells by a grid's episodes, so those prove nothing.
+        seen = seen_by_grids(self._session.store)
+        unseen = self._indices(max(seen.values(), default=0), for_the_race=False)
+        fresh = unseen[: (self._options.budget - self._used) // self._tasks // 2]
         ours, theirs = self._play({winner: fresh, default: fresh}, spent=self._used)
         starts = self._ledger(fresh[-1] + 1).starts[:, fresh].ravel()
         store, look = self._session.store, [winner.stored(), default.stored(), ours.size]
+        earlier_cells = 0
+        if seen:
+            look.append(int(fresh[0]))
+        if self._starts and self._starts > 1:  # new episodes may still repeat the grid's starts
+            lowest = int((fresh % self._starts).min())
+            earlier_cells = sum(count > lowest for cell, count in seen.items() if cell != default)
         looks = list(dict.fromkeys([*(store.fact("looks") or ()), text := json.dumps(look)]))
         store.put_fact("looks", looks)
         earlier = min(looks.index(text), MOST_HALVINGS)
-        return confirm(ours.ravel(), theirs.ravel(), starts, is_cheaper, margin, earlier)
+        return confirm(
+            ours.ravel(), theirs.ravel(), starts, is_cheaper, margin, earlier, earlier_cells
+        )
 
     def _play(self, dealt: Mapping[Setting, Array], spent: int) -> list[Array]:
         """Each cell's successes [tasks, n] at its indices. What is already stored is not run."""
-        width, budget = max(indices[-1] for indices in dealt.values()) + 1, self._options.budget
-        wanted = {cell: np.zeros((self._tasks, width), bool) for cell in dealt}
-        for cell, indices in dealt.items():
-            wanted[cell][:, indices] = True
-        missing = self._session.lacking(wanted)
+        budget = self._options.budget
+        missing = self._session.ask_for(dealt)
         self._used = spent + self._tasks * sum(map(len, dealt.values()))
         if to_run := sum(int(mask.sum()) for mask in missing.values()):
             before = self._used - to_run
@@ -196,7 +214,7 @@ class Tuner:
                     Progress(before + done, budget, min((before + part * to_run) / budget, 0.99))
                 ),
             )
-        ledger = self._ledger(width)
+        ledger = self._ledger(max(indices[-1] for indices in dealt.values()) + 1)
         return [ledger.outcomes(cell).success[:, indices] for cell, indices in dealt.items()]
 
     def _cost(self, cell: Setting) -> float:
@@ -248,22 +266,32 @@ class Tuner:
             ) from None
 
 
-def _in_words(
-    winner: Setting, default: Setting, chosen: Setting, found: Confirmation | None
-) -> str:
+def _finding(winner: Setting, default: Setting, found: Confirmation | None) -> str:
     if found is None:
         return f"The model's default, {default}, won the race: {DEFAULT_WINS}."
     more = ""
     if found.more_episodes:
         budget = round((2 * found.episodes + found.more_episodes) / (1 - RACE_SHARE))
         more = f"; about {found.more_episodes:,} more episodes, which --budget {budget} would give"
+    elif found.verdict == UNSURE:
+        more = "; that would take more starts or tasks, since repeats of these add too little"
     low, high = found.gain_ci
-    widened = ", widened for this run's earlier confirmations" * bool(found.earlier_looks)
+    widened = ""
+    if found.earlier_looks:
+        widened += ", widened for this run's earlier confirmations"
+    if found.earlier_cells > 1:
+        widened += f", allowing for {found.earlier_cells} cells that a grid ran from these starts"
     return (
         f"{winner} against the default, {default}: {found.verdict}{more}. On {found.episodes:,} "
         f"fresh episodes each it solved {found.success:.1%} against {found.default_success:.1%}, "
         f"a gain of {found.gain * 100:+.1f} pp "
         f"(95% interval {low * 100:+.1f} to {high * 100:+.1f}{widened})."
-        + " So the profile keeps the default."
-        * (chosen != winner)
     )
+
+
+def _decision(chosen: Setting, default: Setting, is_proven: bool) -> str:
+    if chosen == default:
+        return f"The profile holds the default, {default}."
+    if is_proven:
+        return f"The profile holds {chosen}."
+    return f"The profile holds {chosen}, because the default is over --max-ms-per-step."

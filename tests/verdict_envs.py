@@ -1,0 +1,36 @@
+"""Environments whose outcomes are known beforehand, for the tests of verdicts."""
+
+import dataclasses
+
+import numpy as np
+
+import vlatune
+
+
+class Hasty(vlatune.Environment):
+    """Every third episode runs to the limit. The others are solved at their first step."""
+
+    spec = vlatune.EnvSpec(1, 1, max_steps=8, tasks=("first", "second"), lanes=30)
+
+    def reset(self, episode, cameras):
+        self.is_solved = episode.index % 3 != 2
+        return vlatune.Step(np.zeros(1))
+
+    def step(self, action, cameras):
+        return vlatune.Step(np.zeros(1), float(self.is_solved), success=self.is_solved)
+
+
+class Chance(vlatune.Environment):
+    """The fewer the solver's steps, the likelier a success."""
+
+    spec = vlatune.EnvSpec(1, 1, max_steps=1, tasks=("a", "b"), lanes=256)
+
+    def reset(self, episode, cameras):
+        return vlatune.Step(np.zeros(1))
+
+    def step(self, action, cameras):
+        return vlatune.Step(np.zeros(1), success=abs(action[0] - 0.3) < 0.2)
+
+
+class FewStarts(Chance):
+    spec = dataclasses.replace(Chance.spec, starts=10)
