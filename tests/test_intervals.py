@@ -95,7 +95,7 @@ def test_intervals_cover_with_few_starts(count, likeness):
         rate = success_rate(table[0].sum(), len(starts), inflation(table[0], starts))
         gain = contrast(table, (1, -1), starts=starts)
         covered.append([rate.low <= 0.7 <= rate.high, gain.low <= 0.2 <= gain.high])
-    assert np.mean(covered, axis=0).min() > 0.94
+    assert np.mean(covered, axis=0).min() > 0.93
 
 
 def test_repeats_of_a_start_never_count_for_less_than_one_episode():

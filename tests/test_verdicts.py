@@ -233,7 +233,7 @@ def test_the_default_sweep_covers_a_short_s(horizon, s, expected):
 
 def test_a_winner_on_the_edge_is_called_so():
     options = on("Chance", N=[2, 10], episodes=100)
-    note = "s=2 N=2 lies on the grid's edge, with no lower N tried"
+    note = "s=2 N=2 is on the edge of the grid, with no lower N tried"
     assert note in vlatune.grid(**options).verdict
     assert note in vlatune.tune(**options, budget=100).summary
     assert "edge" not in vlatune.grid(**options | {"N": [1, 2, 10]}).verdict  # there is no N=0

@@ -86,7 +86,7 @@ def edge_note(winner: Setting, cells: Sequence[Setting], horizon: int) -> str:
     if not edges:
         return ""
     return (
-        f"{winner} lies on the grid's edge, with {' and '.join(edges)} tried, so a better "
+        f"{winner} is on the edge of the grid, with {' and '.join(edges)} tried, so a better "
         f"setting may lie beyond it: try {' '.join(further)}."
     )
 
