@@ -23,6 +23,7 @@ from vlatune.cli.main import app
 from vlatune.control.profile import Profile
 from vlatune.report.findings import RunFindings
 from vlatune.report.page import write_report
+from vlatune.sweep import coverage
 from vlatune.sweep.options import Axes
 from vlatune.sweep.plan import cells_of
 from vlatune.sweep.store import open_store, read_store
@@ -113,6 +114,17 @@ def test_a_grid_that_never_reached_a_cell_is_unfinished_and_recommends_nothing(i
     assert not run["complete"]
     assert "lacks 200 of its episodes" in run["recommendations"][0]
     assert run["recommendations"][1].startswith("So far s=2 N=2 leads.")
+
+
+def test_trials_that_ran_one_at_a_time_all_count():
+    vlatune.grid(**on("Hasty", N=2, episodes=6, tasks="first"))
+    edit("DELETE FROM episodes WHERE episode > 1")
+    assert report()["runs"][0]["cells"] == []
+    with open_store(Path("run")) as store:
+        (request,) = coverage.requests_of(store)
+        request._replace(is_one_at_a_time=True).save(store, "grid")
+    (run,) = report()["runs"]
+    assert (run["complete"], run["cells"][0]["episodes"]) == (False, 2)
 
 
 def test_a_stopped_tune_is_unfinished_until_one_finishes():
