@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -130,10 +130,22 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def beside(file: Path, name: str) -> str:
-    """`name` as a path from the file's folder, where something of that name lies there."""
-    target = name.rpartition(":")[0] if names_class(name) else name
-    is_local = name not in shipped("backends") and os.path.exists(file.parent / target)  # noqa: PTH110
-    return os.path.join(file.parent, name) if is_local else name  # noqa: PTH118  keeps "./"
+    """A model's name as a path from the file's folder, where it means something that lies there."""
+    if names_class(name):
+        return code_beside(file, name)
+    return name if name in shipped("backends") else path_beside(file, name)
+
+
+def code_beside(file: Path, name: str) -> str:
+    """Likewise for an environment or a function. Only `file.py:Name` is ever a path."""
+    source, _, member = name.rpartition(":")
+    return f"{path_beside(file, source)}:{member}" if source.endswith(".py") else name
+
+
+def path_beside(file: Path, name: str, exists: Callable[[str], bool] = os.path.exists) -> str:
+    """Likewise for a name that can only be a path."""
+    path = os.path.join(file.parent, name)  # noqa: PTH118  keeps "./"
+    return path if exists(path) else name
 
 
 def cache_folder() -> Path:

@@ -1,11 +1,15 @@
 """The two ways in which vlatune fails, and help with mistyped names."""
 
 import difflib
+import os
 import re
 import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+
+DEBUG_VARIABLE = "VLATUNE_DEBUG"  # --debug sets it, so that it reaches worker processes too
+PACKAGE = Path(__file__).parent
 
 
 class InputError(ValueError):
@@ -36,12 +40,55 @@ def choose(kind: str, name: str, choices: Iterable[str], hint: str = "") -> str:
 
 def is_users(file: str) -> bool:
     """Whether `file` is the user's own code: not Python's, an installed package's, or vlatune's."""
-    others = (sysconfig.get_path("stdlib"), f"{Path(__file__).parent}/", "<")
+    others = (sysconfig.get_path("stdlib"), f"{PACKAGE}/", "<")
     return not file.startswith(others) and not re.search(r"/(site|dist)-packages/", file)
 
 
 def describe(error: BaseException) -> str:
     """An exception in one line, with the last place in the user's own code that it came through."""
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
-    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{place}"
+    return f"{type(error).__name__}: {error}{_last_place(_users_frames(error))}"
+
+
+def describe_unexpected(error: BaseException) -> str:
+    """For an exception that is neither an `InputError` nor a `RunError`."""
+    advice = "Add --debug for the traceback"
+    if _users_frames(error):
+        return (
+            f"{describe(error)}. If that line is not at fault, this is an internal error in "
+            f"vlatune. {advice}."
+        )
+    return (
+        f"vlatune met an internal error, {describe(error)}{_last_place(_our_frames(error))}. "
+        f"{advice}, and please report it as a bug."
+    )
+
+
+def arose_in(error: BaseException, *subpackages: str) -> bool:
+    """Whether it came through one of these parts of vlatune, and through none of a user's code."""
+    folders = tuple(f"{PACKAGE / name}/" for name in subpackages)
+    is_ours = any(frame.filename.startswith(folders) for frame in _our_frames(error))
+    return is_ours and not _users_frames(error)
+
+
+def print_traceback_if_asked(error: BaseException) -> None:
+    """Under --debug, with every exception that led to it, even one that `from None` hid."""
+    if os.environ.get(DEBUG_VARIABLE):
+        link: BaseException | None = error
+        while link is not None:
+            link.__suppress_context__ = False
+            link = link.__context__
+        traceback.print_exception(error)
+
+
+def _users_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    frames = traceback.extract_tb(error.__traceback__)
+    return [frame for frame in frames if is_users(frame.filename)]
+
+
+def _our_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    frames = traceback.extract_tb(error.__traceback__)
+    return [frame for frame in frames if frame.filename.startswith(f"{PACKAGE}/")]
+
+
+def _last_place(frames: list[traceback.FrameSummary]) -> str:
+    return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

@@ -1,7 +1,7 @@
 """What a policy sees, and what it states about itself."""
 
 import itertools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -17,6 +17,8 @@ ACTION_KINDS = ("position", "delta")
 # What an environment or a profile supplies where a policy's spec is silent.
 ROBOT_FACTS = ("state_dim", "rate_hz", "action_kind", "gripper")
 LIBERO_ACTIONS = "change in end effector position and rotation, then gripper (-1 open, +1 closed)"
+# What clients and environments call the instruction. The first that holds any text counts.
+INSTRUCTION_KEYS = ("prompt", "task_description", "language_instruction", "instruction", "task")
 _SAME_CAMERAS = {
     "image2": "wrist_image",  # lerobot's name, and LIBERO's
     "cam_high": "head_camera",  # ALOHA's, and RoboTwin's
@@ -68,12 +70,8 @@ class Observation:
                     f"Camera {name!r} must be uint8 RGB of shape [{len(state)}, H, W, 3], "
                     f"not {frames.dtype} {list(shape)}."
                 )
-        if self.prompt is not None and (
-            isinstance(self.prompt, str)
-            or len(self.prompt) != len(state)
-            or not all(isinstance(text, str) for text in self.prompt)
-        ):
-            raise InputError(f"prompt must be a list of {len(state)} strings, one an observation.")
+        if self.prompt is not None:
+            object.__setattr__(self, "prompt", _as_texts(self.prompt, len(state)))
         alike = (len(state), state.shape[1], {name: v.shape for name, v in images.items()})
         for then in self.past:
             if alike != (*then.state.shape, {name: v.shape for name, v in then.images.items()}):
@@ -89,6 +87,11 @@ class Observation:
 
     def __len__(self) -> int:
         return len(self.state)
+
+    @property
+    def lacks_instruction(self) -> bool:
+        """Whether any row has no prompt, or a blank one."""
+        return self.prompt is None or not all(text.strip() for text in self.prompt)
 
     def shapes(self) -> tuple[Any, ...]:
         """Equal for observations that can be joined."""
@@ -135,6 +138,19 @@ class Observation:
         return cls(
             arrays["state"], under(arrays, "images/"), prompt, past, arrays.get("past_actions")
         )
+
+
+def _as_texts(prompt: Any, count: int) -> list[str]:
+    """Plain strings in a list, whether they came in a list, a tuple or a NumPy array."""
+    texts = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+    if (
+        isinstance(texts, str)
+        or not isinstance(texts, Collection)
+        or len(texts) != count
+        or not all(isinstance(text, str) for text in texts)
+    ):
+        raise InputError(f"prompt must be a list of {count} strings, one an observation.")
+    return list(map(str, texts))
 
 
 class Groups(NamedTuple):
@@ -185,6 +201,7 @@ class PolicySpec:
     past_actions: int = 0  # and earlier actions
     groups: Groups | None = field(default=None, hash=False)
     fixed: Mapping[str, str] = field(default_factory=dict, hash=False)  # knobs it lacks, and why
+    reads_language: bool = False  # then it is never run without an instruction
 
     def __post_init__(self) -> None:
         for name in ("horizon", "action_dim", "s", "N"):
@@ -197,6 +214,11 @@ class PolicySpec:
         if self.action_kind not in (None, *ACTION_KINDS):
             raise unknown("action_kind", str(self.action_kind), ACTION_KINDS)
         object.__setattr__(self, "gripper", tuple(self.gripper))
+
+    def require_instruction(self, obs: Observation, cause: str) -> None:
+        """`cause` says who gave none, and how to give one."""
+        if self.reads_language and obs.lacks_instruction:
+            raise InputError(f"The policy needs an instruction, and {cause}")
 
     @property
     def noise_shape(self) -> tuple[int, int]:

@@ -170,12 +170,14 @@ def test_bad_observations(name, checkpoint, stock):
         ({"images": {first: frames, second: frames / 255}}, "must be uint8"),
         ({"state": good["state"][:, :7]}, "state of 8 numbers, not 7"),
         ({"state": good["state"] * np.nan}, "NaN"),
+        ({"prompt": None}, "needs an instruction"),
+        ({"prompt": ["wipe", " ", "wipe"]}, "needs an instruction"),
         ({"prompt": ["wipe", "wipe", "wipe it " * 300]}, "tokens, over this model's limit"),
         ({"prompt": ["wipe", "wipe", "a" * 10**7]}, "characters, over this model's limit"),
     ]:
         with pytest.raises(vlatune.InputError, match=message):
             policy.sample(vlatune.Observation(**good | change))
-    for prompt in (None, ["", "!", "é"]):
+    for prompt in (["a", "!", "é"], np.array(["a", "!", "é"])):
         assert np.isfinite(policy.sample(vlatune.Observation(**good | {"prompt": prompt}), 1)).all()
 
 

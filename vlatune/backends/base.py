@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from vlatune.control.setting import Setting
-from vlatune.errors import InputError, RunError, describe
+from vlatune.errors import InputError, RunError, arose_in, describe
 from vlatune.flow.guidance import Guide
 from vlatune.flow.solvers import Depth
 from vlatune.plugins import source_hash
@@ -136,6 +136,7 @@ class Backend(ABC):
         """Check `sample`'s arguments, and give its depth and its draws [B, K, *noise_shape]."""
         self.require_possible(depth := Depth.parse(self.spec.N if N is None else N, solver))
         self.check_observation(obs)
+        self.spec.require_instruction(obs, "the observation has none. Give it as prompt=[...].")
         if samples is not None and not (
             isinstance(samples, Integral) and 1 <= samples <= MAX_SAMPLES
         ):
@@ -150,6 +151,10 @@ class Backend(ABC):
         for _, held in sorted({**vars(type(self)), **vars(self), "": self}.items()):
             digest.update(_weights_hash(held))
         return digest.hexdigest()
+
+    def served(self) -> Mapping[str, Any]:
+        """What a server whose noise is out of sight says that it runs. A run keeps to it."""
+        return {}
 
     def checkpoint_facts(self) -> dict[str, str]:
         """What `vlatune check` says of the checkpoint, by topic."""
@@ -200,6 +205,8 @@ def first_contact(
     except (MemoryError, torch.OutOfMemoryError):
         raise RunError("There is too little memory for the policy at this batch size.") from None
     except Exception as error:
+        if arose_in(error, "families", "networks", "ops", "transforms"):
+            raise  # vlatune's own network, whose inputs were checked
         raise InputError(f"The policy does not run on {seen}: {describe(error)}. {fix}.") from error
 
 

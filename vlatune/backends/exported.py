@@ -41,21 +41,16 @@ def load_exported(folder: Folder, device: torch.device | None, dtype: torch.dtyp
     import onnxruntime
 
     has_cuda = torch.cuda.is_available() and CUDA in onnxruntime.get_available_providers()
-    try:
-        policy: Staged
-        if "recipe" in manifest:
-            require_extra()
-            recipe, sizes = (from_plain(manifest[key], folder) for key in ("recipe", "sizes"))
-            device = device or torch.device("cuda" if has_cuda else "cpu")
-            kind: Any = PiBackend if isinstance(recipe, PiRecipe) else GrootBackend
-            policy = kind(recipe, lambda: OnnxNetwork(folder, sizes, device), [folder])
-        else:
-            policy = OnnxSmall(folder, device, None)
-        stated = Card.parse({"checkpoint": "."} | manifest["spec"], folder.path / MANIFEST)
-    except (AttributeError, LookupError, TypeError) as error:
-        raise InputError(
-            f"{folder.path / MANIFEST} is damaged ({error!r}). Export again."
-        ) from None
+    policy: Staged
+    if "recipe" in manifest:
+        require_extra()
+        recipe, sizes = (from_plain(manifest[key], folder) for key in ("recipe", "sizes"))
+        device = device or torch.device("cuda" if has_cuda else "cpu")
+        kind: Any = PiBackend if isinstance(recipe, PiRecipe) else GrootBackend
+        policy = kind(recipe, lambda: OnnxNetwork(folder, sizes, device), [folder])
+    else:
+        policy = OnnxSmall(folder, device, None)
+    stated = Card.parse({"checkpoint": "."} | manifest["spec"], folder.path / MANIFEST)
     policy.spec = dataclasses.replace(policy.spec, **stated.spec_fields())
     policy.origins = dict.fromkeys("HsN", MANIFEST)
     return policy

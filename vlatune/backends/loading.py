@@ -6,12 +6,13 @@ from pathlib import Path
 
 import torch
 
+from vlatune.addresses import is_server, without_secrets
 from vlatune.backends import exported
 from vlatune.backends.base import Backend
 from vlatune.backends.flow import FlowBackend
 from vlatune.backends.placement import dtype_name, pick_device, pick_dtype
 from vlatune.backends.pretrained import load_pretrained, require_extra
-from vlatune.backends.remote import connect, is_server
+from vlatune.backends.remote import connect
 from vlatune.backends.trained import MANIFEST, TrainedPolicy
 from vlatune.checkpoints.cards import Card
 from vlatune.checkpoints.folder import Folder, is_hub_id
@@ -39,6 +40,7 @@ def load(
     name = spelled(model).strip()
     if is_server(name):
         return connect(name, None)
+    name = without_secrets(name)  # a mistyped address must not reach a message whole
     if names_class(name):
         return _checked_own(_construct(name), wanted_device, wanted_dtype)
     card = _find_card(name)

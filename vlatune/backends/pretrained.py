@@ -67,11 +67,6 @@ def load_pretrained(
         if str(error).startswith((folder.name, "pi0")):
             raise
         raise InputError(f"{folder.name}: {error}") from error
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{folder.name}: its files lack something that the layout always has ({error!r}). "
-            "Copy or download the whole checkpoint."
-        ) from error
     accelerate(policy)
     return policy
 

@@ -1,5 +1,6 @@
 """A server as a policy: vlatune's own, with every knob, or any openpi or GR00T server."""
 
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -9,10 +10,13 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
+from vlatune.addresses import without_secrets
 from vlatune.backends.base import Backend, Chunks
 from vlatune.backends.placement import pick_dtype
+from vlatune.backends.staged import SHORT
 from vlatune.control.knobs import MAX_K
 from vlatune.control.requests import Request
+from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
 from vlatune.flow.guidance import Guide
 from vlatune.flow.solvers import Depth
@@ -32,10 +36,6 @@ class Example(NamedTuple):
     state_dim: int
 
 
-def is_server(name: str) -> bool:
-    return name.strip().lower().startswith(("ws://", "wss://", "tcp://"))
-
-
 def connect(address: str, example: Example | None) -> Backend:
     try:
         if not (address := address.strip()).lower().startswith("tcp://"):
@@ -52,13 +52,27 @@ def connect(address: str, example: Example | None) -> Backend:
     except RunError as error:
         raise InputError(str(error)) from None
     except (AttributeError, LookupError, TypeError) as error:
-        raise InputError(f"{address} does not answer as a policy server does: {error!r}") from None
+        raise InputError(
+            f"{without_secrets(address)} does not answer as a policy server does: {error!r}"
+        ) from error
+
+
+def address_hash(address: str) -> str:
+    """It stands in for the hash of a checkpoint that cannot be seen."""
+    return hashlib.sha256(address.strip().encode()).hexdigest()
+
+
+def _needs_instruction(about: Mapping[str, Any]) -> bool:
+    """Whether a vlatune server's policy reads language, with no --prompt to fall back on."""
+    return bool(about["spec"].get("reads_language")) and not about.get("prompt")
 
 
 class VlatuneServer(Backend):
     def __init__(self, link: Websocket) -> None:
         self._link, self._about = link, link.metadata[openpi.OURS]
-        self.spec = openpi.read_spec(self._about["spec"])
+        self.spec = dataclasses.replace(
+            openpi.read_spec(self._about["spec"]), reads_language=_needs_instruction(self._about)
+        )
         self.dtype, self.batch = pick_dtype(self._about["dtype"]), self._about["batch"]
         self.is_exact_on_a_server = self._about["is_exact"]
         self.origins = dict.fromkeys("HsN", "the server")
@@ -101,13 +115,33 @@ class OtherServer(Backend):
     is_opaque, batch = True, 1
 
     def __init__(
-        self, kind: str, address: str, ask: Callable[[Observation], Array], example: Example
+        self,
+        kind: str,
+        address: str,
+        ask: Callable[[Observation], Array],
+        example: Example,
+        about: Mapping[str, Any] | None = None,
+        reads_language: bool = False,
     ) -> None:
+        """`about` is the metadata of a vlatune server that runs a profile."""
         self._kind, self._address, self._ask = kind, address, ask
+        self._about = about
+        self.stated_hash: str = about["checkpoint"] if about else address_hash(address)
+        # A server of vlatune's may know only certain instructions. Another's may insist on one.
+        prompt = SHORT if reads_language or not about else ""
         blank = dict.fromkeys(example.cameras, np.zeros((1, 224, 224, 3), np.uint8))
-        H, A = self._chunk(Observation(np.zeros((1, example.state_dim)), blank, [""])).shape
+        H, A = self._chunk(Observation(np.zeros((1, example.state_dim)), blank, [prompt])).shape
         fixed = dict.fromkeys(("N", "solver", "noise", "rtc"), OUT_OF_REACH)
-        self.spec = PolicySpec(H, A, min(H, 5), 1, example.cameras, large=True, fixed=fixed)
+        self.spec = PolicySpec(
+            H,
+            A,
+            min(H, 5),
+            1,
+            example.cameras,
+            large=True,
+            fixed=fixed,
+            reads_language=reads_language,
+        )
         self.origins = {"H": "the server's answer", "s": "openpi's LIBERO client"}
 
     def draw_chunks(
@@ -125,9 +159,21 @@ class OtherServer(Backend):
         return None
 
     def checkpoint_hash(self) -> str:
-        return hashlib.sha256(self._address.encode()).hexdigest()
+        return self.stated_hash
+
+    def served(self) -> Mapping[str, Any]:
+        if not self._about:
+            return {}
+        facts = {key: self._about.get(key) for key in ("checkpoint", "dtype", "prompt")}
+        setting = Setting.from_stored(self._about["setting"])
+        knobs = {knob: getattr(setting, knob) for knob in ("N", "solver", "noise", "K")}
+        if setting.K > 1:  # it then chooses among candidates by their first s actions
+            knobs |= {"s": setting.s, "select": setting.select}
+        return facts | knobs
 
     def checkpoint_facts(self) -> dict[str, str]:
+        if self._about:
+            return {"kind": f"a vlatune server with a profile, on {self._about['device']}"}
         return {"kind": f"{self._kind} server, whose checkpoint cannot be seen"}
 
     def _chunk(self, obs: Observation) -> Array:
@@ -138,10 +184,15 @@ class OtherServer(Backend):
 
 
 def _openpi_server(link: Websocket, example: Example) -> Backend:
-    def ask(obs: Observation) -> Array:
-        return link.ask(codecs.pack(openpi.write_stock(obs, 0)), SECONDS_A_CALL)["actions"]
+    about = link.metadata.get(openpi.OURS)
+    reads_language = _needs_instruction(about) if about else False  # openpi may have a default
+    extras = {openpi.WHOLE_CHUNK: True} if about else {}
 
-    return OtherServer("an openpi", link.address, ask, example)
+    def ask(obs: Observation) -> Array:
+        request = openpi.write_stock(obs, 0) | extras
+        return link.ask(codecs.pack(request), SECONDS_A_CALL)["actions"]
+
+    return OtherServer("an openpi", link.address, ask, example, about, reads_language)
 
 
 def _groot_server(link: ZeroMq, example: Example) -> Backend:
@@ -168,7 +219,7 @@ def _groot_server(link: ZeroMq, example: Example) -> Backend:
             return groot.read_actions(actions, groups, is_flat)[0]
 
         try:
-            return OtherServer("a GR00T", link.address, ask, example)
+            return OtherServer("a GR00T", link.address, ask, example, reads_language=True)
         except RunError as error:
             refusals.append(error)
     raise refusals[0]

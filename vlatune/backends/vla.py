@@ -17,6 +17,7 @@ from vlatune.backends.flow import FlowBackend
 from vlatune.backends.staged import Staged
 from vlatune.checkpoints.folder import Folder
 from vlatune.errors import InputError
+from vlatune.flow.solvers import Depth
 from vlatune.layouts.recipe import Recipe
 from vlatune.networks.graphs import Replayed
 from vlatune.spec import Observation, PolicySpec
@@ -64,6 +65,7 @@ class VlaBackend(Staged, FlowBackend):
             latent_shape=self.network.sizes[:2],
             large=True,
             groups=recipe.groups,
+            reads_language=True,
         )
 
     @abstractmethod
@@ -135,7 +137,7 @@ class VlaBackend(Staged, FlowBackend):
         with contextlib.suppress(InputError):  # the prompt has passed the model's limit
             for words in WARM_PROMPT_WORDS:
                 longer = dataclasses.replace(obs, state=state, prompt=["the " * words])
-                self.sample(longer, 1, noise=noise, samples=samples)
+                self.draw_chunks(longer, [Depth(1, "euler")], noise)
 
     def checkpoint_hash(self) -> str:
         """Of the files that were read, and of what a card changed in their meaning."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field
 
 from vlatune.checkpoints.folder import is_hub_id
-from vlatune.config import Settings, beside, one_of, read_toml, whole
+from vlatune.config import Settings, code_beside, one_of, read_toml, whole
 from vlatune.errors import InputError, choose
 from vlatune.flow.solvers import MAX_N
 from vlatune.plugins import from_anywhere, names_class
@@ -58,7 +58,7 @@ class Card(Settings):
         places = {key: getattr(card, key) for key in PLACE_KEYS}
         found: dict[str, Any] = {k: _from(path.parent, v) for k, v in places.items() if v}
         if card.env and names_class(card.env.strip()):
-            found["env"] = from_anywhere(beside(path, card.env.strip()))
+            found["env"] = from_anywhere(code_beside(path, card.env.strip()))
         if by_env := card.checkpoint_by_env:
             found["checkpoint_by_env"] = {k: _from(path.parent, v) for k, v in by_env.items()}
         return card.model_copy(update=found)

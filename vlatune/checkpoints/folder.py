@@ -2,13 +2,13 @@
 
 import contextlib
 import hashlib
-import json
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vlatune.checkpoints.documents import read_document
 from vlatune.errors import InputError
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)/?")  # owner/name, then a subfolder
@@ -79,11 +79,7 @@ class Folder:
         return self._used[name]
 
     def json(self, name: str) -> dict[str, Any]:
-        path = self.file(name)
-        try:
-            return dict(json.loads(path.read_bytes()))
-        except (OSError, TypeError, ValueError) as error:
-            raise InputError(f"Cannot read {path}: {error}. Restore the file.") from None
+        return read_document(self.file(name))
 
     def versioned(self, name: str, format: int) -> dict[str, Any]:
         if (values := self.json(name)).get("format") != format:

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 import typer
 
-from vlatune.errors import InputError, RunError, describe
+from vlatune.errors import InputError, RunError, describe_unexpected, print_traceback_if_asked
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -30,12 +30,14 @@ def command(if_interrupted: str) -> Iterator[TextIO]:
         os.dup2(2, 1)  # at the descriptor, since native libraries print too
         try:
             yield output
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interruption:
+            print_traceback_if_asked(interruption)
             log.error("Interrupted. %s", if_interrupted)
             raise typer.Exit(INTERRUPTED) from None
         except Exception as error:
+            print_traceback_if_asked(error)
             is_ours = isinstance(error, InputError | RunError)
-            log.error("Error: %s", error if is_ours else describe(error))
+            log.error("Error: %s", error if is_ours else describe_unexpected(error))
             raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
 
 

@@ -7,6 +7,7 @@ import typer
 from vlatune.cli.bench import bench
 from vlatune.cli.check import check
 from vlatune.cli.export import export
+from vlatune.cli.options import Debug
 from vlatune.cli.report import report
 from vlatune.cli.serve import serve
 from vlatune.cli.spread import spread
@@ -32,6 +33,7 @@ def _top(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
+    debug: Debug = False,
 ) -> None:
     """Tune a flow-matching robot policy's solver steps (N) and execution horizon (s) together."""
 

@@ -1,10 +1,14 @@
 """Each option's name and help, once. All arrive as text, and are checked as a file's keys are."""
 
+import functools
 import inspect
+import os
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 import typer
+
+from vlatune.errors import DEBUG_VARIABLE
 
 Command = TypeVar("Command", bound=Callable[..., None])
 Help = tuple[str, str]  # what stands for the value, and a sentence or two
@@ -72,17 +76,40 @@ GridFile = Annotated[
 ]
 
 
+def _turn_on_debugging(asked: bool) -> None:
+    if asked:
+        os.environ[DEBUG_VARIABLE] = "1"
+
+
+Debug = Annotated[
+    bool,
+    typer.Option("--debug", callback=_turn_on_debugging, help="Show an error's traceback."),
+]
+
+
 def takes(*shared: str, **own: Help) -> Callable[[Command], Command]:
-    """Give a command these options. They reach its `**given` as text, or None if left out."""
+    """Give a command these options, and --debug.
+
+    They reach its `**given` as text, or None if left out.
+    """
 
     def add_options(command: Any) -> Any:
         *named, _ = inspect.signature(command).parameters.values()
         helps = {name: SHARED[name] for name in shared} | own
         added = [_parameter(name, *help) for name, help in helps.items()]
         named = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in named]
-        command.__signature__ = inspect.Signature([*added, *named])
-        command.__annotations__ = {one.name: one.annotation for one in (*added, *named)}
-        return command
+        debug = inspect.Parameter(
+            "debug", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Debug
+        )
+        parameters = [*added, *named, debug]
+
+        @functools.wraps(command)
+        def run(debug: bool = False, **given: Any) -> None:
+            command(**given)
+
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {one.name: one.annotation for one in parameters}
+        return run
 
     return add_options
 

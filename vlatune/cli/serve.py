@@ -8,7 +8,8 @@ import typer
 from vlatune.cli.console import command
 from vlatune.cli.options import MODEL, Json, Sim, stated, takes
 
-CUT_HELP = "Send stock clients only the first s actions of each chunk."
+CUT_HELP = "Send stock clients only the first s actions of each chunk. The default with --profile."
+NO_CUT_HELP = "Send stock clients the whole chunk, even with --profile. They must run only s of it."
 NO_AUTH_HELP = "Listen beyond loopback with no API key."
 SHADOW_HELP = "With --robot: read the arm and the cameras, move nothing, and say what it would do."
 
@@ -39,6 +40,7 @@ SHADOW_HELP = "With --robot: read the arm and the cameras, move nothing, and say
 )
 def serve(
     cut: Annotated[bool, typer.Option("--cut", help=CUT_HELP)] = False,
+    no_cut: Annotated[bool, typer.Option("--no-cut", help=NO_CUT_HELP)] = False,
     no_auth: Annotated[bool, typer.Option("--no-auth", help=NO_AUTH_HELP)] = False,
     sim: Sim = False,
     shadow: Annotated[bool, typer.Option("--shadow", help=SHADOW_HELP)] = False,
@@ -49,7 +51,7 @@ def serve(
     with command("The arm is at rest." if given["robot"] else "The server has stopped.") as output:
         from vlatune.serve.options import ServeOptions
 
-        flags = {"cut": cut, "no_auth": no_auth, "sim": sim, "shadow": shadow}
+        flags = {"cut": cut, "no_cut": no_cut, "no_auth": no_auth, "sim": sim, "shadow": shadow}
         options = ServeOptions.parse(stated(given | flags))
         if options.robot:
             from vlatune.serve.robot import drive

@@ -116,7 +116,7 @@ class Environment(ABC):
         raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027  most hold nothing that outlives their process
-        """Release the simulator."""
+        """Release the simulator. A sweep calls this once for each instance, as its worker ends."""
 
 
 def snapshot(step: Step, spec: EnvSpec, cameras: Sequence[str]) -> Step:
@@ -135,6 +135,12 @@ def snapshot(step: Step, spec: EnvSpec, cameras: Sequence[str]) -> Step:
     return step._replace(
         state=state, images={name: np.array(step.images[name]) for name in cameras}
     )
+
+
+def outline(step: Step) -> dict[str, Any]:
+    """Enough of a reset to tell later whether it has changed, and fit for JSON."""
+    shades = [frame.mean(axis=(0, 1)).tolist() for frame in step.images.values()]
+    return {"state": step.state.tolist(), "prompt": step.prompt, "shades": shades}
 
 
 def _as_step(value: Any, method: str) -> Step:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vlatune.errors import InputError
+from vlatune.errors import InputError, choose
 from vlatune.spec import Groups
 from vlatune.transforms.actions import AddState, ComposePose, LiberoGripper
 from vlatune.transforms.scaling import Scaling, statistic
@@ -60,7 +60,7 @@ class GroupStatistics:
         actions, states = self.spans("action"), self.spans("state")
         steps: list[nn.Module] = []
         for key, config in self._relative_groups().items():
-            anchor = states[config.get("state_key") or key]
+            anchor = states[choose("state group", config.get("state_key") or key, states)]
             kind = str(config.get("type")).lower(), str(config.get("format")).lower()
             if kind[0] == "non_eef":
                 steps.append(AddState(actions[key], anchor, anchor.stop))
@@ -71,7 +71,7 @@ class GroupStatistics:
                     f"Its action {key} is relative in a way that vlatune cannot undo: {kind}."
                 )
         if libero_gripper:
-            steps.append(LiberoGripper(actions["gripper"].start))
+            steps.append(LiberoGripper(actions[choose("action group", "gripper", actions)].start))
         return steps
 
     @property

@@ -78,6 +78,8 @@ def scaling(step: ProcessorStep, feature: str, kind: str, features: Mapping[str,
     if mode == "MEAN_STD":
         mean, std = step.statistics(feature, "mean", "std")
         return Scaling.standard(mean, std + eps if kind != "ACTION" else std)
+    if mode not in RANGES:
+        raise InputError(f"It normalises {feature} by {mode}, which vlatune does not reproduce.")
     low, high = step.statistics(feature, *RANGES[mode])
     return Scaling.between(" and ".join(RANGES[mode]), low, (high - low).where(high != low, eps))
 

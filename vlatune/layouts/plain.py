@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vlatune.checkpoints.folder import Folder
+from vlatune.errors import InputError
 from vlatune.layouts.recipe import GrootRecipe, PiRecipe
 from vlatune.networks.groot import GrootShape
 from vlatune.networks.parts import Sizes
@@ -45,12 +46,19 @@ def from_plain(value: Any, folder: Folder) -> Any:
     if not isinstance(value, dict):
         return value
     fields = {key: from_plain(part, folder) for key, part in value.items()}
+    damaged = f"{folder.name} is a damaged export"
     match fields.pop(KIND, None):
         case None:
             return fields
         case "Tensor":
-            return torch.tensor(fields["values"], dtype=torch.float32)
+            return torch.tensor(value["values"], dtype=torch.float32)
         case "Tokenizer":
             return Folder(str(folder.path / TOKENIZER))
+        case kind if str(kind) not in PARTS:
+            raise InputError(f"{damaged}: {kind!r:.40} is no part of a recipe. Export again.")
         case kind:
+            try:
+                inspect.signature(PARTS[kind]).bind(**fields)
+            except TypeError as error:
+                raise InputError(f"{damaged}: in its {kind}, {error}. Export again.") from None
             return PARTS[kind](**fields)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vlatune.addresses import is_server
 from vlatune.analysis.latency import require_delay, time_served
 from vlatune.backends.base import ON_A_BLANK, Backend, first_contact
 from vlatune.backends.batching import batch_size, sample_together
 from vlatune.backends.loading import load
 from vlatune.backends.placement import dtype_name
-from vlatune.backends.remote import is_server
 from vlatune.backends.staged import typical_prompt
 from vlatune.control.profile import Profile
 from vlatune.control.requests import batch_rows, trial_request
@@ -120,9 +120,12 @@ def _load(options: ServeOptions, profile: Profile) -> Backend:
 def warm_up(deployment: Deployment, waiting: float | None = None) -> float | None:
     """Run every call that the setting makes; give the slowest one's typical milliseconds.
 
-    `waiting` is as for `require_delay`.
+    `waiting` is as for `require_delay`. It is given for an arm, which has no client to bring an
+    instruction.
     """
     policy, setting = deployment.policy, deployment.setting
+    if waiting and policy.spec.reads_language and not deployment.prompt.strip():
+        raise InputError("The policy needs an instruction. Give it with --prompt.")
     calls = list(dict.fromkeys(stage.call for stage in setting.stages))
     obs = policy.example(deployment.prompt or typical_prompt(policy))
     try:

@@ -13,7 +13,7 @@ from vlatune.wire.connections import KEY_VARIABLE
 Port = Annotated[int, whole(0, 65_535)]  # 0 takes any that is free
 USUAL_GROOT_PORT = 5555
 FOR_A_ROBOT = {"sim", "shadow", "trace"}
-FOR_CLIENTS = {"host", "port", "groot_port", "api_key", "no_auth", "cut", "rate", "env"}
+FOR_CLIENTS = {"host", "port", "groot_port", "api_key", "no_auth", "cut", "no_cut", "rate", "env"}
 
 
 class ServeOptions(Knobs):
@@ -31,6 +31,7 @@ class ServeOptions(Knobs):
     api_key: str | None = Field(default_factory=lambda: os.environ.get(KEY_VARIABLE) or None)
     no_auth: bool = False
     cut: bool = False
+    no_cut: bool = False
     record: Text | None = None
     robot: Text | None = None
     sim: bool = False
@@ -40,6 +41,17 @@ class ServeOptions(Knobs):
     @property
     def address(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
         return ipaddress.ip_address("127.0.0.1" if self.host == "localhost" else self.host)
+
+    @property
+    def cuts(self) -> bool:
+        """Whether stock clients get only the first s actions of each chunk."""
+        return self.cut or (self.profile is not None and not self.no_cut)
+
+    @model_validator(mode="after")
+    def _cuts_or_not(self) -> Self:
+        if self.cut and self.no_cut:
+            raise ValueError("--cut and --no-cut are opposites. Leave one out.")
+        return self
 
     @model_validator(mode="after")
     def _serves_clients_or_a_robot(self) -> Self:

@@ -129,17 +129,28 @@ def _say_what_is_served(
     addresses: dict[str, str | None],
 ) -> None:
     s = deployment.setting.s
+    H = deployment.policy.spec.horizon
     log.info(
         "Serving %s%s", deployment.setting, f", {latency_ms:.1f} ms a call" if latency_ms else ""
     )
     if beyond := deployment.beyond_stock_clients():
         log.info("  Use vlatune.Client: stock clients cannot run %s, and are refused.", beyond)
-    elif options.cut:
-        log.info("  Stock clients get chunks cut to %d actions, and must run them all.", s)
+    elif options.cuts:
+        log.info(
+            "  Stock clients get chunks cut to %d actions, and must run them all. One that "
+            "expects a longer chunk, as some of openpi's do, needs its replan_steps or "
+            "action_horizon set to %d. If it asserts the length of the whole chunk, %d, it also "
+            "needs this server started with --no-cut.",
+            s,
+            s,
+            H,
+        )
     else:
         log.info(
-            "  Stock clients choose their own s: set it to %d (openpi's replan_steps or "
-            "action_horizon, GR00T's n_action_steps), or add --cut.",
+            "  Stock clients get all %d actions, and choose their own s: set it to %d (openpi's "
+            "replan_steps or action_horizon, GR00T's n_action_steps). One that runs all it gets "
+            "needs this server started with --cut.",
+            H,
             s,
         )
     if deployment.remembers and not beyond:

@@ -14,7 +14,7 @@ from vlatune.backends.batching import batch_size, is_exact
 from vlatune.backends.placement import dtype_name
 from vlatune.control.candidates import built_in, rank
 from vlatune.control.requests import Request
-from vlatune.errors import InputError, RunError, describe, unknown
+from vlatune.errors import InputError, RunError, describe, print_traceback_if_asked, unknown
 from vlatune.serve.deployment import Deployment
 from vlatune.serve.engine import BusyError, Engine
 from vlatune.serve.metrics import Metrics
@@ -25,6 +25,7 @@ from vlatune.wire import openpi
 from vlatune.wire.fields import Reader
 
 SECONDS_BETWEEN_REPEATS = {"stock": 60.0, "refusal": 1.0}  # of a kind of line in the log
+NO_INSTRUCTION = "the request has none. Send it as `prompt`, or start the server with --prompt."
 
 log = logging.getLogger("vlatune")
 
@@ -57,13 +58,14 @@ class Service:
         self._logged: dict[str, float] = {}
         self.metadata: dict[str, Any] = {
             "s": setting.s,
-            "action_horizon": setting.s if options.cut else policy.spec.horizon,
+            "action_horizon": setting.s if options.cuts else policy.spec.horizon,
             openpi.OURS: {
                 "version": openpi.VERSION,
                 "spec": openpi.write_spec(policy.spec) | {"fixed": dict(policy.fixed_knobs())},
                 "setting": setting.stored(),
                 "is_pinned": deployment.is_pinned,
                 "checkpoint": deployment.checkpoint,
+                "prompt": deployment.prompt,
                 "device": policy.device_kind(),
                 "dtype": dtype_name(policy.dtype),
                 "batch": batch_size(policy),
@@ -89,6 +91,7 @@ class Service:
             self._log("refusal", f"Refused a request: {told!a:.300}")
         except Exception as error:
             outcome, told = "failed", "The request could not be served. The server's log says why."
+            print_traceback_if_asked(error)
             self._log("refusal", f"A request failed with {describe(error)!a:.500}")
         finally:
             self.metrics.note_request(protocol, outcome, time.perf_counter() - started)
@@ -103,11 +106,12 @@ class Service:
                 "start one without --profile."
             )
         deployment.policy.require_possible(call.depth, call.is_guided)
+        deployment.policy.spec.require_instruction(request.obs, NO_INSTRUCTION)
         chunks = await self.engine.sample(request)
         self._record(request.obs, chunks.actions[:, 0])
         return chunks
 
-    async def sample_for_stock(self, obs: Observation) -> Array:
+    async def sample_for_stock(self, obs: Observation, wants_whole: bool = False) -> Array:
         """Chunks [B, H or s, A] at the server's own setting."""
         if self._beyond_stock:
             raise InputError(
@@ -115,7 +119,8 @@ class Service:
                 "run. Use vlatune.Client."
             )
         setting, spec = self._deployment.setting, self.reader.policy
-        if not self._options.cut and (self._deployment.is_pinned or self._options.s):
+        spec.require_instruction(obs, NO_INSTRUCTION)
+        if not self._options.cuts and (self._deployment.is_pinned or self._options.s):
             self._log("stock", f"A stock client is asking: it must run {self.s} actions a chunk.")
         noise = self._generator.standard_normal(
             (len(obs), setting.K, *spec.noise_shape), np.float32
@@ -127,7 +132,7 @@ class Service:
             score = built_in(setting.select, spec.gripper)
             chunks = np.stack([c[rank(score, c[:, : self.s], c[:0], c[:0])[0]] for c in candidates])
         self._record(obs, chunks)
-        return chunks[:, : self.s] if self._options.cut else chunks
+        return chunks[:, : self.s] if self._options.cuts and not wants_whole else chunks
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:

@@ -94,7 +94,8 @@ class WebsocketFront:
             chunks = await service.sample(openpi.read_request(fields, service.reader))
             whole = fields.get("normalised") is True
             return codecs.pack(chunks._asdict() if whole else {"actions": chunks.actions})
-        (actions,) = await service.sample_for_stock(openpi.read_stock(message, service.reader))
+        obs = openpi.read_stock(message, service.reader)
+        (actions,) = await service.sample_for_stock(obs, message.get(openpi.WHOLE_CHUNK) is True)
         timing = {"infer_ms": (time.perf_counter() - started) * 1000}
         reply = {"actions": actions, "policy_timing": timing, "server_timing": timing}
         return codecs.pack(reply | {"s": service.s})

@@ -26,7 +26,7 @@ from vlatune.sweep.options import MAX_WORKERS
 from vlatune.sweep.pairing import Pairing
 from vlatune.sweep.rollout import Job, Round
 from vlatune.sweep.site import MAX_POLICY_THREADS, Site, seats_for, workers_a_core
-from vlatune.sweep.worker import WorkerLostError
+from vlatune.sweep.worker import SECONDS_TO_CLOSE, WorkerLostError
 
 require_package("ray", "--ray", "ray")
 import ray  # noqa: E402
@@ -83,6 +83,7 @@ class Replicas:
 class RemoteWorker:
     def __init__(self, actor: Any, versions: dict[str, str]) -> None:
         self._actor, self._placement = actor, actor.placed.remote(versions)
+        self._closing: Any = None
 
     def call(self, method: str, *arguments: Any) -> Any:
         return self._wait(self._actor.call.remote(method, *arguments))
@@ -91,10 +92,19 @@ class RemoteWorker:
         requests, rest = self._actor.advance.options(num_returns=2).remote(answers, jobs)
         return Round(requests, *self._wait(rest))
 
-    def kill(self) -> None:
-        ray.kill(self._actor)
+    def stop(self) -> None:
+        if self._closing is None:
+            self._closing = self._actor.close.remote()
 
-    close = kill
+    def end(self, seconds: float) -> None:
+        self.stop()
+        try:
+            ray.wait([self._closing], timeout=seconds)
+        finally:
+            ray.kill(self._actor)
+
+    def close(self) -> None:
+        self.end(SECONDS_TO_CLOSE)
 
     def _wait(self, reply: Any) -> Any:
         try:

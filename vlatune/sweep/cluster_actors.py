@@ -9,6 +9,7 @@ from typing import Any
 from vlatune.errors import InputError
 from vlatune.plugins import installed_version
 from vlatune.spec import Array
+from vlatune.sweep.crew import SECONDS_TO_CLOSE_WHEN_DONE
 from vlatune.sweep.rollout import Brief, Job
 from vlatune.sweep.worker import Worker
 
@@ -36,6 +37,10 @@ class WorkerActor:
 
     def call(self, method: str, *arguments: Any) -> Any:
         return self._worker.call(method, *arguments)
+
+    def close(self) -> None:
+        """The driver kills this actor, and the worker with it, if that takes too long."""
+        self._worker.end(SECONDS_TO_CLOSE_WHEN_DONE)
 
     def advance(self, answers: Sequence[Array], jobs: Sequence[Job]) -> tuple[Any, Any]:
         requests, *rest = self._worker.advance(answers, jobs)

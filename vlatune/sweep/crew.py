@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import TracebackType
@@ -10,9 +11,10 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 from vlatune.envs.base import Environment
 from vlatune.errors import RunError
-from vlatune.sweep.worker import WorkerLostError
+from vlatune.sweep.worker import SECONDS_TO_CLOSE, WorkerLostError
 
 MAX_ATTEMPTS = 5
+SECONDS_TO_CLOSE_WHEN_DONE = 60.0  # an environment may have a video to finish
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -25,7 +27,8 @@ class Hand(Protocol):
 
     def call(self, method: str, *arguments: Any) -> Any: ...
     def advance(self, answers: Any, jobs: Any) -> Any: ...
-    def kill(self) -> None: ...
+    def stop(self) -> None: ...
+    def end(self, seconds: float) -> None: ...
     def close(self) -> None: ...
 
 
@@ -55,7 +58,7 @@ class Backlog(Generic[Item]):
 
 
 class Crew:
-    """Workers start when first needed. Leaving the `with` block ends them all."""
+    """Workers start when first needed. Leaving the `with` block closes their environments."""
 
     def __init__(self, hire: Callable[[int], Hand], count: int) -> None:
         self._hire = hire
@@ -74,12 +77,20 @@ class Crew:
     ) -> None:
         with self._lock:
             self.closed = True
-        for worker in self._workers.values():
-            worker.kill()
-        for thread in self._threads:
-            thread.join()
-        for worker in self._workers.values():
-            worker.close()
+        workers = list(self._workers.values())
+        deadline = time.monotonic() + (SECONDS_TO_CLOSE if error else SECONDS_TO_CLOSE_WHEN_DONE)
+        try:
+            for worker in workers:
+                worker.stop()
+            for worker in workers:
+                worker.end(max(deadline - time.monotonic(), 0))
+        finally:  # a second Ctrl-C does not wait
+            for worker in workers:
+                worker.end(0)
+            for thread in self._threads:
+                thread.join()
+            for worker in self._workers.values():
+                worker.close()
 
     def each(
         self, errand: Callable[[Environment, Errand], Result], items: Sequence[Errand]

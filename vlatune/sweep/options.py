@@ -1,12 +1,13 @@
 """What a user asks of a grid, from a file, from options, or from both."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
+from vlatune.addresses import without_secrets
 from vlatune.config import (
     Distinct,
     Listed,
@@ -14,6 +15,8 @@ from vlatune.config import (
     Settings,
     Text,
     beside,
+    code_beside,
+    path_beside,
     read_toml,
     shipped,
     whole,
@@ -24,7 +27,13 @@ from vlatune.errors import unknown
 
 MAX_CELLS = 1000
 MAX_WORKERS = 256
-PATH_KEYS = ("assets", "checkout", "python", "robot")
+# What must lie at a name for it to be taken as a path, by key.
+PATH_KEYS = {
+    "assets": os.path.isdir,
+    "checkout": os.path.isdir,
+    "python": os.path.isfile,
+    "robot": os.path.isfile,
+}
 
 Tasks = Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Listed] | None
 Workers = Annotated[int, whole(1, MAX_WORKERS)] | None
@@ -58,6 +67,23 @@ class RunOptions(EnvOptions):
     device: Annotated[str, BeforeValidator(str)] | None = None
     dtype: str | None = None
     out: Text | None = None
+    _model_with_secrets: str | None = PrivateAttr(None)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _set_secrets_aside(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+        """`model` is logged, stored and made into names, so it never holds a password."""
+        model = values.get("model") if isinstance(values, Mapping) else None
+        if not isinstance(model, str):
+            return validate(values)
+        options = validate({**values, "model": without_secrets(model)})
+        options._model_with_secrets = model
+        return options
+
+    @property
+    def server_address(self) -> str:
+        """`model` as it was given, to connect with and for nothing else."""
+        return self._model_with_secrets or self.model
 
     @classmethod
     def gather(cls, file: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> Self:
@@ -65,18 +91,20 @@ class RunOptions(EnvOptions):
         values = {}
         if file is not None:
             path = _find(Path(file).expanduser())
-            values = cls.parse(read_toml(path), path).model_dump(exclude_unset=True)
-            for key in values.keys() & {"model", "env", "data", *PATH_KEYS}:
-                values[key] = beside(path, values[key].strip())
-            for key in values.keys() & {"select", "correct", "phases"}:
-                values[key] = [beside(path, name.strip()) for name in values[key]]
+            written = cls.parse(read_toml(path), path)
+            values = _with_paths_from(path, written.model_dump(exclude_unset=True))
+            if written.server_address != written.model:
+                values["model"] = written.server_address
         return cls.parse(values | {key: value for key, value in given.items() if value is not None})
 
     def env_options(self) -> dict[str, Any]:
         """Those for `find_env`, with paths that hold from any working folder."""
         given = self.model_dump(include=set(EnvOptions.model_fields), exclude_none=True)
-        paths = {key: Path(given[key]).expanduser() for key in PATH_KEYS if key in given}
-        return given | {key: str(path.absolute()) for key, path in paths.items() if path.exists()}
+        for key in given.keys() & PATH_KEYS.keys():
+            path = Path(given[key]).expanduser()
+            if PATH_KEYS[key](path) and not _is_shipped_robot(key, given[key]):
+                given[key] = str(path.absolute())
+        return given
 
 
 class GridOptions(Axes, RunOptions):
@@ -104,6 +132,28 @@ class SpreadOptions(RunOptions):
     data: Text | None = None
     samples: Annotated[int, whole(2, 1024)] | None = None
     observations: Annotated[int, whole(1, 10_000)] | None = None
+
+
+def _with_paths_from(file: Path, values: dict[str, Any]) -> dict[str, Any]:
+    """Paths are looked for beside the file. A built-in name never means what lies there."""
+    for key, value in values.items():
+        if key == "model":
+            values[key] = beside(file, value.strip())
+        elif key == "env":
+            values[key] = code_beside(file, value.strip())
+        elif key == "data":
+            values[key] = path_beside(file, value.strip())
+        elif key in PATH_KEYS and not _is_shipped_robot(key, value.strip()):
+            values[key] = path_beside(file, value.strip(), PATH_KEYS[key])
+        elif key in ("select", "correct"):
+            values[key] = [code_beside(file, name.strip()) for name in value]
+        elif key == "phases":
+            values[key] = [path_beside(file, name.strip(), os.path.isfile) for name in value]
+    return values
+
+
+def _is_shipped_robot(key: str, name: str) -> bool:
+    return key == "robot" and name in shipped("robots")
 
 
 def _find(path: Path) -> Path:

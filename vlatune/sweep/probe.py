@@ -1,7 +1,9 @@
 """What is measured apart from the episodes: latency, spread, and that the policy is the same."""
 
+import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -24,6 +26,9 @@ from vlatune.sweep.runner import Runner
 from vlatune.sweep.store import Store
 
 OBSERVATIONS_A_CALL = 8
+RAN_UNINSTRUCTED = (
+    "its policy reads language and was given no instruction, so its episodes are wrong"
+)
 
 
 class Probe(NamedTuple):
@@ -40,6 +45,7 @@ def probe_policy(
     The stored answers expose a change that no hash sees, such as other weights behind a user's
     unchanged class.
     """
+    _require_same_server(store, policy)
     stored = store.arrays("probe")
     if stored is None:
         obs, effort = look()
@@ -54,12 +60,22 @@ def probe_policy(
         store.put_arrays("probe", {**obs.arrays(), "actions": actions, "effort": effort})
         return Probe(obs, actions, effort)
     obs = Observation.from_arrays(stored)
+    if policy.spec.reads_language and obs.lacks_instruction:
+        raise store.differs(RAN_UNINSTRUCTED)
     if not _agree(policy, stored["actions"], _answers(policy, obs)):
         raise store.differs(
             "the policy gives other actions for the same observations and noise, so its weights "
             "or its code have changed"
         )
     return Probe(obs, stored["actions"], stored["effort"])
+
+
+def heeds(policy: Backend, obs: Observation, instruction: str) -> bool:
+    """Whether the policy may act otherwise on `obs` once it is given this instruction."""
+    if policy.spec.reads_language or policy.is_opaque:
+        return True
+    instructed = dataclasses.replace(obs, prompt=[instruction] * len(obs))
+    return not _agree(policy, _answers(policy, obs), _answers(policy, instructed))
 
 
 def measure(store: Store, policy: Backend, obs: Observation, cells: Sequence[Setting]) -> None:
@@ -130,10 +146,29 @@ def _answers(policy: Backend, obs: Observation) -> Array:
     return policy.sample(obs, None if "N" in policy.spec.fixed else 2, noise=noise)
 
 
+def _require_same_server(store: Store, policy: Backend) -> None:
+    now = policy.served()
+    before = store.fact("server") or now
+    for key in {**before, **now}:
+        if before.get(key) != now.get(key):
+            raise store.differs(
+                f"the server's {key} was {before.get(key)!r} and is now {now.get(key)!r}"
+            )
+    if now:
+        store.put_fact("server", now)
+
+
 def _agree(policy: Backend, before: Array, now: Array) -> bool:
-    """Within rounding, and without the gripper: rounding can flip one that is open or shut."""
+    """Within rounding, which can also flip a gripper that is open or shut, but only rarely."""
     if policy.is_opaque:
         return True
     rounding = 5e-2 if policy.dtype != torch.float32 else 1e-4 if is_exact(policy) else 1e-3
-    gaps = np.delete(np.abs(now - before), policy.spec.gripper, axis=2)
-    return bool(gaps.max(initial=0) <= rounding * np.abs(before).max() + 1e-6)
+    sizes = np.abs(before).max(axis=(0, 1))
+    widest = rounding * sizes.max()
+    # A dimension in small units, beside one in large units, must not be free to change its sign.
+    margins = np.clip(sizes / 2, widest / 100, widest) + 1e-6
+    differs = ~(np.abs(now - before) <= margins)
+    gripper = list(policy.spec.gripper)
+    flips = differs[..., gripper].sum(axis=(0, 1))
+    allowed = math.ceil(rounding * differs[..., 0].size)
+    return not np.delete(differs, gripper, axis=2).any() and bool((flips <= allowed).all())

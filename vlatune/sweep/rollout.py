@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -13,18 +14,22 @@ from vlatune.control.requests import Request, batch_rows, request_for
 from vlatune.control.scheduler import Hooks, Scheduler
 from vlatune.control.setting import Call, Setting
 from vlatune.control.tallies import episode_tallies
-from vlatune.envs.base import Environment, Episode, Step, snapshot
+from vlatune.envs.base import Environment, Episode, Step, outline, snapshot
+from vlatune.envs.data_files import DataFiles
+from vlatune.errors import InputError, describe
 from vlatune.spec import Array, Observation, PolicySpec
 
 STEP_COST = 3  # of a simulator step, in network evaluations
 # An old scene is a reference cycle around native memory, whose size the collector cannot see.
 EPISODES_BETWEEN_COLLECTIONS = 64
+CHECKED_EPISODES = 4  # of each task; a resumed run checks that they still start and go the same
 
 
 class Job(NamedTuple):
     setting: Setting
     episode: Episode
     keep_observations: bool = False
+    prompt: str = ""  # in place of the environment's own
 
     def __str__(self) -> str:
         return f"Episode {self.episode.index} of {self.episode.task} at {self.setting}"
@@ -41,6 +46,9 @@ class Record(NamedTuple):
     tallies: dict[str, float]  # counts and sums, which add up over episodes
     seconds: float  # that the worker spent on its steps
     observations: Observation | None  # one a replan, if the job keeps them
+    # These two are for a user's own environment. See env_changes.py.
+    start: Mapping[str, Any] | None = None
+    files: Mapping[str, bool] = {}
 
 
 class Round(NamedTuple):
@@ -65,6 +73,7 @@ class Brief(NamedTuple):
     prompt: str = ""  # for an environment that gives none
     batch: int = 1  # the most chunks in a request
     state_size: int | None = None  # where the policy takes only the state's first numbers
+    is_own_env: bool = False
 
 
 _hooks = functools.cache(Hooks.of)
@@ -83,7 +92,8 @@ class Rollout:
             job.setting, brief.policy, (seed, task, index), hooks, env.guard
         )
         self.seen = deque([self.now] * (1 + brief.policy.history), 1 + brief.policy.history)
-        self.prompt = self.now.prompt or brief.prompt
+        self.prompt = _instruction(job, self.now, brief)
+        self._start = outline(self.now) if brief.is_own_env and index < CHECKED_EPISODES else None
         self.replan = self._scheduler.replan(self.now.state)
         self.work_done = self._seconds = 0.0
         self._work_a_step = work(job.setting) / env.spec.max_steps
@@ -139,7 +149,20 @@ class Rollout:
             tallies,
             self._seconds,
             seen,
+            self._start,
         )
+
+
+def _instruction(job: Job, first: Step, brief: Brief) -> str:
+    for text in (job.prompt, first.prompt, brief.prompt):
+        if text and text.strip():
+            return text
+    if brief.policy.reads_language:
+        raise InputError(
+            f"The policy needs an instruction, and the environment gives none for the task "
+            f"{job.episode.task!r}. Give it with --prompt, or as Step(..., prompt=...) at reset."
+        )
+    return ""
 
 
 def observe(rollouts: Sequence[Rollout], brief: Brief) -> Observation:
@@ -159,7 +182,9 @@ class Lanes:
 
     def __init__(self, brief: Brief) -> None:
         self._brief = brief
-        self._idle = [brief.make_env()]
+        self._files = DataFiles() if brief.is_own_env else None
+        self._envs: list[Environment] = []
+        self._idle = [self._new_env()]
         self._waiting: defaultdict[Call, list[Rollout]] = defaultdict(list)
         self._asked: list[list[Rollout]] = []
         self._uncollected = 0
@@ -174,12 +199,14 @@ class Lanes:
                     self._idle.append(rollout.env)
                 else:
                     self._waiting[rollout.replan.call].append(rollout)
+        if records and self._files:
+            records[0] = records[0]._replace(files=self._files.so_far())
         self._uncollected += len(records)
         if self._uncollected >= EPISODES_BETWEEN_COLLECTIONS:
             self._uncollected = 0
             gc.collect()
         for job in jobs:
-            env = self._idle.pop() if self._idle else self._brief.make_env()
+            env = self._idle.pop() if self._idle else self._new_env()
             rollout = Rollout(job, env, self._brief)
             self._waiting[rollout.replan.call].append(rollout)
         underway = sum(rollout.work_done for group in self._waiting.values() for rollout in group)
@@ -193,6 +220,18 @@ class Lanes:
     def run_errand(self, errand: Callable[[Environment, Any], Any], item: Any) -> Any:
         """Work other than an episode. It comes only while no episode is running."""
         return errand(self._idle[-1], item)
+
+    def close(self) -> None:
+        """Every environment, even if one of them fails to close."""
+        for env in self._envs:
+            try:
+                env.close()
+            except Exception as error:
+                print(f"Closing the environment failed with {describe(error)}", file=sys.stderr)
+
+    def _new_env(self) -> Environment:
+        self._envs.append(self._brief.make_env())
+        return self._envs[-1]
 
     def _next_batches(self) -> list[list[Rollout]]:
         """Every full batch or, failing that, the fullest. A part batch costs as much as a full."""

@@ -7,6 +7,7 @@ from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
 from vlatune.spec import Array, Observation
 from vlatune.sweep.crew import Crew
+from vlatune.sweep.env_changes import EnvChanges
 from vlatune.sweep.forecast import forecast, in_words
 from vlatune.sweep.pairing import Pairing
 from vlatune.sweep.probe import Probe, gather
@@ -29,6 +30,9 @@ class Simulation:
         self._pairing, self._store, self._site = pairing, store, site
         self._runner = Runner(crew, pairing.env.spec, site.batcher)
         self._starts = Starts.stored(pairing.env.spec, store)
+        self._changes = EnvChanges(store, pairing.env_arguments["name"], pairing.cameras.values())
+        if pairing.is_own_env:
+            self._changes.require_none(self._starts, crew, site.hire, pairing.policy)
 
     @property
     def underway(self) -> float:
@@ -67,4 +71,8 @@ class Simulation:
         )
 
     def run(self, jobs: Iterable[Job]) -> Iterator[list[Record]]:
-        return self._runner.run(jobs)
+        if prompt := self._changes.kept_prompt:
+            jobs = (job._replace(prompt=prompt) for job in jobs)
+        for records in self._runner.run(jobs):
+            self._changes.note(records)
+            yield records

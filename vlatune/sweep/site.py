@@ -1,16 +1,14 @@
 """Where a run's simulators and policy calls go: this machine, or a cluster."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
-
-import psutil
 
 from vlatune.backends import gpu_memory
 from vlatune.backends.base import Backend
 from vlatune.backends.batching import Batcher, batching, is_exact
 from vlatune.envs.base import EnvSpec
+from vlatune.machine import cores_here, free_bytes_here
 from vlatune.sweep.crew import Crew, Hand
 from vlatune.sweep.pairing import Pairing
 from vlatune.sweep.worker import Worker
@@ -31,11 +29,6 @@ class Site(NamedTuple):
         return Crew(self.hire, max(asked or suitable, 1))
 
 
-def cores_here() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)  # Linux only
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
-
-
 def workers_a_core(policy: Backend | None) -> int:
     """Beside a GPU, a second simulator steps while the first waits for its chunk."""
     return 1 if policy is None or policy.device_kind() == "cpu" else 2
@@ -51,7 +44,7 @@ def seats_for(policy: Backend | None, env: EnvSpec, cores: int, free_bytes: floa
 
 def seats_here(policy: Backend | None, env: EnvSpec) -> int:
     """As `seats_for`, and no more than fit in the GPU's memory beside the policy's batches."""
-    host_bytes = psutil.virtual_memory().available
+    host_bytes = free_bytes_here()
     if policy is None or policy.device_kind() != "cuda":
         return seats_for(policy, env, cores_here(), host_bytes)
     gpu_bytes = gpu_memory.free_bytes(policy.device) - policy.batch_gpu_bytes

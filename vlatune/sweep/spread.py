@@ -98,6 +98,7 @@ def run_spread(
     for sighting in sightings:
         progress(seen, count)
         noise = measures.centred_noise(generator, (len(sighting.obs), K, *spec.noise_shape))
+        spec.require_instruction(sighting.obs, "the data has none. Give it with --prompt.")
         with first_contact():
             policy.check_observation(sighting.obs)
             drawn = dict(zip(depths, policy.draw_at_each(sighting.obs, depths, noise), strict=True))

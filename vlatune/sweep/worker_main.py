@@ -1,5 +1,6 @@
 """A worker process: it answers the driver's messages with `Lanes`, and dies with the driver."""
 
+import contextlib
 import fcntl
 import gc
 import os
@@ -9,7 +10,7 @@ import socket
 import sys
 import threading
 
-from vlatune.errors import InputError, describe
+from vlatune.errors import InputError, describe, print_traceback_if_asked
 from vlatune.sweep.rollout import Lanes
 from vlatune.sweep.worker import WorkerLostError
 
@@ -29,18 +30,21 @@ def die_with_driver(lifeline: int) -> None:
 
 
 def serve(channel: socket.socket) -> None:
-    with channel.makefile("rb") as inbox:
+    """Until the driver has no more to say, or something fails. Then the environments close."""
+    with channel.makefile("rb") as inbox, contextlib.ExitStack() as stack:
         try:
-            lanes = Lanes(pickle.load(inbox))
+            lanes = stack.enter_context(contextlib.closing(Lanes(pickle.load(inbox))))
             gc.freeze()  # later collections skip everything that was imported
             channel.sendall(pickle.dumps(None))
-            while True:
+            while inbox.peek(1):
                 method, *arguments = pickle.load(inbox)
                 channel.sendall(pickle.dumps(getattr(lanes, method)(*arguments)))
-        except InputError as error:  # another attempt would not help
-            channel.sendall(pickle.dumps(InputError(str(error))))
         except Exception as error:
-            channel.sendall(pickle.dumps(WorkerLostError(f"raised {describe(error)}")))
+            print_traceback_if_asked(error)
+            reply: Exception = WorkerLostError(f"raised {describe(error)}")
+            if isinstance(error, InputError):  # another attempt would not help
+                reply = InputError(str(error))
+            channel.sendall(pickle.dumps(reply))
 
 
 if __name__ == "__main__":
@@ -48,3 +52,5 @@ if __name__ == "__main__":
     os.set_inheritable(channel_fd, False)  # a simulator's own children must not hold it open
     die_with_driver(lifeline_fd)
     serve(socket.socket(fileno=channel_fd))
+    sys.stdout.flush()
+    os._exit(0)  # a thread that a simulator left running must not keep the driver waiting

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from vlatune.addresses import without_secrets
 from vlatune.errors import InputError, RunError
 from vlatune.wire import codecs
 
@@ -19,14 +20,23 @@ class Websocket:
     """To an openpi server, or to vlatune's."""
 
     def __init__(self, address: str, api_key: str | None = None) -> None:
+        from websockets import InvalidURI
         from websockets.sync.client import connect
+        from websockets.uri import parse_uri
 
-        self.address, key = address, api_key or os.environ.get(KEY_VARIABLE)
+        self.address = without_secrets(address)
+        key = api_key or os.environ.get(KEY_VARIABLE)
         headers = {"Authorization": f"Api-Key {key}"} if key else None
         options: dict[str, Any] = {"compression": None, "proxy": None, "ping_interval": None}
         options |= {"open_timeout": SECONDS_TO_CONNECT, "close_timeout": 1, "max_size": 2**28}
         self._stack, self._is_sending = contextlib.ExitStack(), False
         weakref.finalize(self, self._stack.close)  # an open one would keep the process alive
+        try:
+            parse_uri(address)
+        except (InvalidURI, ValueError):  # whose text would show the password
+            raise InputError(
+                f"{self.address} is not a websocket's address. Write it as ws://HOST:PORT."
+            ) from None
         try:
             with self._failing():
                 link = connect(address, additional_headers=headers, **options)
@@ -78,7 +88,12 @@ class ZeroMq:
     """To a GR00T server."""
 
     def __init__(self, address: str) -> None:
-        self.address = address
+        self.address = without_secrets(address)
+        if self.address != address:
+            raise InputError(
+                f"GR00T's protocol takes no password in its address. Give {self.address}, and put "
+                f"the token in ${KEY_VARIABLE}."
+            )
         self._socket: Any = None
 
     def ask(

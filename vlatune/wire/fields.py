@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlatune.errors import InputError
-from vlatune.spec import Array, Observation, PolicySpec, camera_among
+from vlatune.spec import INSTRUCTION_KEYS, Array, Observation, PolicySpec, camera_among
 
 MAX_SIDE, MAX_ASPECT = 4096, 8
 MAX_STATE = MAX_PROMPT = 10_000
@@ -71,7 +71,22 @@ def table(value: Any, what: str) -> Mapping[Any, Any]:
     return value
 
 
-def _text(value: Any) -> str:
+def instruction_in(message: Mapping[Any, Any]) -> str:
+    """Under any of its usual names. Only `prompt` must be text: a `task` may be a number."""
+    found = [_text(message.get("prompt"))]
+    for prefix in ("", "observation/"):
+        values = (_unwrapped(message.get(prefix + key)) for key in INSTRUCTION_KEYS)
+        found += [_text(value) for value in values if isinstance(value, str)]
+    return next(filter(None, found), "")
+
+
+def has_text(prompts: Any) -> bool:
+    """Whether a batch of prompts holds any instruction."""
+    rows = prompts if isinstance(prompts, list) or np.ndim(prompts) else [prompts]
+    return any(isinstance(text, str) and text.strip() for text in map(_unwrapped, rows))
+
+
+def _unwrapped(value: Any) -> Any:
     """Clients wrap it in lists and arrays, whose last entry is the present one."""
     while isinstance(value, list) and value:
         value = value[-1]
@@ -79,6 +94,12 @@ def _text(value: Any) -> str:
         value = value.flat[-1]
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
+    return value
+
+
+def _text(value: Any) -> str:
+    """A blank one counts as none."""
+    value = _unwrapped(value)
     if value is not None and (not isinstance(value, str) or len(value) > MAX_PROMPT):
         raise InputError(f"A prompt must be text of at most {MAX_PROMPT:,} characters.")
-    return str(value or "")
+    return str(value) if value and value.strip() else ""

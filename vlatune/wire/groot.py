@@ -6,8 +6,16 @@ from typing import Any
 import numpy as np
 
 from vlatune.errors import InputError
-from vlatune.spec import LIBERO_ACTIONS, Array, Groups, Observation, PolicySpec, under
-from vlatune.wire.fields import Reader, numbers, table
+from vlatune.spec import (
+    INSTRUCTION_KEYS,
+    LIBERO_ACTIONS,
+    Array,
+    Groups,
+    Observation,
+    PolicySpec,
+    under,
+)
+from vlatune.wire.fields import Reader, has_text, numbers, table
 
 LANGUAGE = "annotation.human.action.task_description"
 POSE = dict.fromkeys(("x", "y", "z", "roll", "pitch", "yaw"), 1)
@@ -37,14 +45,15 @@ def read_observation(message: Mapping[Any, Any], reader: Reader) -> tuple[Observ
     """A batch, and whether it came flat. Of a history [B, T, ...], the last entry is used."""
     state: Mapping[Any, Any]
     video: Mapping[Any, Any]
-    language: Mapping[Any, Any]
+    language: dict[Any, Any]
     if is_flat := "state" not in message:
         state, video = under(message, "state."), under(message, "video.")
-        language = under(message, "annotation.") or under(message, "task")
+        language = {}
+        for prefix in ("annotation.", "language.", *INSTRUCTION_KEYS):
+            language |= {prefix + key: texts for key, texts in under(message, prefix).items()}
     else:
-        state, video, language = (
-            table(message.get(kind, {}), kind) for kind in ("state", "video", "language")
-        )
+        state, video = (table(message.get(kind, {}), kind) for kind in ("state", "video"))
+        language = dict(table(message.get("language", {}), "language"))
     parts = []
     for name, size in groups_of(reader.policy).state.items():
         part = numbers(state, name)
@@ -55,7 +64,7 @@ def read_observation(message: Mapping[Any, Any], reader: Reader) -> tuple[Observ
         raise InputError("The state's groups differ in their batch size.")
     films = {k: v for k, v in video.items() if isinstance(v, np.ndarray) and v.ndim == 5 and v.size}
     frames = {**video, **{name: film[:, -1] for name, film in films.items()}}
-    prompts = next(iter(language.values()), None)
+    prompts = next(filter(has_text, language.values()), None)
     return reader.observation(np.concatenate(parts, axis=1), frames, prompts), is_flat
 
 

@@ -13,9 +13,10 @@ from vlatune.errors import InputError
 from vlatune.flow.guidance import Guide
 from vlatune.flow.solvers import Depth
 from vlatune.spec import Array, Observation, PolicySpec, camera_among, under
-from vlatune.wire.fields import Reader, numbers, table
+from vlatune.wire.fields import Reader, instruction_in, numbers, table
 
 OURS = "vlatune"  # the key of everything that openpi's protocol does not have
+WHOLE_CHUNK = "vlatune_whole_chunk"  # in a stock request, from a sweep that chooses its own s
 VERSION = 1
 BENCHMARK = re.compile(r"[a-z-]+|libero:\w+")
 DROID_STATE = ("observation/joint_position", "observation/gripper_position")
@@ -34,12 +35,14 @@ def read_stock(message: Mapping[Any, Any], reader: Reader) -> Observation:
     if any(part.ndim > 1 for part in parts):
         raise InputError(f"{keys[0]} must have one axis: a request is one observation.")
     batched = {name: v[None] if isinstance(v, np.ndarray) else v for name, v in frames.items()}
-    return reader.observation(np.concatenate(parts)[None], batched, [message.get("prompt")])
+    return reader.observation(np.concatenate(parts)[None], batched, [instruction_in(message)])
 
 
 def write_stock(obs: Observation, row: int) -> dict[str, Any]:
     """In ALOHA's layout if the cameras are ALOHA's, and otherwise in LIBERO's."""
-    message: dict[str, Any] = {"prompt": obs.prompt[row] if obs.prompt else ""}
+    message: dict[str, Any] = {}
+    if obs.prompt and obs.prompt[row].strip():  # an empty one would replace openpi's default
+        message["prompt"] = obs.prompt[row]
     images = {name: frames[row] for name, frames in obs.images.items()}
     aloha = {camera_among(name, ALOHA_CAMERAS): frame for name, frame in images.items()}
     if aloha and aloha.keys() <= set(ALOHA_CAMERAS):
