@@ -18,6 +18,7 @@ from vlatune.plugins import source_hash
 from vlatune.spec import Array, Observation, PolicySpec
 
 MAX_SAMPLES = 10_000
+MADE_UP_PROMPT = "wait"
 ON_A_BLANK = "a blank observation", "Check its spec's state_dim and cameras"
 USUAL_STATE_DIM = 5  # Push-T's, where a policy that names no environment runs
 
@@ -99,6 +100,8 @@ class Backend(ABC):
         lines = (x % 80 < 4) | (y % 80 < 4)
         frame = (255 * np.stack([x / size[1], y / size[0], lines], axis=2)).astype(np.uint8)
         state = np.zeros((1, self.spec.state_dim or USUAL_STATE_DIM))
+        if self.spec.reads_language and not prompt:
+            prompt = MADE_UP_PROMPT
         return Observation(state, dict.fromkeys(self.spec.cameras, frame[None]), [prompt])
 
     def evaluations(self, depth: Depth) -> int | None:

@@ -11,9 +11,8 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from vlatune.addresses import without_secrets
-from vlatune.backends.base import Backend, Chunks
+from vlatune.backends.base import MADE_UP_PROMPT, Backend, Chunks
 from vlatune.backends.placement import pick_dtype
-from vlatune.backends.staged import SHORT
 from vlatune.control.knobs import MAX_K
 from vlatune.control.requests import Request
 from vlatune.control.setting import Setting
@@ -128,7 +127,7 @@ class OtherServer(Backend):
         self._about = about
         self.stated_hash: str = about["checkpoint"] if about else address_hash(address)
         # A server of vlatune's may know only certain instructions. Another's may insist on one.
-        prompt = SHORT if reads_language or not about else ""
+        prompt = MADE_UP_PROMPT if reads_language or not about else ""
         blank = dict.fromkeys(example.cameras, np.zeros((1, 224, 224, 3), np.uint8))
         H, A = self._chunk(Observation(np.zeros((1, example.state_dim)), blank, [prompt])).shape
         fixed = dict.fromkeys(("N", "solver", "noise", "rtc"), OUT_OF_REACH)

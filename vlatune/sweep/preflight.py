@@ -9,7 +9,6 @@ import torch
 
 from vlatune.backends.base import Backend, first_contact
 from vlatune.backends.placement import device_name, dtype_name
-from vlatune.backends.staged import SHORT, typical_prompt
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
 from vlatune.robot.operator import Operator
@@ -35,7 +34,7 @@ def check(options: RunOptions) -> Iterator[Finding]:
     yield from _describe(policy)
     if not (options.env or policy.spec.env) and policy.spec.large:
         yield "simulator", "none is named, so a test pattern stands in; give --env to try one"
-        obs = policy.example(options.prompt or _made_up_prompt(policy))
+        obs = policy.example(options.prompt or "")
         yield from _try_policy(policy, obs, options)
         return
 
@@ -63,10 +62,6 @@ def check(options: RunOptions) -> Iterator[Finding]:
     versions = ", ".join(f"{key} {value}" for key, value in env.protocol().items() if key != "env")
     yield "simulator", f"{env.name} started {task} and ran a chunk ({versions})"
     yield "simulator's actions", env.spec.action_meaning or "not stated"
-
-
-def _made_up_prompt(policy: Backend) -> str:
-    return typical_prompt(policy) or (SHORT if policy.spec.reads_language else "")
 
 
 def _describe(policy: Backend) -> Iterator[Finding]:
