@@ -11,13 +11,14 @@ import numpy as np
 import torch
 
 from vlatune.control.setting import Setting
-from vlatune.errors import InputError, RunError, describe
+from vlatune.errors import InputError, RunError, arose_in, describe
 from vlatune.flow.guidance import Guide
 from vlatune.flow.solvers import Depth
 from vlatune.plugins import source_hash
 from vlatune.spec import Array, Observation, PolicySpec
 
 MAX_SAMPLES = 10_000
+MADE_UP_PROMPT = "wait"
 ON_A_BLANK = "a blank observation", "Check its spec's state_dim and cameras"
 USUAL_STATE_DIM = 5  # Push-T's, where a policy that names no environment runs
 
@@ -99,6 +100,8 @@ class Backend(ABC):
         lines = (x % 80 < 4) | (y % 80 < 4)
         frame = (255 * np.stack([x / size[1], y / size[0], lines], axis=2)).astype(np.uint8)
         state = np.zeros((1, self.spec.state_dim or USUAL_STATE_DIM))
+        if self.spec.reads_language and not prompt:
+            prompt = MADE_UP_PROMPT
         return Observation(state, dict.fromkeys(self.spec.cameras, frame[None]), [prompt])
 
     def evaluations(self, depth: Depth) -> int | None:
@@ -136,6 +139,7 @@ class Backend(ABC):
         """Check `sample`'s arguments, and give its depth and its draws [B, K, *noise_shape]."""
         self.require_possible(depth := Depth.parse(self.spec.N if N is None else N, solver))
         self.check_observation(obs)
+        self.spec.require_instruction(obs, "the observation has none. Give it as prompt=[...].")
         if samples is not None and not (
             isinstance(samples, Integral) and 1 <= samples <= MAX_SAMPLES
         ):
@@ -150,6 +154,10 @@ class Backend(ABC):
         for _, held in sorted({**vars(type(self)), **vars(self), "": self}.items()):
             digest.update(_weights_hash(held))
         return digest.hexdigest()
+
+    def served(self) -> Mapping[str, Any]:
+        """What a server whose noise is out of sight says that it runs. A run keeps to it."""
+        return {}
 
     def checkpoint_facts(self) -> dict[str, str]:
         """What `vlatune check` says of the checkpoint, by topic."""
@@ -200,6 +208,8 @@ def first_contact(
     except (MemoryError, torch.OutOfMemoryError):
         raise RunError("There is too little memory for the policy at this batch size.") from None
     except Exception as error:
+        if arose_in(error, "families", "networks", "ops", "transforms"):
+            raise  # vlatune's own network, whose inputs were checked
         raise InputError(f"The policy does not run on {seen}: {describe(error)}. {fix}.") from error
 
 

@@ -34,7 +34,8 @@ def check(options: RunOptions) -> Iterator[Finding]:
     yield from _describe(policy)
     if not (options.env or policy.spec.env) and policy.spec.large:
         yield "simulator", "none is named, so a test pattern stands in; give --env to try one"
-        yield from _try_policy(policy, policy.example(options.prompt or ""), options)
+        obs = policy.example(options.prompt or "")
+        yield from _try_policy(policy, obs, options)
         return
 
     pairing = pair(options, policy)
