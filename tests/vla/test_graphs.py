@@ -59,7 +59,7 @@ def test_no_prompt_state_depth_or_solver_captures_after_warm_up(name, checkpoint
     noise = np.random.default_rng(0).standard_normal((1, 2, *policy.spec.noise_shape))
     for words, depth in enumerate([(1, "euler"), (10, "euler"), (3, "heun"), (2, "midpoint")]):
         state = fields["state"] * 10 ** (words - 2)
-        obs = vlatune.Observation(state, fields["images"], ["the bowl " * 4 * words])
+        obs = vlatune.Observation(state, fields["images"], ["a " + "the bowl " * 4 * words])
         ours, theirs = (one.sample(obs, *depth, noise=noise, samples=2) for one in (policy, direct))
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
     assert pool.captures == warm
