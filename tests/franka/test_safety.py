@@ -50,8 +50,8 @@ def test_no_part_moves_further_than_the_levers_allow():
 
 
 def test_links_that_are_left_unchecked_never_meet():
-    nowhere = {"low": (-9, -9, -9), "high": (9, 9, 9)}
-    body = Body(RobotFile.parse(ROBOT.model_dump() | {"floor": -9, "workspace": nowhere}))
+    nowhere = {"low": (-2, -2, -2), "high": (2, 2, 2)}
+    body = Body(RobotFile.parse(ROBOT.model_dump() | {"floor": -0.99, "workspace": nowhere}))
     data, met = mujoco.MjData(model := fr3().compile()), 0
     for pose in poses(20_000):
         data.qpos[:] = *pose, 0.04, 0.04

@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from vlatune.control.candidates import Score, built_in, corrected, rank
+from vlatune.control.holding import standing_still
 from vlatune.control.knobs import SELECTORS
 from vlatune.control.setting import Call, Setting, Stage
 from vlatune.errors import unknown
@@ -160,21 +161,13 @@ class Scheduler:
             self._last = actions[-1:]
             self.sources.append((self._chunks_received, count))
         if self.is_waiting and count < most:
-            self._last = self._standing_still()
+            self._last = standing_still(self.policy, self._last)
             actions = np.concatenate([actions, self._last.repeat(most - count, axis=0)])
             self.sources.append((HELD, most - count))
         self.step += len(actions)
         if kept := len(self._acted):
             self._acted = np.concatenate([self._acted, actions])[-kept:]
         return self.guard.advance(len(actions)).astype(np.float32) if self.guard else actions
-
-    def _standing_still(self) -> Array:
-        if self.policy.action_kind == "position":
-            return self._last
-        assert self.policy.action_kind == "delta", "Setting.require_fit refuses this"
-        still, gripper = np.zeros_like(self._last), list(self.policy.gripper)
-        still[:, gripper] = self._last[:, gripper]
-        return still
 
     def _blend(self, old: Array, chunks: Array) -> None:
         """Fade each in from `old`, in place. A gripper is open or shut, and is never averaged."""

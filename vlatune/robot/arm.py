@@ -1,6 +1,7 @@
 """The arm, through franky."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
@@ -17,6 +18,8 @@ from vlatune.spec import Array
 HEADROOM = 1.5  # over the layer's own limits, for the ramps' corners and the tracking correction
 JERK = 1000.0  # rad/s³; a fifth of the arm's
 REST_MS = 300  # that a command stays in control after its stop, so that the next finds it running
+MAX_SETTLE_S = 3.0  # on the arm's clock; the longest command, at 5 Hz, lasts under half of that
+MAX_SILENT_S = 5.0  # on this machine's, while the arm's stands still
 
 
 class ReflexError(RunError):
@@ -28,6 +31,8 @@ class Arm:
         kernel = franky.RealtimeConfig.Enforce if is_realtime else franky.RealtimeConfig.Ignore
         try:
             self._robot = franky.Robot(address, realtime_config=kernel)
+            # franky has just replaced the arm's thresholds with its own.
+            self._robot.set_collision_behavior(robot.collision_torque, robot.collision_force)
             self._hand = Hand(franky.Gripper(address)) if robot.gripper else None
         except franky.RealtimeException as error:
             raise InputError(f"{error} Use a real-time kernel, or set realtime = false.") from None
@@ -75,20 +80,40 @@ class Arm:
         if self._hand:
             self._hand.halt()
 
-    def settle(self, seconds: float) -> None:
-        """Wait for the last command's own stop, and force one if that does not come."""
+    def settle(self) -> None:
+        """Wait for the last command's own stop, and force one if that does not come.
+
+        The wait goes by the arm's clock, since a simulator on a busy machine runs far behind ours.
+        """
         with _faults():
-            if not self._robot.join_motion(seconds):
-                self._robot.stop()
+            started_s = clock_s = self._robot.state.time.to_sec()
+            ticked_at = time.monotonic()
+            while not self._robot.join_motion(0.25):
+                if (newest_s := self._robot.state.time.to_sec()) != clock_s:
+                    clock_s = newest_s
+                    ticked_at = time.monotonic()
+                is_silent = time.monotonic() - ticked_at > MAX_SILENT_S
+                if is_silent or clock_s - started_s > MAX_SETTLE_S:
+                    self._force_stop()
+                    raise RunError("The arm did not come to rest in time, so vlatune stopped it.")
 
     def recover(self) -> None:
         if self._hand:
             self._hand.recover()
         with contextlib.suppress(ReflexError):  # the one that the operator has just been told of
-            self.settle(1)
+            self.settle()
         with _faults():
             if self._robot.has_errors:
                 self._robot.recover_from_errors()
+
+    def _force_stop(self) -> None:
+        """franky keeps the stop as an error for the next call, where it would pass for a reflex."""
+        self._robot.stop()
+        try:
+            self._robot.join_motion(MAX_SILENT_S)
+        except franky.ControlException as error:
+            if "command preempted!" not in str(error):
+                raise
 
     def _require_model(self, model: str) -> None:
         """The arm's own description must allow all that the named model's limits do."""

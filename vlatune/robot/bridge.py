@@ -15,12 +15,11 @@ from vlatune.control.requests import Request
 from vlatune.errors import RunError
 from vlatune.plugins import require_package
 from vlatune.processes import start_python
-from vlatune.robot.operator import STDIN, Operator
+from vlatune.robot.operator import ENTER, STDIN, Operator
 from vlatune.robot.orders import BEATS_A_TICK, Outcome, Setup, Trial
 from vlatune.spec import Array, Observation
 
 SECONDS_TO_REST = 10
-TO_ARM = "Enter: arm the robot, open its gripper and move it home"
 
 log = logging.getLogger("vlatune")
 
@@ -47,6 +46,8 @@ class Bridge:
         except BaseException:
             self.__exit__()
             raise
+        if not self._operator.is_present:  # connecting sets the thresholds, though nobody arms it
+            log.info("%s", self.robot.safeguards)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -58,12 +59,16 @@ class Bridge:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 
+    @property
+    def arming_question(self) -> str:
+        return f"{self.robot.safeguards} Enter: arm the robot, open its gripper and move it home."
+
     def look(self, prompt: str) -> tuple[Observation, str]:
         return self._order("look", prompt)[0]
 
     def home(self) -> bool:
         """Ask the operator to arm it, until it has got home; False if they would rather stop."""
-        while self._operator.ask(f"{TO_ARM}. q: stop here.", "\n"):
+        while self._operator.ask(f"{self.arming_question} q: stop here.", ENTER):
             if self.try_home():
                 return True
         return False
@@ -85,7 +90,7 @@ class Bridge:
             while True:
                 listens = moves and key is None and self._operator.is_present
                 if STDIN in wait([self._link, *[STDIN] * listens]):
-                    key = self._operator.key()
+                    key = self._operator.read()
                     self._link.send(("halt",))
                     continue
                 kind, content = self._link.recv()

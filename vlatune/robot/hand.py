@@ -7,8 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from vlatune.errors import RunError
+
 WIDTH, SPEED, FORCE = 0.08, 0.05, 20.0  # m, m/s, N
 STALE_S = 2.0
+READ_TRIES = 3  # in a row that must fail before the hand counts as failed
+RETRY_S = 0.02
 
 
 class Hand:
@@ -18,15 +22,17 @@ class Hand:
         self._is_moving = False
         self._wants_closed: bool | None = None
         self._changed = threading.Event()
+        self._was_read = threading.Event()
         self._read()
         for job in (self._watch, self._obey):
             threading.Thread(target=job, daemon=True).start()
 
     @property
     def closure(self) -> float:
-        """0 open, 1 closed; or NaN, which a watchdog sees, if the hand has failed."""
-        is_sound = not self._has_failed and time.monotonic() < self._read_at + STALE_S
-        return self._closure if is_sound else np.nan
+        """0 open, 1 closed; or NaN, which a watchdog sees, from a failure until `recover`."""
+        if time.monotonic() > self._read_at + STALE_S:
+            self._has_failed = True
+        return np.nan if self._has_failed else self._closure
 
     def grip(self, closure: float) -> None:
         if (is_closed := bool(closure > 0.5)) != self._wants_closed:
@@ -40,20 +46,33 @@ class Hand:
             threading.Thread(target=self._stop, daemon=True).start()
 
     def recover(self) -> None:
-        self._has_failed, self._wants_closed = False, None
+        self._wants_closed = None
+        if np.isnan(self.closure):
+            self._was_read.clear()
+            if not self._was_read.wait(STALE_S):
+                raise RunError("The gripper does not answer. Check its cable, and that it is on.")
+            self._has_failed = False
 
     def _read(self) -> None:
         self._closure = min(max(1 - self._gripper.width / WIDTH, 0), 1)
         self._read_at = time.monotonic()
+        self._was_read.set()
 
     def _stop(self) -> None:
         with contextlib.suppress(Exception):
             self._gripper.stop()
 
     def _watch(self) -> None:
-        with contextlib.suppress(Exception):  # franky's errors have no common base
-            while True:
+        failures = 0
+        while True:
+            try:
                 self._read()
+                failures = 0
+            except Exception:  # franky's errors have no common base
+                failures += 1
+                if failures >= READ_TRIES:
+                    self._has_failed = True
+                time.sleep(RETRY_S)
 
     def _obey(self) -> None:
         """One command at a time, then the newest. franky's async calls wait for the one before."""
@@ -66,5 +85,6 @@ class Hand:
                 elif self._wants_closed is not None:
                     self._gripper.move(WIDTH, SPEED)
             except Exception:
-                self._has_failed = self._wants_closed is not None  # or it was halted
+                if self._wants_closed is not None:  # or it was halted
+                    self._has_failed = True
             self._is_moving = False

@@ -79,9 +79,9 @@ class Loop:
             self._arm.halt_hand()
             self._note(f"stop: {error}" if str(error) else "stop", None, None)
             if not isinstance(error, ConnectionError):
-                self._arm.settle(5)
+                self._arm.settle()
             raise
-        self._arm.settle(5)
+        self._arm.settle()
 
     def _send(self, layer: SafetyLayer, before: Motion, reading: Reading, late_s: float) -> None:
         if late_s > self._dt:

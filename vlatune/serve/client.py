@@ -1,6 +1,9 @@
 """A control loop's side of `vlatune serve`: the sweep's scheduler, on the real clock."""
 
+import dataclasses
+import math
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from numbers import Integral
 from typing import Any, Self
@@ -8,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from vlatune.control.candidates import Score
+from vlatune.control.holding import require_known_gripper
 from vlatune.control.pilot import Pilot
 from vlatune.control.requests import Request
 from vlatune.control.scheduler import ChoosePhase, Correct, Hooks, Scheduler
@@ -28,6 +32,7 @@ class Client:
         api_key: str | None = None,
         rate_hz: float | None = None,
         timeout_s: float | None = None,
+        gripper: Sequence[int] | None = None,
         score: Score | None = None,
         choose_phase: ChoosePhase | None = None,
         correct: Correct | None = None,
@@ -38,6 +43,7 @@ class Client:
         self._sender = ThreadPoolExecutor(1, "vlatune-client")
         try:
             self._adopt(self._link.metadata.get(openpi.OURS), rate_hz, timeout_s)
+            self._adopt_gripper(gripper)
         except BaseException:
             self.close()
             raise
@@ -129,8 +135,28 @@ class Client:
                 raise InputError(f"The server's setting uses {name!a}. Pass it as {argument}=.")
         if any(value is not None and not value > 0 for value in (rate_hz, timeout_s)):
             raise InputError("rate_hz and timeout_s must be above 0.")
-        self._period_s = 1 / (rate_hz or self.spec.rate_hz or np.inf)
+        served_hz = self.spec.rate_hz
+        if about["is_pinned"] and rate_hz and served_hz and not math.isclose(rate_hz, served_hz):
+            raise InputError(
+                f"The server's profile is for {served_hz:g} Hz, and rate_hz is {rate_hz:g}. Its s "
+                f"and delay count ticks, so run the loop at {served_hz:g} Hz, or tune at yours."
+            )
+        self._period_s = 1 / (rate_hz or served_hz or np.inf)
         self.timeout_s = timeout_s or max(1.0, 4 * (about["latency_ms"] or 0) / 1000)
+
+    def _adopt_gripper(self, gripper: Sequence[int] | None) -> None:
+        if gripper is None:
+            if self.setting.delay:  # then any late chunk makes the robot hold still
+                require_known_gripper(self.spec)
+            return
+        if not isinstance(gripper, Sequence) or not all(isinstance(n, Integral) for n in gripper):
+            raise InputError("gripper must be a list of action indices, as in gripper=[6].")
+        if self.spec.gripper and set(gripper) != set(self.spec.gripper):
+            raise InputError(
+                f"The server's gripper is at {list(self.spec.gripper)}, not {list(gripper)}. "
+                "Leave out gripper=."
+            )
+        self.spec = dataclasses.replace(self.spec, gripper=tuple(gripper))
 
     def _reconnect(self) -> None:
         self._link.close()

@@ -14,7 +14,7 @@ from vlatune.backends.batching import for_one_arm, sample_together
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
 from vlatune.envs.franka import require_sight
-from vlatune.robot.bridge import TO_ARM, Bridge
+from vlatune.robot.bridge import Bridge
 from vlatune.robot.operator import Operator
 from vlatune.robot.orders import TICK_SHARE_WITH_NO_DELAY, Outcome, Setup, Trial
 from vlatune.spec import Array, Observation
@@ -77,9 +77,9 @@ class Trials:
         """A break raises KeyboardInterrupt, and the same command resumes."""
         waiting, judged = deque(_interleaved(jobs)), list[Job]()
         while True:
-            step = TO_ARM if waiting else "Enter: go on"
+            step = self._bridge.arming_question if waiting else "Enter: go on."
             undo = "u: undo the last trial. " * bool(judged)
-            if self._ask(f"{step}. {undo}q: take a break.", "\n" + "u" * bool(judged)) == "u":
+            if self._ask(f"{step} {undo}q: take a break.", "\n" + "u" * bool(judged)) == "u":
                 self._store.remove(judged[-1])
                 waiting.appendleft(judged.pop())
                 log.warning("It is struck out, and will run again.")
