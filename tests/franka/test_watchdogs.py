@@ -132,15 +132,19 @@ def test_a_simulator_far_behind_real_time_is_left_to_finish_its_stop(connect):
     assert not rig.arm.stops
 
 
-@pytest.mark.parametrize("pace", [1, 0])
-def test_our_own_forced_stop_is_reported_as_ours_and_spoils_no_later_order(pace, connect):
+@pytest.mark.parametrize(
+    ("pace", "ending"),
+    [(1, "The operator stopped it."), (0, "vlatune stopped it")],
+    ids=["at rest", "last seen moving"],
+)
+def test_our_own_forced_stop_never_passes_for_a_reflex(pace, ending, connect):
     def stick(rig):
         rig.arm.is_stuck = True
         rig.arm.pace = pace
         rig.control._halt.set()
 
     rig = connect()
-    assert "vlatune stopped it" in rig.run(stick).ending
+    assert ending in rig.run(stick).ending
     assert rig.arm.stops == 1
     rig.control.look("")
 

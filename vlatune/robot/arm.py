@@ -20,6 +20,7 @@ JERK = 1000.0  # rad/s³; a fifth of the arm's
 REST_MS = 300  # that a command stays in control after its stop, so that the next finds it running
 MAX_SETTLE_S = 3.0  # on the arm's clock; the longest command, at 5 Hz, lasts under half of that
 MAX_SILENT_S = 5.0  # on this machine's, while the arm's stands still
+AT_REST = 0.02  # rad/s
 
 
 class ReflexError(RunError):
@@ -94,7 +95,10 @@ class Arm:
                     ticked_at = time.monotonic()
                 is_silent = time.monotonic() - ticked_at > MAX_SILENT_S
                 if is_silent or clock_s - started_s > MAX_SETTLE_S:
+                    was_at_rest = np.abs(self._robot.state.dq).max() < AT_REST
                     self._force_stop()
+                    if was_at_rest:  # only the command had failed to end, which harms nothing
+                        return
                     raise RunError("The arm did not come to rest in time, so vlatune stopped it.")
 
     def recover(self) -> None:
