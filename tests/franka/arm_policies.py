@@ -1,7 +1,6 @@
-"""Policies for a slow arm at 5 Hz, whose long ticks keep the tests clear of the machine's load."""
+"""Policies for a slow arm at 5 Hz."""
 
 import dataclasses
-import time
 from pathlib import Path
 
 import torch
@@ -21,8 +20,6 @@ class Sway(vlatune.FlowBackend):
     )
 
     def encode(self, obs):
-        if Path("hang").exists():
-            time.sleep(600)
         return torch.tensor(obs.state)
 
     def velocity(self, context, x, t):

@@ -5,7 +5,6 @@ import functools
 import json
 import os
 import pty
-import re
 import shutil
 import signal
 import subprocess
@@ -24,6 +23,7 @@ import vlatune
 from vlatune.sweep.videos import VideoOptions, make_videos
 
 POLICIES = Path(__file__).with_name("arm_policies.py")
+LOCKSTEP = Path(__file__).with_name("lockstep")
 ROBOT = """
 model = "fr3"
 rate_hz = 5
@@ -47,7 +47,9 @@ def only_loopback():
 def running(*arguments, **streams):
     command = [*only_loopback(), *COMMAND, *map(str, arguments)]
     streams = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE} | streams
-    process = psutil.Popen(command, stdout=subprocess.PIPE, text=True, **streams)
+    paths = os.pathsep.join([str(LOCKSTEP), *filter(None, [os.environ.get("PYTHONPATH")])])
+    env = os.environ | {"PYTHONPATH": paths}
+    process = psutil.Popen(command, stdout=subprocess.PIPE, text=True, env=env, **streams)
     try:
         yield process
     finally:
@@ -64,11 +66,8 @@ def trace():
 
 def test_the_shipped_policy_brings_the_arm_to_its_goal():
     options = "--model franka-reach --robot franka-reach --sim --s 4 --delay 3 --K 4 --json"
-    for _ in range(3):  # at 15 Hz, a busy machine can rightly trip a watchdog
-        with running("serve", *options.split(), "--trace", "trace.jsonl") as process:
-            output, log = process.communicate(timeout=200)
-        if not re.search("late|behind|frozen|clock has stopped|certified path", log):
-            break
+    with running("serve", *options.split(), "--trace", "trace.jsonl") as process:
+        output, log = process.communicate(timeout=200)
     assert process.returncode == 0, log
     assert json.loads(output)["episodes"][0]["ending"] == "The arm reached its goal."
     model = fr3().compile()
@@ -97,31 +96,25 @@ def test_a_gripper_that_changes_its_mind_at_every_tick_never_holds_up_the_arm():
     assert [line["target"][7] for line in trace()[-15:]] == [1, 0] * 7 + [1]
 
 
-@contextlib.contextmanager
 def camera(path):
-    """A video stream. Setting the event that it yields makes it repeat its last frame."""
+    """A video stream."""
     os.mkfifo(path)
-    frozen, generator = threading.Event(), np.random.default_rng(0)
+    generator = np.random.default_rng(0)
 
     def film():
         with contextlib.suppress(BrokenPipeError), open(path, "wb", buffering=0) as stream:  # noqa: PTH123
             stream.write(b"YUV4MPEG2 W64 H64 F30:1 C444\n")
             while True:
-                if not frozen.is_set():
-                    frame = generator.bytes(64 * 64 * 3)
-                stream.write(b"FRAME\n" + frame)
+                stream.write(b"FRAME\n" + generator.bytes(64 * 64 * 3))
                 time.sleep(1 / 30)
 
     threading.Thread(target=film, daemon=True).start()
-    yield frozen
 
 
+# Those that take a real process. The watchdogs that go by a clock are in test_watchdogs.py.
 FAULTS = {
     "the simulator is killed": "clock has stopped|link to the arm is lost",
     "the policy is killed": "policy's process has gone",
-    "the policy is frozen": "policy's process has frozen|late",
-    "the camera is frozen": "camera 'wrist' has frozen",
-    "the policy hangs": "late",
     "the policy gives NaN": "NaN|process has gone",
     "Ctrl-C": "policy's process has gone",
 }
@@ -130,10 +123,8 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_ends_the_motion_commands_within_three_ticks(fault):
     Path("arm.toml").write_text(ROBOT + 'cameras.wrist.opencv = "wrist.y4m"')
-    with (
-        camera("wrist.y4m") as frozen,
-        running(*SERVE, "--model", f"{POLICIES}:Watching") as process,
-    ):
+    camera("wrist.y4m")
+    with running(*SERVE, "--model", f"{POLICIES}:Watching") as process:
         # The policy's own targets shut the gripper; those of the way home do not.
         wait_for(lambda: process.poll() or sum(m.get("target", [0])[-1] for m in trace()) >= 3)
         assert process.poll() is None, process.stderr.read()
@@ -141,22 +132,37 @@ def test_a_fault_ends_the_motion_commands_within_three_ticks(fault):
         {
             "the simulator is killed": simulator.kill,
             "the policy is killed": process.kill,
-            "the policy is frozen": process.suspend,
-            "the camera is frozen": frozen.set,
-            "the policy hangs": Path("hang").touch,
             "the policy gives NaN": Path("nan").touch,
             "Ctrl-C": lambda: process.send_signal(signal.SIGINT),
         }[fault]()
         sent = len(trace())
         wait_for(lambda: trace()[-1]["event"].startswith("stop"))
-        if fault in ("the policy is frozen", "the policy hangs"):
-            process.kill()
         wait_for(lambda: not any(map(is_alive, (control, simulator))))
         status = process.wait(60)
     *moves, last = trace()
     assert len(moves) - sent <= 3
     assert any(cause in last["event"] for cause in FAULTS[fault].split("|")), last
     assert status in {"Ctrl-C": [130]}.get(fault, [1, -signal.SIGKILL])
+
+
+def test_the_enter_after_a_stop_key_on_a_pipe_does_not_arm_again():
+    Path("arm.toml").write_text(ROBOT)
+    command = ["grid", "--model", f"{POLICIES}:Sway", "--env", "franka", "--robot", "arm.toml"]
+    command += ["--sim", "--s", 2, "--N", 1, "--delay", 1, "--episodes", 1, "--out", "run"]
+    with running(*command, stdin=subprocess.PIPE) as process:
+
+        def answer(text):
+            question = next(line for line in process.stderr if "Enter:" in line or "home." in line)
+            os.write(process.stdin.fileno(), text.encode())
+            return question
+
+        assert "thresholds are 20 Nm and 30 N" in answer("\n")
+        wait_for(lambda: Path("lockstep").read_bytes()[0])  # it is on its way home
+        os.write(process.stdin.fileno(), b"x\n")
+        assert "It was halted" in answer("")
+        assert "Enter: arm" in answer("q\n")
+        assert "Enter:" not in process.stderr.read()
+        assert process.wait() == 130
 
 
 def is_alive(process):

@@ -1,0 +1,79 @@
+"""Keeps the machine's load out of the tests that drive franky-sim. Python runs it at start-up.
+
+The simulator waits for the control loop, the loop waits for each chunk, and the watchdogs that go
+by this machine's clock are patient. test_watchdogs.py tests them on a clock of its own.
+"""
+
+import mmap
+import sys
+import time
+from pathlib import Path
+
+LEAD = 0.4  # of a tick, that the simulator may run past the loop's last look at it
+CRAWL_S = 0.05  # a step, after that; libfranka gives up on a simulator that stands still
+PATIENCE_TICKS = 150
+
+
+def shared_count():
+    """Two bytes: a count of the loop's looks at the arm, or 0 outside it; and the lead in ms."""
+    with Path("lockstep").open("a+b") as file:
+        file.truncate(2)
+        return mmap.mmap(file.fileno(), 2)
+
+
+def patch_control_process():
+    from vlatune.control.pilot import Pilot
+    from vlatune.robot import arm, loop
+
+    count = shared_count()
+    watch = loop.Loop._watch
+    settle = arm.Arm.settle
+
+    def counted_watch(self):
+        count[1] = round(LEAD * self._dt * 1000)
+        count[0] = count[0] % 255 + 1
+        return watch(self)
+
+    def free_settle(self):
+        count[0] = 0
+        settle(self)
+
+    loop.Loop._watch = counted_watch
+    arm.Arm.settle = free_settle
+    loop.SILENT_TICKS = PATIENCE_TICKS
+    loop.STALE_TICKS = PATIENCE_TICKS
+    Pilot.timeout_s = property(lambda self: 60, lambda self, seconds: None)
+    Pilot._period_s = Pilot.timeout_s
+
+
+def patch_driver():
+    from vlatune.robot import orders
+
+    orders.TICK_SHARE_WITH_NO_DELAY = PATIENCE_TICKS
+
+
+def patch_simulator():
+    from franky_sim import SimulationServer
+
+    count = shared_count()
+    run_once = SimulationServer.run_once
+    seen = steps = 0
+
+    def run_in_step(self, realtime):
+        nonlocal seen, steps
+        give_up = time.monotonic() + CRAWL_S
+        while seen and count[0] == seen and steps >= count[1] and time.monotonic() < give_up:
+            time.sleep(0.001)
+        steps = steps + 1 if count[0] == seen else 0
+        seen = count[0]
+        run_once(self, realtime)
+
+    SimulationServer.run_once = run_in_step
+
+
+if "vlatune.robot.control" in sys.orig_argv:
+    patch_control_process()
+elif "vlatune" in sys.orig_argv:
+    patch_driver()
+elif any("franky_sim.run_server" in word for word in sys.orig_argv):
+    patch_simulator()
