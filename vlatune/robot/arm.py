@@ -97,7 +97,7 @@ class Arm:
                 if is_silent or clock_s - started_s > MAX_SETTLE_S:
                     was_at_rest = np.abs(self._robot.state.dq).max() < AT_REST
                     self._force_stop()
-                    if was_at_rest:  # only the command had failed to end, which harms nothing
+                    if was_at_rest:  # under load, franky sometimes never ends a finished stop
                         return
                     raise RunError("The arm did not come to rest in time, so vlatune stopped it.")
 
