@@ -1,12 +1,12 @@
 """How a GPU's free memory is shared between the policy's batches and the simulators."""
 
 import numpy as np
-import psutil
 import torch
 
 from vlatune.backends.base import Backend
 from vlatune.backends.batching import GPU_BATCH
 from vlatune.backends.staged import typical_prompt
+from vlatune.machine import free_bytes_here
 
 BATCH_SHARE = 1 / 3  # of the free memory; simulators that render on the GPU need the rest
 TRIAL_ROWS = 4
@@ -21,7 +21,7 @@ def shares_host_memory(device: str | torch.device) -> bool:
 
 def free_bytes(device: str | torch.device) -> int:
     if shares_host_memory(device):  # CUDA would count the page cache as taken
-        return psutil.virtual_memory().available
+        return free_bytes_here()
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
 
