@@ -20,6 +20,13 @@ def no_reports():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def brief_timings():
+    """The tests share their cores, so timings would be repeated in vain. See test_latency.py."""
+    with mock.patch.multiple("vlatune.analysis.latency", MAX_SECONDS=0.1, ATTEMPTS=1):
+        yield
+
+
 @pytest.fixture(scope="session")
 def libero():
     """Skips where LIBERO, its assets or a renderer is absent, except in CI."""

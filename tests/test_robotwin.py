@@ -1,6 +1,8 @@
 """RoboTwin's protocol, on a stand-in checkout. docs/robotwin.md says what ran on the real one."""
 
+import contextlib
 import json
+import shutil
 import sys
 from collections import Counter
 from pathlib import Path
@@ -77,6 +79,18 @@ def test_cells_share_vetted_seeds_and_instructions(calls):
     assert {seed % 5 for _, seed in calls("expert")} == {2}  # only errors are tried again
     (video,) = run_json("video", "run", "--tasks", 0, "--episodes", 3, "--s", 1)["videos"]
     assert video.endswith("s=1_N=1_lift_3_solved.mp4")
+
+
+def test_kept_verdicts_are_not_used_once_the_assets_change(calls):
+    checkout = shutil.copytree(INSTALL["checkout"], Path("checkout"))
+    (checkout / "assets").mkdir(exist_ok=True)
+    for mesh, checks_so_far in [("round", 1), (None, 1), ("square", 2)]:
+        if mesh:
+            (checkout / "assets/cup.obj").write_text(mesh)
+        env = vlatune.make_env("robotwin", checkout=str(checkout), python=sys.executable)
+        with contextlib.closing(env):
+            env.vet("lift", 0, 3)
+        assert len(calls("expert")) == checks_so_far
 
 
 def test_hard_and_the_seed_choose_other_scenes(calls):

@@ -118,7 +118,7 @@ class Heavy(Gaussian):
 
 def test_a_slow_policy_is_warned_of_and_then_tuned_at_its_measured_delay(caplog):
     options = {**COINS, "model": Heavy(), "N": 1, "prompt": "flip", "budget": 10}
-    vlatune.tune(**options)
+    vlatune.tune(**options, delay=0)
     assert "would refuse s=2 N=1 here" in caplog.text
     caplog.clear()
     result = vlatune.tune(**options, delay="measured", join="wait")

@@ -1,8 +1,9 @@
-"""The cores and the memory that this process may use, within any container's limits."""
+"""The processor, and the cores and memory that this process may use within a container's limits."""
 
 import contextlib
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+CPUINFO = Path("/proc/cpuinfo")
+SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
 # The limit, the use, and memory.stat's name for the file cache that can be dropped.
 MEMORY_FILES = (
     ("memory.max", "memory.current", "inactive_file"),  # cgroup v2
@@ -40,6 +43,17 @@ def free_bytes_here() -> int:
                 used = int("".join(_words(group / use_file)) or 0) - int(statistics.get(cache, 0))
                 free = min(free, int(limit) - used)
     return max(free, 0)
+
+
+def cpu_name() -> str:
+    names = [line.partition(":")[2] for line in _lines(CPUINFO) if line.startswith("model name")]
+    return " ".join(names[0].split()) if names else platform.processor() or platform.machine()
+
+
+def seconds_without_a_core() -> float:
+    """How long this thread has been ready to run while others had the cores. Linux only."""
+    words = _words(SCHEDULER_STATISTICS)
+    return int(words[1]) / 1e9 if words else 0.0
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -1,8 +1,12 @@
 """The time of one warm call at batch 1, from a raw observation to actions on the host."""
 
+import itertools
+import logging
 import math
+import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +15,35 @@ from vlatune.backends.batching import sample_together
 from vlatune.control.requests import Request, trial_request
 from vlatune.control.setting import Call, Setting
 from vlatune.errors import InputError
+from vlatune.machine import seconds_without_a_core
 from vlatune.spec import Observation, PolicySpec
 
-MIN_CALLS, MAX_CALLS = 3, 100
-SECONDS_EACH = 0.1
+MIN_CALLS = 3
+ENOUGH_CALLS = 60
+MAX_CALLS = 100
+MIN_SECONDS = 0.1  # for each kind of call, unless MAX_CALLS come first
+MAX_SECONDS = 6.0  # likewise, unless MIN_CALLS take longer
+CALLS_FOR_A_P95 = 19  # on average, the slowest of so many covers 95% of later calls
+FEW_CALLS_MARGIN = 0.25  # added to the slowest of fewer
+
+ATTEMPTS = 3
+SECONDS_FOR_A_THIRD_ATTEMPT = 30.0  # if the first two took longer, there is none
+MAX_WAITING_SHARE = 0.1  # of the time, spent waiting for a core
+MAX_DRIFT = 1.3  # between the two halves of a measurement
+MAX_INVERSION = 1.1  # by which a call may be slower than one that does more work
+
+CLIENT_TOLERANCE = 0.1  # two quiet measurements of one policy can differ by this share
+RARE = 0.1  # a count of late calls that is less likely than this is not put down to chance
+
+log = logging.getLogger("vlatune")
+
+
+class Timings(NamedTuple):
+    ms: Mapping[Call, Sequence[float]]  # of each timed call
+    disturbance: str | None = None  # why they are not to be trusted
+
+    def of_slowest(self, setting: Setting) -> Sequence[float]:
+        return max((self.ms[stage.call] for stage in setting.stages), key=p95_ms)
 
 
 def time_calls(
@@ -22,50 +51,119 @@ def time_calls(
     policy: PolicySpec,
     obs: Observation,
     calls: Sequence[Call],
-) -> dict[Call, list[float]]:
-    """Milliseconds of each timed call. The kinds take turns, so that drift touches all alike."""
+) -> Timings:
+    """A disturbed measurement is repeated. If all of them are, the fastest is given."""
     singles = [obs.take(np.array([row])) for row in range(len(obs))]
-    requests = {call: trial_request(call, singles[0], policy) for call in calls}
-    for request in requests.values():
+    requests = [trial_request(call, singles[0], policy) for call in calls]
+    for request in requests:
         ask(request)
-    timings: dict[Call, list[float]] = {call: [] for call in calls}
-    deadline = time.perf_counter() + SECONDS_EACH * len(calls)
-    for turn in range(MAX_CALLS):
-        if turn >= MIN_CALLS and time.perf_counter() > deadline:
+    attempts: list[Timings] = []
+    started = time.perf_counter()
+    while len(attempts) < ATTEMPTS:
+        if len(attempts) == 2 and time.perf_counter() - started > SECONDS_FOR_A_THIRD_ATTEMPT:
             break
-        for call, request in requests.items():
-            request = request._replace(obs=singles[turn % len(singles)])
-            start = time.perf_counter()
-            ask(request)
-            timings[call].append((time.perf_counter() - start) * 1000)
-    return timings
+        attempts.append(timings := _time_in_turns(ask, requests, singles))
+        if timings.disturbance is None:
+            return timings
+    return min(attempts, key=lambda one: sum(map(statistics.fmean, one.ms.values())))
 
 
-def time_served(policy: Backend, obs: Observation, setting: Setting) -> list[float]:
+def time_served(policy: Backend, obs: Observation, setting: Setting) -> Sequence[float]:
     """The milliseconds of the setting's slowest call."""
     calls = list(dict.fromkeys(stage.call for stage in setting.stages))
     timings = time_calls(
         lambda request: sample_together(policy, [request]), policy.spec, obs, calls
     )
-    return max(timings.values(), key=np.median)
+    if timings.disturbance:
+        log.warning("The latency may be overstated: %s.", timings.disturbance)
+    return timings.of_slowest(setting)
+
+
+def p95_ms(timings_ms: Sequence[float]) -> float:
+    """The time within which 19 later calls in 20 can be expected to finish.
+
+    A later call is equally likely to fall in each of the n + 1 gaps that n timings leave.
+    """
+    ordered = sorted(timings_ms)
+    if len(ordered) < CALLS_FOR_A_P95:
+        return ordered[-1] * (1 + FEW_CALLS_MARGIN)
+    return ordered[math.ceil(19 * (len(ordered) + 1) / 20) - 1]
 
 
 def steps_of_delay(timings_ms: Sequence[float], rate_hz: float) -> int:
     """The whole control steps within which 19 calls in 20 finish."""
-    return math.ceil(np.percentile(timings_ms, 95) / 1000 * rate_hz)
+    return math.ceil(p95_ms(timings_ms) / 1000 * rate_hz)
+
+
+def keeps_delay(
+    delay: int, rate_hz: float, timings_ms: Sequence[float], waiting: float | None = None
+) -> bool:
+    """False once it is clear that over 1 call in 20 is late.
+
+    This is more lenient than `steps_of_delay`, so that a second measurement does not overturn the
+    first by chance. With no delay a client waits for each chunk, which is harmless for one step.
+    An arm can wait only for `waiting` of a step, and tolerates nothing beyond its delay.
+    """
+    steps = (delay or waiting) if waiting else (delay or 1) * (1 + CLIENT_TOLERANCE)
+    count = len(timings_ms)
+    late = sum(ms / 1000 * rate_hz > steps for ms in timings_ms)
+    chance = sum(
+        math.comb(count, k) * 0.05**k * 0.95 ** (count - k) for k in range(late, count + 1)
+    )
+    return chance > RARE
 
 
 def require_delay(
-    setting: Setting, rate_hz: float | None, timings_ms: Sequence[float], waiting: float = 1.0
+    setting: Setting,
+    rate_hz: float | None,
+    timings_ms: Sequence[float],
+    waiting: float | None = None,
 ) -> None:
-    """With no delay the robot waits for each chunk, which is harmless for `waiting` of a step."""
+    """`waiting` is as for `keeps_delay`."""
     if rate_hz is None:
         if setting.delay:
             raise InputError("A delay counts control steps, so give the client's rate with --rate.")
-    elif (slow_ms := np.percentile(timings_ms, 95)) / 1000 * rate_hz > (setting.delay or waiting):
+    elif not keeps_delay(setting.delay, rate_hz, timings_ms, waiting):
         raise InputError(
             f"This machine cannot keep a delay of {setting.delay} steps at {rate_hz:g} Hz: a call "
-            f"takes up to {slow_ms:.0f} ms, which needs {steps_of_delay(timings_ms, rate_hz)}. "
-            "Tune here with --delay measured, and --join wait if the client is openpi's or "
-            "GR00T's; or check the rate."
+            f"takes up to {p95_ms(timings_ms):.0f} ms, which needs "
+            f"{steps_of_delay(timings_ms, rate_hz)}. Tune here without --delay, which measures "
+            "it; or check the rate."
         )
+
+
+def _time_in_turns(
+    ask: Callable[[Request], object], requests: Sequence[Request], singles: Sequence[Observation]
+) -> Timings:
+    """The kinds of call take turns, so that drift touches all alike."""
+    ms: dict[Call, list[float]] = {request.call: [] for request in requests}
+    waited = seconds_without_a_core()
+    started = time.perf_counter()
+    for turn in range(MAX_CALLS):
+        seconds_allowed = MAX_SECONDS if turn < ENOUGH_CALLS else MIN_SECONDS
+        if turn >= MIN_CALLS and time.perf_counter() - started > seconds_allowed * len(requests):
+            break
+        for request in requests:
+            request = request._replace(obs=singles[turn % len(singles)])
+            start = time.perf_counter()
+            ask(request)
+            ms[request.call].append((time.perf_counter() - start) * 1000)
+    waiting_share = (seconds_without_a_core() - waited) / (time.perf_counter() - started)
+    return Timings(ms, _disturbance(ms, waiting_share))
+
+
+def _disturbance(ms: Mapping[Call, Sequence[float]], waiting_share: float) -> str | None:
+    if waiting_share > MAX_WAITING_SHARE:
+        return (
+            f"the machine is busy, and the policy waited for a core {waiting_share:.0%} of the time"
+        )
+    for shallow, deep in itertools.permutations(ms, 2):
+        is_shallower = shallow.depth.nfe < deep.depth.nfe and shallow[1:] == deep[1:]
+        ratio = statistics.fmean(ms[shallow]) / statistics.fmean(ms[deep])
+        if is_shallower and shallow.depth.solver == deep.depth.solver and ratio > MAX_INVERSION:
+            return f"N={shallow.depth.N} took longer than N={deep.depth.N}"
+    for timings in ms.values():
+        faster, slower = sorted(half.mean() for half in np.array_split(timings, 2))
+        if slower > faster * MAX_DRIFT:
+            return f"the time of a call drifted between {faster:.3g} and {slower:.3g} ms"
+    return None

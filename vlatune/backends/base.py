@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from vlatune.backends.placement import device_name
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError, arose_in, describe
 from vlatune.flow.guidance import Guide
 from vlatune.flow.solvers import Depth
+from vlatune.machine import cores_here, cpu_name
 from vlatune.plugins import source_hash
 from vlatune.spec import Array, Observation, PolicySpec
 
@@ -86,6 +88,12 @@ class Backend(ABC):
 
     def device_kind(self) -> str:
         return torch.device(self.device).type
+
+    def hardware_name(self) -> str:
+        """What its timings hold for. Only a large policy is spread over a CPU's cores."""
+        if torch.device(self.device).type != "cpu":
+            return device_name(self.device)
+        return f"{cpu_name()}, {cores_here()} cores" if self.spec.large else cpu_name()
 
     def engine_name(self) -> str | None:
         """What runs a VLA's network: "fused", "plain" or "onnx"."""

@@ -66,6 +66,11 @@ def _needs_instruction(about: Mapping[str, Any]) -> bool:
     return bool(about["spec"].get("reads_language")) and not about.get("prompt")
 
 
+def _hardware_behind(address: str, about: Mapping[str, Any]) -> str:
+    """The way to the server is part of its latency."""
+    return f"{about.get('hardware') or 'a server'} at {urlsplit(address).hostname}"
+
+
 class VlatuneServer(Backend):
     def __init__(self, link: Websocket) -> None:
         self._link, self._about = link, link.metadata[openpi.OURS]
@@ -100,6 +105,9 @@ class VlatuneServer(Backend):
 
     def device_kind(self) -> str:
         return f"{self._about['device']} behind a server"
+
+    def hardware_name(self) -> str:
+        return _hardware_behind(self._link.address, self._about)
 
     def checkpoint_hash(self) -> str:
         return self._about["checkpoint"]
@@ -156,6 +164,9 @@ class OtherServer(Backend):
 
     def evaluations(self, depth: Depth) -> None:
         return None
+
+    def hardware_name(self) -> str:
+        return _hardware_behind(self._address, self._about or {})
 
     def checkpoint_hash(self) -> str:
         return self.stated_hash

@@ -16,6 +16,7 @@ SHADOW_HELP = "With --robot: read the arm and the cameras, move nothing, and say
 
 @takes(
     *MODEL,
+    "action_kind",
     profile=("FILE", "What `vlatune tune` wrote. It takes the place of the knobs below."),
     env=("NAME", "Take the rate and the kind of action from this environment."),
     s=("NUMBER", "Actions run from each chunk. Default: the model's."),
@@ -29,7 +30,7 @@ SHADOW_HELP = "With --robot: read the arm and the cameras, move nothing, and say
     correct=("NAME", "file.py:function that changes the candidates."),
     rate=("HZ", "The client's control rate. Default: the profile's or the card's."),
     prompt=("TEXT", "The instruction, for requests that have none."),
-    camera=("LIST", "POLICY=CLIENT, for each camera whose names differ."),
+    camera=("LIST", "POLICY=CLIENT, for each camera whose names differ. Default: the profile's."),
     host=("ADDRESS", "Default: 127.0.0.1. Any but loopback needs an API key."),
     port=("NUMBER", "For openpi's protocol, /healthz and /metrics. Default: 8000."),
     groot_port=("NUMBER", "For GR00T's protocol. Default: 5555, if it is free."),

@@ -20,6 +20,11 @@ def grid(
 
 @takes(
     *SWEEP,
+    delay=(
+        "STEPS",
+        "Control steps that a chunk takes to come, or measured. Default: 0 where a call fits in "
+        "one step, and otherwise measured, with --join wait.",
+    ),
     budget=("COUNT", "Episodes in all, the confirmation's included. Default: 2000."),
     max_ms_per_step=("MS", "Leave out cells whose amortized latency is higher."),
     margin=("PP", "Prefer the cheaper of two cells this close, in percentage points. Default: 2."),

@@ -9,6 +9,7 @@ from vlatune.errors import choose
 from vlatune.flow.noise import Noise
 from vlatune.flow.solvers import MAX_N, SOLVERS
 from vlatune.plugins import names_class
+from vlatune.spec import ACTION_KINDS
 
 JOINS = ("wait", "splice", "blend", "rtc")
 SELECTORS = ("first", "medoid", "closest")
@@ -35,6 +36,7 @@ SolverName = Annotated[str, one_of("solver", SOLVERS)]
 NoiseName = Annotated[str, AfterValidator(lambda text: str(Noise.parse(text)))]
 Delay = Annotated[int | str, BeforeValidator(_delay)]
 JoinName = Annotated[str, one_of("join", JOINS)]
+ActionKind = Annotated[str, one_of("action_kind", ACTION_KINDS)]
 Candidates = Annotated[int, whole(1, MAX_K)]
 Selector = Annotated[str, AfterValidator(_selector)]
 

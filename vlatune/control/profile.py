@@ -6,13 +6,14 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from vlatune.config import beside, one_of, read_toml, whole
-from vlatune.control.knobs import Knobs
+from vlatune.config import beside, code_beside, read_toml, whole
+from vlatune.control.fingerprint import Fingerprint
+from vlatune.control.knobs import ActionKind, Knobs
 from vlatune.control.phases import MAX_PHASES, Phase, Phases
 from vlatune.control.setting import KNOBS, Setting
 from vlatune.errors import InputError
 from vlatune.plugins import from_anywhere
-from vlatune.spec import ACTION_KINDS, PolicySpec
+from vlatune.spec import PolicySpec
 
 FORMAT = 1
 
@@ -28,10 +29,11 @@ class Profile(Knobs):
     dtype: str | None = None
     state_dim: Annotated[int, whole(1, 100_000)] | None = None
     rate_hz: float | None = Field(None, gt=0)
-    action_kind: Annotated[str, one_of("action_kind", ACTION_KINDS)] | None = None
+    action_kind: ActionKind | None = None
     gripper: tuple[Annotated[int, whole(0, 100_000)], ...] | None = None
     phase_function: str | None = None
     phases: tuple[Phase, ...] = Field((), max_length=MAX_PHASES)
+    fingerprint: Fingerprint | None = None
     evidence: dict[str, Any] = Field(default_factory=dict)  # for people; never read back
 
     @model_validator(mode="after")
@@ -53,9 +55,10 @@ class Profile(Knobs):
         places = profile.model_dump(
             include={"model", "select", "correct", "phase_function"}, exclude_none=True
         )
-        return profile.model_copy(
-            update={key: from_anywhere(beside(path, name.strip())) for key, name in places.items()}
-        )
+        for key, name in places.items():
+            find = beside if key == "model" else code_beside
+            places[key] = from_anywhere(find(path, name.strip()))
+        return profile.model_copy(update=places)
 
     @classmethod
     def of(cls, setting: Setting, **facts: Any) -> Self:

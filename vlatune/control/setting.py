@@ -134,7 +134,8 @@ class Setting:
         if self.delay and must_hold and policy.action_kind is None:
             raise InputError(
                 f"At {self} the robot must stand still while it waits for a chunk, and nothing "
-                'says how. State action_kind, "position" or "delta", in the card or a spec.'
+                "says how. Give --action-kind position if an action is a target, or delta if it is "
+                "a change or a velocity; or state action_kind in the card or a spec."
             )
         for phase in self.phases.phases if self.phases else ():
             if phase.gripper_within and not policy.gripper:

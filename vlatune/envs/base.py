@@ -161,6 +161,7 @@ class NamedEnv:
     make: Callable[[], Environment]  # pickled, and called in a worker
     identity: Mapping[str, Any] = field(default_factory=dict)
     robot: RobotFile | None = None  # if it is an arm that runs on the real clock
+    robot_facts: Mapping[str, Any] = field(default_factory=dict)  # of any robot file that it has
 
     def protocol(self) -> dict[str, Any]:
         """What must be equal for two runs in this environment to be pooled."""

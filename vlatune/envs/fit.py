@@ -44,6 +44,18 @@ def require_fit(policy: PolicySpec, env: NamedEnv, renames: Mapping[str, str]) -
     return cameras
 
 
+def with_action_kind(policy: PolicySpec, kind: str | None) -> PolicySpec:
+    """`kind` is --action-kind, which stands in for a card and never overrules one."""
+    if kind is None:
+        return policy
+    if policy.action_kind not in (None, kind):
+        raise InputError(
+            f"--action-kind is {kind}, and the model states {policy.action_kind}. Leave out the "
+            "option, or correct the model's card or spec."
+        )
+    return dataclasses.replace(policy, action_kind=kind)
+
+
 def completed(policy: PolicySpec, env: EnvSpec) -> PolicySpec:
     """With the environment's facts wherever the policy states none."""
     unstated = [key for key in ROBOT_FACTS if not getattr(policy, key)]

@@ -45,7 +45,7 @@ def franka_env(file: str | None, is_rehearsal: bool) -> NamedEnv:
         robot, max_steps=steps, tasks=tasks, episodes=TRIALS, cameras=tuple(robot.cameras)
     )
     identity = robot.identity() | {"arm": "franky-sim" if is_rehearsal else "real"}
-    return NamedEnv("franka", spec, _cannot_be_made, identity, robot)
+    return NamedEnv("franka", spec, _cannot_be_made, identity, robot, robot.facts())
 
 
 def require_stated(policy: PolicySpec) -> None:

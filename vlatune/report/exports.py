@@ -28,6 +28,7 @@ def as_json(runs: Sequence[RunFindings]) -> dict[str, Any]:
                 "interaction": run.interaction and dataclasses.asdict(run.interaction),
                 "tune": run.tuned,
                 "protocol": run.protocol,
+                "fingerprint": run.ledger.store.fact("fingerprint"),
                 "commands": run.commands,
             }
             for run in runs

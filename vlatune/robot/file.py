@@ -194,6 +194,18 @@ class RobotFile(Settings):
         stated |= {f"{name} size": list(camera.size) for name, camera in self.cameras.items()}
         return {f"robot's {key}": value for key, value in stated.items()}
 
+    def facts(self) -> dict[str, Any]:
+        """How the arm moves and what it sees, for a fingerprint. Its task may change."""
+        left_out = {"address", "realtime", "max_blind_s", "cameras", "tasks", "goal", "trial_s"}
+        facts = self.model_dump(mode="json", exclude=left_out, exclude_none=True)
+        for obstacle in facts["obstacles"]:
+            del obstacle["name"]
+        for name, camera in self.cameras.items():
+            facts[f"{name} size"] = list(camera.size)
+            if camera.realsense:  # unlike an OpenCV index, it survives being replugged
+                facts[f"{name} serial number"] = camera.realsense
+        return facts
+
     @property
     def safeguards(self) -> str:
         """What an operator should know before arming."""

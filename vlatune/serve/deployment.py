@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,20 +13,22 @@ from vlatune.addresses import is_server
 from vlatune.analysis.latency import require_delay, time_served
 from vlatune.backends.base import ON_A_BLANK, Backend, first_contact
 from vlatune.backends.batching import batch_size, sample_together
+from vlatune.backends.fingerprint import fingerprint_of
 from vlatune.backends.loading import load
 from vlatune.backends.placement import dtype_name
 from vlatune.backends.staged import typical_prompt
+from vlatune.control.fingerprint import Fingerprint
 from vlatune.control.profile import Profile
 from vlatune.control.requests import batch_rows, trial_request
 from vlatune.control.scheduler import Hooks
 from vlatune.control.setting import KNOBS, Setting
-from vlatune.envs.base import EnvSpec
-from vlatune.envs.fit import completed
+from vlatune.envs.base import NamedEnv
+from vlatune.envs.fit import completed, with_action_kind
 from vlatune.envs.franka import require_stated
 from vlatune.envs.registry import canonical_name, find_env
 from vlatune.errors import InputError, RunError
 from vlatune.serve.options import ServeOptions
-from vlatune.spec import ROBOT_FACTS
+from vlatune.spec import ROBOT_FACTS, camera_among
 
 USUAL_FRAMES = ((256, 256), (480, 640), (360, 640))  # GR00T has graphs for each aspect ratio
 
@@ -37,6 +41,9 @@ class Deployment(NamedTuple):
     checkpoint: str  # its hash
     is_pinned: bool  # by a profile: clients may ask for its settings only
     prompt: str  # for requests that have none
+    cameras: Mapping[str, str] = {}  # the client's or the robot's name for each of the policy's
+    own_names: frozenset[str] = frozenset()  # cameras that may also come by the policy's name
+    frame_size: tuple[int, int] = (480, 640)  # at which calls are timed
 
     @property
     def remembers(self) -> bool:
@@ -57,7 +64,7 @@ class Deployment(NamedTuple):
         return ", ".join(need for need, applies in needs.items() if applies) or None
 
 
-def deploy(options: ServeOptions, arm: EnvSpec | None = None) -> Deployment:
+def deploy(options: ServeOptions, arm: NamedEnv | None = None) -> Deployment:
     knobs = options.model_dump(include=set(KNOBS), exclude_none=True)
     if options.profile is None:
         profile = Profile.parse(knobs)
@@ -71,15 +78,20 @@ def deploy(options: ServeOptions, arm: EnvSpec | None = None) -> Deployment:
     if arm and profile.s is None:
         raise InputError("On a robot s is never a default. Give --s, or a profile that has it.")
     policy = _load(options, profile)
+    checkpoint = policy.checkpoint_hash()
+    measured = profile.fingerprint or Fingerprint()
+    for before in (profile.checkpoint, measured.weights):
+        if before not in (None, checkpoint):
+            raise InputError(
+                f"The checkpoint has changed since {options.profile} was measured: its hash was "
+                f"{before:.12} and is {checkpoint:.12}. Restore it, or tune again."
+            )
+    if profile.checkpoint or profile.fingerprint:
+        _require_as_measured(options, profile, fingerprint_of(policy, checkpoint), arm)
+    _complete_spec(policy, options, profile)
     if arm:
         require_stated(policy.spec)
-        policy.spec = completed(policy.spec, arm)
-    checkpoint = policy.checkpoint_hash()
-    if profile.checkpoint not in (None, checkpoint):
-        raise InputError(
-            f"The checkpoint has changed since {options.profile} was measured: its hash was "
-            f"{profile.checkpoint:.12} and is {checkpoint:.12}. Restore it, or tune again."
-        )
+        policy.spec = completed(policy.spec, arm.spec)
     stated = profile.model_dump(include=set(KNOBS), exclude_none=True)
     policy.refuse_fixed({knob: [value] for knob, value in stated.items()})
     setting = profile.setting(policy.spec)
@@ -89,9 +101,65 @@ def deploy(options: ServeOptions, arm: EnvSpec | None = None) -> Deployment:
             f"A function that {options.profile} names has changed since it was measured. "
             "Restore it, or tune again."
         )
-    return Deployment(
-        policy, setting, checkpoint, options.profile is not None, options.prompt or profile.prompt
+    cameras = _cameras(options, measured)
+    # A name that the environment had for some view cannot be taken to mean another.
+    own_names = frozenset(
+        camera
+        for camera in cameras.keys() - options.camera.keys()
+        if camera_among(camera, measured.cameras_offered) not in measured.cameras_offered
     )
+    return Deployment(
+        policy,
+        setting,
+        checkpoint,
+        is_pinned=options.profile is not None,
+        prompt=options.prompt or profile.prompt,
+        cameras=cameras,
+        own_names=own_names,
+        frame_size=measured.frame_size or USUAL_FRAMES[1],
+    )
+
+
+def _require_as_measured(
+    options: ServeOptions, profile: Profile, now: Fingerprint, arm: NamedEnv | None
+) -> None:
+    """Other hardware is allowed, since the delay is checked on it."""
+    if (measured := profile.fingerprint) is None:
+        if now.cameras or arm:
+            log.warning(
+                "%s does not say which cameras or robot it was measured with. Give the --camera "
+                "that tune was given, or repeat that tune command, which adds them.",
+                options.profile,
+            )
+        return
+    if changes := measured.policy_changes(now):
+        raise InputError(
+            f"The policy has changed since {options.profile} was measured: {'; '.join(changes)}. "
+            "Restore its card or its spec, or tune again."
+        )
+    if arm and (changes := measured.robot_changes(arm.robot_facts)):
+        raise InputError(
+            f"{options.robot} is not the robot that {options.profile} was measured on: "
+            f"{'; '.join(changes)}. Restore it, or tune again. To run it unmeasured, remove those "
+            "keys from the profile's [fingerprint.robot]."
+        )
+    if measured.hardware not in (None, now.hardware):
+        log.warning(
+            "The profile was measured on %s, and this is %s.", measured.hardware, now.hardware
+        )
+
+
+def _cameras(options: ServeOptions, measured: Fingerprint) -> dict[str, str]:
+    """--camera may give a measured view a new name, but not put another view in its place."""
+    for camera, name in options.camera.items():
+        source = measured.camera_sources.get(camera)
+        view = camera_among(name, measured.cameras_offered)
+        if source and view != source and view in measured.cameras_offered:
+            raise InputError(
+                f"--camera {camera}={name} would change what {options.profile} measured, which was "
+                f"{camera}={source}. Leave it out, or edit the profile's camera_sources."
+            )
+    return measured.camera_sources | options.camera
 
 
 def _load(options: ServeOptions, profile: Profile) -> Backend:
@@ -104,17 +172,33 @@ def _load(options: ServeOptions, profile: Profile) -> Backend:
     )
     if profile.dtype and profile.dtype.strip().lower() != dtype_name(policy.dtype):
         raise InputError(f"{options.profile} was measured in {profile.dtype}. Leave out --dtype.")
-    facts = profile.model_dump(include=set(ROBOT_FACTS), exclude_none=True)
-    if options.env:
-        policy.spec = completed(policy.spec, find_env(options.env).spec)
-    if options.rate:
-        facts["rate_hz"] = options.rate
-    policy.spec = dataclasses.replace(policy.spec, **facts)
-    if profile.device not in (None, policy.device_kind()):
+    if not profile.fingerprint and profile.device not in (None, policy.device_kind()):
         log.warning(
             "The profile was measured on %s, and this is %s.", profile.device, policy.device
         )
     return policy
+
+
+def _complete_spec(policy: Backend, options: ServeOptions, profile: Profile) -> None:
+    """With the robot's facts from the options and the profile."""
+    if options.action_kind and profile.action_kind not in (None, options.action_kind):
+        raise InputError(
+            f"{options.profile} was measured with {profile.action_kind} actions. Leave out "
+            "--action-kind."
+        )
+    policy.spec = with_action_kind(policy.spec, options.action_kind)
+    if options.env:
+        policy.spec = completed(policy.spec, find_env(options.env).spec)
+    facts = profile.model_dump(include=set(ROBOT_FACTS), exclude_none=True)
+    if options.rate:
+        if profile.rate_hz and not math.isclose(profile.rate_hz, options.rate):
+            log.warning(
+                "The profile was measured at %g Hz, so its results say little about %g Hz.",
+                profile.rate_hz,
+                options.rate,
+            )
+        facts["rate_hz"] = options.rate
+    policy.spec = dataclasses.replace(policy.spec, **facts)
 
 
 def warm_up(deployment: Deployment, waiting: float | None = None) -> float | None:
@@ -127,7 +211,7 @@ def warm_up(deployment: Deployment, waiting: float | None = None) -> float | Non
     if waiting and policy.spec.reads_language and not deployment.prompt.strip():
         raise InputError("The policy needs an instruction. Give it with --prompt.")
     calls = list(dict.fromkeys(stage.call for stage in setting.stages))
-    obs = policy.example(deployment.prompt or typical_prompt(policy))
+    obs = policy.example(deployment.prompt or typical_prompt(policy), deployment.frame_size)
     try:
         with first_contact(*ON_A_BLANK):
             for K in {call.K for call in calls}:
@@ -144,5 +228,5 @@ def warm_up(deployment: Deployment, waiting: float | None = None) -> float | Non
         log.warning("%s It starts cold; state_dim in its spec would let it warm up.", error)
         return None
     if deployment.is_pinned or setting.delay or waiting:
-        require_delay(setting, policy.spec.rate_hz, slowest, waiting or 1.0)
+        require_delay(setting, policy.spec.rate_hz, slowest, waiting)
     return float(np.median(slowest))

@@ -7,7 +7,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from vlatune.config import Renames, Text, whole
-from vlatune.control.knobs import Knobs
+from vlatune.control.knobs import ActionKind, Knobs
 from vlatune.wire.connections import KEY_VARIABLE
 
 Port = Annotated[int, whole(0, 65_535)]  # 0 takes any that is free
@@ -23,6 +23,7 @@ class ServeOptions(Knobs):
     device: str | None = None
     dtype: str | None = None
     rate: float | None = Field(None, gt=0)
+    action_kind: ActionKind | None = None
     prompt: str = Field("", max_length=10_000)
     camera: Renames = Field(default_factory=dict)
     host: str = "127.0.0.1"

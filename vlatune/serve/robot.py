@@ -17,7 +17,7 @@ from vlatune.robot.orders import TICK_SHARE_WITH_NO_DELAY, Outcome, Setup, Trial
 from vlatune.serve.deployment import deploy, warm_up
 from vlatune.serve.options import ServeOptions
 from vlatune.serve.recorder import Recorder
-from vlatune.spec import Array
+from vlatune.spec import Array, camera_among
 
 log = logging.getLogger("vlatune")
 
@@ -25,10 +25,16 @@ log = logging.getLogger("vlatune")
 def drive(options: ServeOptions) -> list[dict[str, Any]]:
     """How each episode went. A rehearsal or a shadow is one; otherwise the operator decides."""
     env = franka_env(options.robot, options.sim)
-    robot, deployment = env.robot, deploy(options, env.spec)
+    robot, deployment = env.robot, deploy(options, env)
     assert robot is not None
     policy, setting = deployment.policy, deployment.setting
-    cameras = require_fit(policy.spec, env, options.camera)
+    renames = {
+        camera: name
+        for camera, name in deployment.cameras.items()
+        if camera not in deployment.own_names
+        or camera_among(name, env.spec.cameras) in env.spec.cameras
+    }
+    cameras = require_fit(policy.spec, env, renames)
     require_sight(robot, setting)
     if len(robot.tasks) > 1 and not deployment.prompt:
         raise InputError(f"{options.robot} has several tasks. Give the instruction with --prompt.")

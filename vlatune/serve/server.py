@@ -133,6 +133,9 @@ def _say_what_is_served(
     log.info(
         "Serving %s%s", deployment.setting, f", {latency_ms:.1f} ms a call" if latency_ms else ""
     )
+    for camera, name in deployment.cameras.items():
+        if name != camera:
+            log.info("  The policy's camera %s is the client's %s.", camera, name)
     if beyond := deployment.beyond_stock_clients():
         log.info("  Use vlatune.Client: stock clients cannot run %s, and are refused.", beyond)
     elif options.cuts:

@@ -43,11 +43,13 @@ class Service:
         recorder: Recorder | None,
     ) -> None:
         policy, setting = deployment.policy, deployment.setting
-        for camera in options.camera:
+        for camera in deployment.cameras:
             if camera not in policy.spec.cameras:
                 raise unknown("camera of the policy", camera, policy.spec.cameras)
         self._deployment, self._options, self._recorder = deployment, options, recorder
-        self.reader = Reader(policy.spec, options.camera, deployment.prompt)
+        self.reader = Reader(
+            policy.spec, deployment.cameras, deployment.prompt, deployment.own_names
+        )
         self.metrics = Metrics()
         self.engine = Engine(policy, self.metrics)
         self.s, self.latency_s = setting.s, (latency_ms or 0) / 1000
@@ -67,6 +69,7 @@ class Service:
                 "checkpoint": deployment.checkpoint,
                 "prompt": deployment.prompt,
                 "device": policy.device_kind(),
+                "hardware": policy.hardware_name(),
                 "dtype": dtype_name(policy.dtype),
                 "batch": batch_size(policy),
                 "is_exact": is_exact(policy),

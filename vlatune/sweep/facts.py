@@ -1,8 +1,10 @@
 """What a store knows besides its episodes: what was run, and each call's latency and spread."""
 
+import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
+from vlatune.addresses import without_secrets
 from vlatune.backends.base import Backend
 from vlatune.control.setting import Call, Setting
 from vlatune.envs.base import NamedEnv
@@ -36,6 +38,13 @@ class Timed(NamedTuple):
     first_action_ms: float | None = None  # for a policy that streams
     joules: float | None = None
     engine: str | None = None
+    hardware: str | None = None
+    disturbance: str | None = None  # what was wrong, if no attempt was quiet
+
+    @property
+    def typical_ms(self) -> float:
+        """The mean; or the median, which a busy machine's stalls move far less."""
+        return statistics.median(self.ms) if self.disturbance else statistics.fmean(self.ms)
 
 
 class Facts:
@@ -43,7 +52,8 @@ class Facts:
         self._store = store
 
     def about(self) -> About:
-        return About(**self._store.fact("about"))
+        about = About(**self._store.fact("about"))
+        return about._replace(model=without_secrets(about.model))  # version 0.1.0 stored them
 
     def call(self, call: Call) -> Timed:
         return Timed(**self._store.fact(_call_key(call)) or {})

@@ -63,6 +63,7 @@ class RunOptions(EnvOptions):
     seed: Annotated[int, whole(0, 2**32 - 1)] = 0
     prompt: str | None = Field(None, max_length=10_000)
     camera: Renames = Field(default_factory=dict)
+    action_kind: knobs.ActionKind | None = None
     workers: Workers = None
     device: Annotated[str, BeforeValidator(str)] | None = None
     dtype: str | None = None

@@ -11,7 +11,7 @@ from vlatune.backends.base import Backend
 from vlatune.backends.loading import load
 from vlatune.backends.remote import Example, OtherServer, address_hash, connect
 from vlatune.envs.base import NamedEnv
-from vlatune.envs.fit import completed, require_fit
+from vlatune.envs.fit import completed, require_fit, with_action_kind
 from vlatune.envs.franka import require_stated
 from vlatune.envs.registry import BUILT_IN, benchmark, canonical_name, find_env
 from vlatune.errors import InputError
@@ -53,8 +53,13 @@ def load_policy(options: RunOptions, loaded: Backend | None = None) -> Backend:
         policy = connect(options.server_address, _example(options) if env else None)
         if isinstance(policy, OtherServer):
             _keep_an_older_hash(policy, options)
-        return policy
-    return load(options.model if loaded is None else loaded, options.device, options.dtype, env=env)
+    else:
+        model = options.model if loaded is None else loaded
+        policy = load(model, options.device, options.dtype, env=env)
+    if options.action_kind:
+        policy = copy.copy(policy)  # one that was passed in stays as it is
+        policy.spec = with_action_kind(policy.spec, options.action_kind)
+    return policy
 
 
 def pair(options: RunOptions, loaded: Backend | None = None) -> Pairing:

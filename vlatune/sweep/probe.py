@@ -1,7 +1,6 @@
-"""What is measured apart from the episodes: latency, spread, and that the policy is the same."""
+"""What is measured apart from the episodes: the spread, and that the policy is the same."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -10,17 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vlatune.analysis.energy import joules_a_call
-from vlatune.analysis.latency import time_calls
 from vlatune.analysis.spread import centred_noise, radius, usual_samples
 from vlatune.backends.base import Backend, first_contact, require_finite
 from vlatune.backends.batching import is_exact
-from vlatune.control.requests import Request, trial_request
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
 from vlatune.errors import InputError
 from vlatune.spec import Array, Observation
-from vlatune.sweep.facts import Facts, Timed
+from vlatune.sweep.facts import Facts
 from vlatune.sweep.rollout import Job
 from vlatune.sweep.runner import Runner
 from vlatune.sweep.store import Store
@@ -78,26 +74,11 @@ def heeds(policy: Backend, obs: Observation, instruction: str) -> bool:
     return not _agree(policy, _answers(policy, obs), _answers(policy, instructed))
 
 
-def measure(store: Store, policy: Backend, obs: Observation, cells: Sequence[Setting]) -> None:
-    """Store what is lacking. If a call has no timing on this engine, all are timed together."""
+def measure_spread(
+    store: Store, policy: Backend, obs: Observation, cells: Sequence[Setting]
+) -> None:
+    """Store what is lacking."""
     facts = Facts(store)
-    calls = list(dict.fromkeys(stage.call for cell in cells for stage in cell.stages))
-    engine = policy.engine_name()
-    if not all(timed.ms and timed.engine == engine for timed in map(facts.call, calls)):
-
-        def ask(request: Request) -> None:
-            policy.draw_chunks(request.obs, [request.depth], request.noise, request.guide)
-
-        def ask_for_one(request: Request) -> None:
-            next(policy.stream(request.obs, request.depth.N, noise=request.noise[:, 0]))
-
-        first = time_calls(ask_for_one, policy.spec, obs, calls) if policy.is_streaming else {}
-        for call, timings in time_calls(ask, policy.spec, obs, calls).items():
-            first_ms = float(np.mean(first[call])) if first else None
-            request = trial_request(call, obs.take(np.arange(1)), policy.spec)
-            joules = joules_a_call(functools.partial(ask, request), policy.device)
-            evaluations = policy.evaluations(call.depth)
-            facts.put_call(call, Timed(timings, evaluations, first_ms, joules, engine))
     for cell in cells:
         if facts.spread(cell) is None:
             facts.put_spread(cell, _spread(policy, obs, cell))

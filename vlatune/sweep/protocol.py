@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import json
+import math
 import platform
 import re
 from collections.abc import Mapping
@@ -10,8 +11,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from vlatune.backends.fingerprint import fingerprint_of
 from vlatune.backends.placement import dtype_name
+from vlatune.control.fingerprint import Fingerprint
+from vlatune.spec import Observation
 from vlatune.sweep.pairing import Pairing
+from vlatune.sweep.store import Store
 
 
 def protocol_of(pairing: Pairing, seed: int) -> dict[str, Any]:
@@ -31,6 +36,25 @@ def protocol_of(pairing: Pairing, seed: int) -> dict[str, Any]:
         "seed": seed,
         "prompt": prompt,
     }
+
+
+def keep_fingerprint(store: Store, pairing: Pairing, obs: Observation) -> Fingerprint:
+    """Store this command's, unless the run began with a policy that was set up otherwise."""
+    sizes = [frames.shape[1:3] for frames in obs.images.values()]
+    now = fingerprint_of(pairing.policy, store.fact("protocol")["checkpoint"]).model_copy(
+        update={
+            "camera_sources": {} if pairing.policy.is_opaque else dict(pairing.cameras),
+            "cameras_offered": pairing.env.spec.cameras,
+            "frame_size": max(sizes, key=math.prod, default=None),
+            "robot": dict(pairing.env.robot_facts),
+        }
+    )
+    before = Fingerprint.parse(store.fact("fingerprint") or {})  # version 0.1.0 stored none
+    # The protocol has what fed each of the policy's inputs, so their names may change.
+    if changes := before.policy_changes(now.model_copy(update={"cameras": None})):
+        raise store.differs("; ".join(changes))
+    store.put_fact("fingerprint", now.model_dump(exclude_defaults=True))
+    return now
 
 
 def file_label(name: str) -> str:

@@ -1,7 +1,6 @@
 """A run's figures, all derived from its store."""
 
 import dataclasses
-import statistics
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -126,7 +125,7 @@ class Ledger:
         counts[0] = (tallies or {}).get("replans", 1) - sum(counts)
         shares = np.array(counts) / sum(counts)
         latency_ms = float(
-            shares @ [statistics.fmean(self.facts.call(c).ms) for *_, c in cell.stages]
+            shares @ [self.facts.call(stage.call).typical_ms for stage in cell.stages]
         )
         steps = float(shares @ [cell.steps_between_calls(stage.s) for stage in cell.stages])
         if cell.phases and tallies:  # a chunk may be cut short before the gripper moves

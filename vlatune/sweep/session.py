@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from vlatune.analysis.latency import steps_of_delay, time_served
 from vlatune.backends.base import Backend
 from vlatune.backends.placement import dtype_name
 from vlatune.control.setting import KNOBS, Setting
@@ -22,12 +20,13 @@ from vlatune.sweep.facts import About
 from vlatune.sweep.options import GridOptions
 from vlatune.sweep.pairing import Pairing, load_policy
 from vlatune.sweep.plan import Plan, default_s, jobs_for
-from vlatune.sweep.probe import Probe, measure, probe_policy
-from vlatune.sweep.protocol import default_folder, protocol_of, versions
+from vlatune.sweep.probe import Probe, measure_spread, probe_policy
+from vlatune.sweep.protocol import default_folder, keep_fingerprint, protocol_of, versions
 from vlatune.sweep.rollout import Job, Record, work
 from vlatune.sweep.simulation import Simulation
 from vlatune.sweep.site import Site, this_machine
 from vlatune.sweep.store import Store, open_store
+from vlatune.sweep.timing import Stopwatch
 from vlatune.sweep.trials import open_trials
 
 log = logging.getLogger("vlatune")
@@ -74,6 +73,8 @@ class Session:
         policy, env = pairing.policy, pairing.env
         self._probe = probe_policy(store, policy, lambda: player.gather(self.tasks[0]))
         pairing.warn_of_an_unused_prompt(self._probe.obs)
+        self.fingerprint = keep_fingerprint(store, pairing, self._probe.obs)
+        self.stopwatch = Stopwatch(store, policy, self._probe.obs)
         store.put_fact("env", pairing.env_arguments)
         store.put_fact("about", About.of(options.model, policy, env)._asdict())
         stated = options.model_dump(exclude_unset=True, exclude_none=True)
@@ -81,10 +82,16 @@ class Session:
         self.command = store.log_command(command | {"saves_requests": True} | versions())
         self._kind = options.COMMAND
 
-    def measured(self, cells: Sequence[Setting]) -> tuple[Setting, ...]:
-        """`cells` with their latency and spread in the store, and measured delays filled in."""
-        measure(self.store, self.pairing.policy, self._probe.obs, cells)  # the workers are idle
-        cells = tuple(self._with_own_delay(cell) if cell.is_measured else cell for cell in cells)
+    def measured(self, cells: Sequence[Setting], may_be_zero: bool = False) -> tuple[Setting, ...]:
+        """`cells` with their latency and spread in the store, and measured delays filled in.
+
+        With `may_be_zero`, a call that fits in one step has no delay.
+        """
+        self.stopwatch.measure(cells)  # the workers are idle
+        cells = tuple(
+            self._with_own_delay(cell, may_be_zero) if cell.is_measured else cell for cell in cells
+        )
+        measure_spread(self.store, self.pairing.policy, self._probe.obs, cells)
         for cell in cells:
             self._player.admit(self._probe, cell)
         if overrun := [cell for cell in cells if cell.steps_between_calls(cell.s) > cell.s]:
@@ -129,15 +136,9 @@ class Session:
             report(done, min(share, 0.99))
         report(done, 1.0)
 
-    def _with_own_delay(self, cell: Setting) -> Setting:
-        """Kept once it is measured, so that a resumed run has the same cells."""
-        policy = self.pairing.policy
-        name = f"delay {json.dumps(dataclasses.replace(cell, delay=0).stored())}"
-        if self.store.fact(name) is None:
-            timings = time_served(policy, self._probe.obs, cell)
-            self.store.put_fact(name, steps_of_delay(timings, policy.spec.rate_hz or 0))
-        cell = dataclasses.replace(cell, delay=self.store.fact(name))
-        cell.require_fit(policy.spec)
+    def _with_own_delay(self, cell: Setting, may_be_zero: bool) -> Setting:
+        cell = dataclasses.replace(cell, delay=self.stopwatch.delay(cell, may_be_zero))
+        cell.require_fit(self.pairing.policy.spec)
         return cell
 
 

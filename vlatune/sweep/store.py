@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlatune.addresses import without_secrets
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
 from vlatune.spec import Array
@@ -64,6 +65,9 @@ class Store:
             with self._db:
                 self._db.execute("DELETE FROM facts")
                 self._db.execute("DELETE FROM arrays")
+            self.put_fact("protocol", protocol)
+        elif not stored.get("action_kind") and stored == {**protocol, "action_kind": None}:
+            # Without it no cell could hold the robot still, so no stored episode depends on it.
             self.put_fact("protocol", protocol)
         elif changes := [
             f"{key} was {stored.get(key)!r} and is now {protocol.get(key)!r}"
@@ -154,7 +158,11 @@ class Store:
     def commands(self) -> list[dict[str, Any]]:
         query = "SELECT id, started, details FROM commands ORDER BY id"
         rows = self._db.execute(query)
-        return [{"id": id, "started": started, **json.loads(text)} for id, started, text in rows]
+        found = [{"id": id, "started": started, **json.loads(text)} for id, started, text in rows]
+        for options in (command.get("options", {}) for command in found):
+            if "model" in options:  # version 0.1.0 stored a server's password with it
+                options["model"] = without_secrets(options["model"])
+        return found
 
     def listing(self) -> Iterator[tuple[Setting, str, int, bool]]:
         """(cell, task, episode, success) of every episode, the lowest indices first."""

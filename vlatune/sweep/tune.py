@@ -90,11 +90,43 @@ def run_tune(
             f"{len(plan.tasks)} tasks and confirm one. Give --budget {least:,} or far more."
         )
     with open_session(options, pairing, plan, options.budget, loaded) as session:
-        default, *cells = session.measured([default, *plan.cells])
+        entered = [default, *plan.cells]
+        if options.delay is None and policy.spec.rate_hz and not pairing.env.robot:
+            default, *cells = _as_served(session, entered, options)
+        else:
+            default, *cells = session.measured(entered)
         tuner = Tuner(session, options, progress)
         result = tuner.tune(cells, default, None if loaded else lasting_name(options.model))
         session.store.put_fact("tune", {"command": session.command, **result.to_dict()})
         return result
+
+
+def _as_served(
+    session: Session, cells: Sequence[Setting], options: TuneOptions
+) -> tuple[Setting, ...]:
+    """The default and the other `cells`, at the delays with which this machine can serve them.
+
+    Stock clients stand still while they wait for a chunk, so that is the join unless one is given.
+    """
+    joins = [cell.join if options.join else "wait" for cell in cells]
+    if len(options.join or ()) > 1:
+        joins[0] = "wait"
+    delayed = [
+        dataclasses.replace(cell, join=join, is_measured=True)
+        for cell, join in zip(cells, joins, strict=True)
+    ]
+    session.stopwatch.measure(cells)
+    delays = [session.stopwatch.delay(cell, may_be_zero=True) for cell in delayed]
+    if not any(delays):
+        return session.measured(cells)
+    log.info(
+        "  a call takes up to %d control steps at %g Hz here, so each cell runs at its own "
+        "measured delay, joined by %s. To tune for another machine, give its --delay",
+        max(delays),
+        session.pairing.policy.spec.rate_hz,
+        ", ".join(dict.fromkeys(joins)),
+    )
+    return session.measured(delayed, may_be_zero=True)
 
 
 class Tuner:
@@ -150,14 +182,13 @@ class Tuner:
         return indices[is_for_the_race(indices, self._starts) == for_the_race]
 
     def _warn_of_stalls(self, cells: Sequence[Setting]) -> None:
-        """Before the episodes are spent on a profile that `serve` would refuse."""
-        facts, rate_hz = self._ledger().facts, self._session.pairing.policy.spec.rate_hz
+        """A delay that was given may be another machine's, so it is not refused."""
+        rate_hz = self._session.pairing.policy.spec.rate_hz
         for cell in cells:
             if cell.is_measured or not rate_hz:
                 continue
-            timings = max((facts.call(stage.call).ms for stage in cell.stages), key=np.median)
             try:
-                require_delay(cell, rate_hz, timings)
+                require_delay(cell, rate_hz, self._session.stopwatch.timings_ms(cell))
             except InputError as error:
                 log.warning("`vlatune serve` would refuse %s here. %s", cell, error)
                 return
@@ -254,6 +285,7 @@ class Tuner:
             **{key: protocol[key] for key in ("checkpoint", "device", "dtype")},
             prompt=self._prompt(),
             **{key: getattr(policy, key) for key in ROBOT_FACTS},
+            fingerprint=self._session.fingerprint,
             evidence={key: value for key, value in evidence.items() if value is not None},
         ).model_copy(update=dict.fromkeys({"N", "solver"} & set(policy.fixed)))
         try:

@@ -17,6 +17,7 @@ class Reader(NamedTuple):
     policy: PolicySpec
     cameras: Mapping[str, str]  # the policy's name for each that clients call otherwise
     prompt: str  # for a request that has none
+    own_names: frozenset[str] = frozenset()  # cameras that may also come by the policy's name
 
     def observation(self, state: Array, frames: Mapping[Any, Any], prompts: Any) -> Observation:
         """`state` is [B, D], each of `frames` [B, H, W, 3], and `prompts` B texts or None."""
@@ -35,6 +36,8 @@ class Reader(NamedTuple):
 
     def _frames(self, camera: str, offered: Mapping[Any, Any]) -> Array:
         name = camera_among(self.cameras.get(camera, camera), offered)
+        if name not in offered and camera in self.own_names:
+            name = camera_among(camera, offered)
         if name not in offered:
             raise InputError(
                 f"The policy needs the camera {name!r}; the request has {list(offered)!a:.200}. "

@@ -139,9 +139,8 @@ def reach_env(file: str | None, is_guarded: bool) -> NamedEnv:
     steps = math.ceil(robot.rate_hz * 2 / robot.speed)  # past what any scene allows
     spec = spec_for(robot, max_steps=steps, tasks=TASKS, lanes=64, packages=("mujoco",))
     identity = robot.identity() | {"safety": "on" if is_guarded else "off"}
-    return NamedEnv(
-        "franka-reach", spec, functools.partial(Reach, spec, robot, is_guarded), identity
-    )
+    make = functools.partial(Reach, spec, robot, is_guarded)
+    return NamedEnv("franka-reach", spec, make, identity, robot_facts=robot.facts())
 
 
 @functools.cache

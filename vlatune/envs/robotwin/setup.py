@@ -1,5 +1,6 @@
 """What the driver finds out once for all RoboTwin workers, without importing RoboTwin."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -59,11 +60,24 @@ def robotwin_env(protocol: str | None, checkout: str | None, python: str | None)
     interpreter, sapien, mplib = _try_interpreter(python)
     files = [config, *sorted(path for kind in DECISIVE_FILES for path in folder.glob(kind))]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
-    verdicts = cache_folder() / "robotwin" / f"{digest}-{sapien}-{mplib}"
+    verdicts = cache_folder() / "robotwin" / f"{digest}-{_assets_mark(folder)}-{sapien}-{mplib}"
     python_path = os.environ.get("PYTHONPATH", "")
     install = Install(folder, interpreter, python_path, config.stem, limits, verdicts)
     identity = {"protocol": name, "checkout": digest, "sapien": sapien, "mplib": mplib}
     return NamedEnv("robotwin", spec, functools.partial(RoboTwin, spec, install), identity)
+
+
+def _assets_mark(checkout: Path) -> str:
+    """Changes when any asset does. There are gigabytes of them, so none is read."""
+    listing = []
+    for folder, _, names in os.walk(checkout / "assets", followlinks=True):
+        for path in (Path(folder, name) for name in names if not name.endswith(".pyc")):
+            with contextlib.suppress(OSError):  # a broken link
+                status = path.stat()
+                listing.append(
+                    f"{path.relative_to(checkout)} {status.st_size} {status.st_mtime_ns}"
+                )
+    return hashlib.sha256(os.fsencode("\n".join(sorted(listing)))).hexdigest()[:8]
 
 
 def _try_interpreter(python: str) -> list[str]:
