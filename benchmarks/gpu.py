@@ -156,7 +156,8 @@ def main():
     peers = [[(gpu_jobs.lerobot_engine, asked, model)] for model in models]
     if asked.realtime_vla:
         peers.append([(gpu_jobs.realtime_vla, asked, m) for m in models if m != "groot"])
-    run_side_by_side([ours, *peers], results, deadline)
+    others = [(gpu_jobs.other_precisions, asked, model) for model in models]
+    run_side_by_side([ours, others, *peers], results, deadline)
 
     results["errors"] = list(gpu_jobs.errors(asked.folder, models))
     results["device"] = results.pop("devices", [None])[0]

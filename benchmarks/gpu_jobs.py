@@ -4,6 +4,7 @@ A job yields its findings, and times only within `with alone()`. It imports what
 so that no engine's imports touch another's.
 """
 
+import contextlib
 import gc
 import importlib
 import os
@@ -50,15 +51,30 @@ def trial_inputs(model, rows):
 
 
 def save(alone, asked, model):
+    """The checkpoint, and the actions of lerobot in fp32, which every error is measured from."""
+    import stock
+    import stock_checkpoints
+    import torch
+
     folder = asked.folder / model
     if not (asked.folder / f"{model}.saved").exists():
-        import stock_checkpoints
-
         stock_checkpoints.save_libero(folder, model, asked.tiny, asked.device)
         (asked.folder / f"{model}.saved").touch()
+        _free_memory()
     for old in asked.folder.glob(f"{model}-*.npy"):
         old.unlink()
+    torch.backends.cudnn.allow_tf32 = False
+    fields, noise = trial_inputs(model, ERROR_SAMPLES)
+    peer = stock.Stock(folder, asked.tiny, device=asked.device)
+    np.save(asked.folder / f"{model}-exact.npy", peer.sample(fields, DEFAULT_N[model], noise))
     yield {}
+
+
+def _free_memory():
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def vlatune_engine(alone, asked, model):
@@ -66,25 +82,25 @@ def vlatune_engine(alone, asked, model):
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-m", "vlatune", "check", "--model", folder, "--out", cache]
         command += ["--device", asked.device, "--prompt", "open the drawer"]
-        with alone():
-            started = time.perf_counter()
-            subprocess.run(command, env=os.environ | {"TRITON_CACHE_DIR": cache}, check=True)
-            seconds = time.perf_counter() - started
-    yield {"starts": {"model": model, "seconds": seconds}}
-
-    import torch
+        started = time.perf_counter()
+        subprocess.run(command, env=os.environ | {"TRITON_CACHE_DIR": cache}, check=True)
+        yield {"starts": {"model": model, "seconds": time.perf_counter() - started}}
 
     from vlatune.backends.placement import device_name
-    from vlatune.ops.tiles import Gpu
 
     yield {"devices": device_name(asked.device)}
-    engines = {"bf16": "vlatune", "fp32": "vlatune-fp32"}
+    yield from _time_vlatune(alone, asked, model, "bf16", "vlatune")
+
+
+def other_precisions(alone, asked, model):
+    import torch
+
+    from vlatune.ops.tiles import Gpu
+
     if asked.device != "cpu" and Gpu.of(torch.device(asked.device)).has_fp8:
-        engines["fp8"] = "vlatune-fp8"
-    for dtype, engine in engines.items():
-        yield from _time_vlatune(alone, asked, model, dtype, engine)
-        gc.collect()
-        torch.cuda.empty_cache()
+        yield from _time_vlatune(alone, asked, model, "fp8", "vlatune-fp8")
+        _free_memory()
+    yield from _time_vlatune(alone, asked, model, "fp32", "vlatune-fp32")
 
 
 def _time_vlatune(alone, asked, model, dtype, engine):
@@ -113,6 +129,7 @@ def libero_sweep(alone, asked, model):
     policy = vlatune.load(asked.folder / model, asked.device)
     draw_chunks = policy.draw_chunks
     calls = []
+    is_counting = []
 
     def counted(obs, *arguments):
         started = time.perf_counter()
@@ -120,16 +137,17 @@ def libero_sweep(alone, asked, model):
         calls.append((started, time.perf_counter(), len(obs)))
         return chunks
 
-    def restart_count(progress):
-        if not progress.fraction:  # the probe and the timings come before this
+    def begin(progress):
+        if not is_counting:  # the probe and the timings come before the first progress
+            is_counting.append(stack.enter_context(alone()))
             calls.clear()
 
     policy.draw_chunks = counted
-    episodes = 1 if asked.tiny else 96
-    with tempfile.TemporaryDirectory() as out, alone():
+    episodes = 1 if asked.tiny else 80
+    with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as stack:
         started = time.perf_counter()
         options = {"env": "libero:spatial", "tasks": 0, "s": 5, "N": 10, "episodes": episodes}
-        result = vlatune.grid(model=policy, out=out, progress=restart_count, **options)
+        result = vlatune.grid(model=policy, out=out, progress=begin, report=False, **options)
         seconds = time.perf_counter() - started
     starts, ends, sizes = np.transpose(calls)
     first, last = np.searchsorted(np.cumsum(sizes), np.array([0.25, 0.75]) * sizes.sum())
@@ -148,24 +166,19 @@ def libero_sweep(alone, asked, model):
 
 def lerobot_engine(alone, asked, model):
     import stock
-    import torch
 
     folder = asked.folder / model
     N = DEFAULT_N[model]
     fields, noise = trial_inputs(model, ERROR_SAMPLES)
-    for name, is_bf16 in (("exact", False), ("lerobot", True)):
-        peer = None
-        gc.collect()
-        torch.cuda.empty_cache()
-        torch.backends.cudnn.allow_tf32 = is_bf16
-        peer = stock.Stock(folder, asked.tiny, is_bf16, asked.device)
-        np.save(asked.folder / f"{model}-{name}.npy", peer.sample(fields, N, noise))
+    peer = stock.Stock(folder, asked.tiny, bf16=True, device=asked.device)
+    np.save(asked.folder / f"{model}-lerobot.npy", peer.sample(fields, N, noise))
+    _free_memory()
 
     def call():
         peer.sample(fields, N, noise[:1])
 
     with alone():
-        times = timed(call, 1 if asked.tiny else 15)
+        times = timed(call, 1 if asked.tiny else 10)
     yield row(model, "lerobot", N, 1, times)
     if asked.device != "cpu":
         peer.compile(asked.compile_mode)

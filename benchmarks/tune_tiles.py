@@ -14,6 +14,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import offline_triton
@@ -25,6 +26,7 @@ from vlatune.backends.staged import LONG
 from vlatune.networks.graphs import GraphPool
 from vlatune.ops import hopper
 from vlatune.ops.fused import FusedOps
+from vlatune.ops.plain import PlainOps
 from vlatune.ops.tiles import AttentionTile, Gpu, MatmulTile, RowTile, Tiles
 
 LAYERS = 6  # of each stack: enough that the weights never stay in L2
@@ -46,6 +48,11 @@ class Recorded(Tiles):
 
 
 def matmul_candidates(epilogue, outputs, inputs, size, multiprocessors):
+    if epilogue == "float32":
+        yield MatmulTile("cublas")
+        for rows, columns, depth in itertools.product((16, 32, 64), (16, 32), (32, 64, 128)):
+            yield MatmulTile("matmul", rows, columns, depth)
+        return
     splits = (1, 2, 3, 4, 5, 6, 8, 16) if epilogue == "update" else (1,)
     if size == 0:
         for columns, split in itertools.product((16, 32, 64, 128), splits):
@@ -207,13 +214,24 @@ def milliseconds(replay, repeats=3):
 
 
 def time_ratio(replay, reference):
-    """They take turns, since the card's clock follows its power."""
+    """They take turns. A busy card's clock follows its power, so long graphs need many turns."""
     first = milliseconds(reference, 1)
     repeats = max(int(2 / first), 1)
-    ratios = [milliseconds(replay, repeats) / milliseconds(reference, repeats)]
-    if ratios[0] < 1.02 and first < 10:
-        ratios += [milliseconds(replay, repeats) / milliseconds(reference, repeats) for _ in "ab"]
+    turns = 3 if first < 3 else 15
+    ratios = []
+    while len(ratios) < turns and (len(ratios) < turns // 3 or np.median(ratios) < 1.02):
+        ratios.append(milliseconds(replay, repeats) / milliseconds(reference, repeats))
     return float(np.median(ratios))
+
+
+def recorded_prefix(policy, obs):
+    """The context, and a function that runs the network's part of the prefix again."""
+    network = policy.network
+    with mock.patch.object(network, "encode", wraps=network.encode) as encode:
+        context = policy.encode(obs)
+    (_, *rows), shared = encode.call_args
+    pixels = policy.pixels(policy.views(obs))
+    return context, lambda: network.encode(network.see(pixels), *rows, **shared)
 
 
 def workloads(policy):
@@ -223,12 +241,11 @@ def workloads(policy):
             frames = generator.integers(256, size=(batch, 256, 256, 3), dtype=np.uint8)
             images = dict.fromkeys(policy.spec.cameras, frames)
             obs = vlatune.Observation(generator.normal(0, 0.3, (batch, 8)), images, [LONG] * batch)
-            inputs = policy.preprocess(obs)
+            policy.network.ops = PlainOps()
+            context, prefix = recorded_prefix(policy, obs)
             if part == "prefix":
-                yield f"prefix of {batch}", lambda inputs=inputs: policy.prefix(inputs)
+                yield f"prefix of {batch}", prefix
                 continue
-            policy.network.ops = type(policy.network).ops
-            context = policy.prefix(inputs)
             x = torch.randn(batch, *policy.spec.noise_shape, device=policy.device)
             yield f"step of {batch}", lambda c=context, x=x: policy.velocity_at(c, x, 0.5)
 

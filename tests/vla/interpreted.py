@@ -13,6 +13,7 @@ from torch import nn
 
 import vlatune
 from vlatune.backends.acceleration import use_fused_ops
+from vlatune.networks.parts import padded_mlp
 from vlatune.ops import fused
 from vlatune.ops.float8 import Float8Linear
 from vlatune.ops.fused import FusedOps
@@ -89,6 +90,15 @@ def test_mlps(tile, width, hidden):
     for name in ("gelu", "silu"):
         expected = x + PLAIN.gated_mlp(x, gate_up, down, name)
         assert_close(ops.add(x, ops.gated_mlp(x, gate_up, down, name)), expected)
+
+
+def test_padding_an_mlp_changes_nothing():
+    up = nn.Linear(8, 20)
+    down = nn.Linear(20, 8)
+    x = torch.randn(3, 8)
+    padded = padded_mlp(up, down, 16)
+    assert padded[0].out_features == 32
+    assert_close(PLAIN.mlp(x, *padded), PLAIN.mlp(x, up, down))
 
 
 def test_an_fp8_mlp(monkeypatch):

@@ -15,6 +15,7 @@ from vlatune.backends.staged import LONG, SHORT
 from vlatune.backends.vla import VlaBackend
 from vlatune.errors import RunError, choose, describe
 from vlatune.networks.graphs import GraphPool, Replayed
+from vlatune.networks.parts import VlaNetwork
 from vlatune.networks.trees import named_leaves
 from vlatune.ops.float8 import FLOAT8
 from vlatune.ops.plain import PlainOps
@@ -26,10 +27,9 @@ if TYPE_CHECKING:  # Triton is imported only where it is used, since it may be m
 SWITCH = "VLATUNE_COMPILE"
 # The largest difference between the fused and the plain operations, as a share of a result's norm.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2, FLOAT8: 1e-1}
-MAX_GRAPHED_OBSERVATIONS = 2  # for the prefix, each of whose graphs keeps a KV cache
+MAX_GRAPHED_OBSERVATIONS = 2  # for the prefix, whose capture would stall a larger batch
 MAX_GRAPHED_CHUNKS = 64
-MAX_PREFIX_GRAPHS = 64
-MAX_STEP_GRAPHS = 512
+MAX_GRAPHS = 512  # of each function
 
 log = logging.getLogger("vlatune")
 
@@ -134,5 +134,7 @@ def use_graphs(policy: VlaBackend, pool: GraphPool) -> None:
         return x.shape[0] * x.shape[1] <= MAX_GRAPHED_CHUNKS
 
     network = policy.network
-    network.encode = Replayed(network.encode, pool, is_small_prefix, MAX_PREFIX_GRAPHS)
-    network.velocity = Replayed(network.velocity, pool, is_small_step, MAX_STEP_GRAPHS)
+    if type(network).see is not VlaNetwork.see:
+        network.see = Replayed(network.see, pool, is_small_prefix, MAX_GRAPHS)
+    network.encode = Replayed(network.encode, pool, is_small_prefix, MAX_GRAPHS)
+    network.velocity = Replayed(network.velocity, pool, is_small_step, MAX_GRAPHS)

@@ -92,7 +92,7 @@ class Backend(ABC):
         return None
 
     def warm_up(self, obs: Observation, samples: int) -> None:  # noqa: B027
-        """Prepare for one observation with frames like these, whatever its prompt and its state."""
+        """Prepare for a batch of this size with such frames, whatever its prompts and states."""
 
     def example(self, prompt: str = "", size: tuple[int, int] = (480, 640)) -> Observation:
         """A frame that is redder to the right and greener below, with a grid to show any crop."""

@@ -102,7 +102,10 @@ def _write(policy: Staged, folder: Path) -> None:
     manifest = {"format": FORMAT, "source": policy.checkpoint_hash(), "spec": stated}
     for name, calls in _calls(policy).items():
         log.info("Writing %s", GRAPHS[name])
-        write_graph(getattr(network, name), calls, folder / GRAPHS[name])
+        is_split = name == "encode" and isinstance(policy, VlaBackend)
+        write_graph(
+            getattr(network, "whole_prefix" if is_split else name), calls, folder / GRAPHS[name]
+        )
     if isinstance(policy, VlaBackend):
         manifest |= {"recipe": to_plain(policy.recipe), "sizes": to_plain(network.sizes)}
         policy.tokenizer.save_pretrained(folder / TOKENIZER)
@@ -133,8 +136,10 @@ def _calls(policy: Staged) -> dict[str, list[dict[str, Any]]]:
     with mock.patch.multiple(network, **spies), torch.no_grad():
         for obs, noise in policy.trials(*TRACED):
             policy.sample(obs, 1, noise=noise, samples=noise.shape[1])
-            if isinstance(policy, VlaBackend):  # which has cached it
-                network.timing(policy.clock(0.5))
+            if isinstance(policy, VlaBackend):
+                network.timing(policy.clock(0.5))  # the policy may have had it cached
+                first = next(iter(seen["encode"]))
+                seen["encode"][first] = policy.pixels(policy.views(obs))
             for name in names:
                 calls[name].append(seen[name])
     return calls

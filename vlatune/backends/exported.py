@@ -73,6 +73,10 @@ class OnnxNetwork:
         if sizes.patch:
             self.patch_table = open_tensors(folder.file(PATCHES)).get_tensor("table").to(device)
 
+    def see(self, pixels: Tensor) -> Tensor:
+        """The vision tower is a part of the prefix's graph."""
+        return pixels
+
     def describe(self) -> str:
         return "in ONNX graphs"
 

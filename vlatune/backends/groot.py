@@ -55,7 +55,7 @@ class GrootBackend(VlaBackend):
         self._tokens = functools.lru_cache(1024)(self._tokenize)  # a prompt recurs at every replan
 
     def views(self, obs: Observation) -> Tensor:
-        views = [self.recipe.view(obs.images[name], self.device) for name in self.spec.cameras]
+        views = self.resized_frames(obs)
         views = [resize_bytes(view, self._fit(*view.shape[2:]), "bicubic") for view in views]
         if len({view.shape for view in views}) > 1:
             raise InputError("This checkpoint's cameras must all have the same aspect ratio.")
@@ -64,7 +64,13 @@ class GrootBackend(VlaBackend):
     def texts(self, prompts: Sequence[str], state: Tensor) -> list[str]:
         return [self._chat(prompt) for prompt in prompts]
 
-    def inputs(self, views: Tensor, prompts: Sequence[str], state: Tensor) -> Inputs:
+    def pixels(self, views: Tensor) -> Tensor:
+        """Normalised patches. The present frame stands in for any earlier ones."""
+        sizes = self.network.sizes
+        patches = cut((views - self._mean) / self._std, sizes.patch, sizes.merge)
+        return patches.repeat(1, self.recipe.frames, 1, 1) if self.recipe.frames > 1 else patches
+
+    def text_inputs(self, views: Tensor, prompts: Sequence[str], state: Tensor) -> Inputs:
         sizes = self.network.sizes
         rows, columns = (length // self._token_side for length in views.shape[3:])
         texts = [self._tokens(prompt, rows * columns) for prompt in prompts]
@@ -72,9 +78,7 @@ class GrootBackend(VlaBackend):
         # The images come before the prompt, so they lie at the same places in every row.
         image_at = np.flatnonzero(texts[0] == sizes.image_token).tobytes()
         layout = self._layout(image_at, tokens.shape[1], rows, columns)
-        patches = cut((views - self._mean) / self._std, sizes.patch, sizes.merge)
-        patches = patches.repeat(1, self.recipe.frames, 1, 1)
-        return (patches, tokens, real, upload(state.numpy(), self.device)), {"layout": layout}
+        return (tokens, real, upload(state.numpy(), self.device)), {"layout": layout}
 
     def clock(self, t: float) -> Tensor:
         """GR00T's own time runs from 0 to 1, in whole buckets."""

@@ -34,18 +34,17 @@ class PiBackend(VlaBackend):
 
     def views(self, obs: Observation) -> Tensor:
         """Empty slots are left out: upstream masks them, and gives their tokens no positions."""
-        views = [self.recipe.view(obs.images[name], self.device) for name in self.spec.cameras]
-        return torch.stack([view.float() for view in views], dim=1)
+        return torch.stack(self.resized_frames(obs), dim=1).float()
 
     def texts(self, prompts: Sequence[str], state: Tensor) -> list[str]:
         return list(map(self.recipe.prompt.text, prompts, state.numpy()))
 
-    def inputs(self, views: Tensor, prompts: Sequence[str], state: Tensor) -> Inputs:
+    def text_inputs(self, views: Tensor, prompts: Sequence[str], state: Tensor) -> Inputs:
         rows = self.tokenizer(self.texts(prompts, state), verbose=False)["input_ids"]
         for prompt, row in zip(prompts, rows, strict=True):
             require_length(prompt, len(row), self.recipe.prompt.max_tokens)
         require_vocabulary(rows, self.network.sizes.vocabulary)
-        return (views, *pad_rows(rows, self.device), upload(state.numpy(), self.device)), {}
+        return (*pad_rows(rows, self.device), upload(state.numpy(), self.device)), {}
 
     def clock(self, t: float) -> Tensor:
         return torch.tensor(t, dtype=torch.float64)

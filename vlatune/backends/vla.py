@@ -76,24 +76,39 @@ class VlaBackend(Staged, FlowBackend):
     def texts(self, prompts: Sequence[str], state: Tensor) -> list[str]:
         """What the tokenizer gets. `state` is normalised, and on the host."""
 
+    def pixels(self, views: Tensor) -> Tensor:
+        """The views as the network takes them."""
+        return views
+
     @abstractmethod
-    def inputs(self, views: Tensor, prompts: Sequence[str], state: Tensor) -> Inputs: ...
+    def text_inputs(self, views: Tensor, prompts: Sequence[str], state: Tensor) -> Inputs:
+        """What `encode` takes after the images. `state` is normalised, and on the host."""
 
     @abstractmethod
     def clock(self, t: float) -> Tensor:
         """The time as the network takes it."""
 
-    def preprocess(self, obs: Observation) -> tuple[Tensor, Inputs]:
+    def preprocess(self, obs: Observation) -> tuple[Observation, Tensor]:
+        """Only the frames. The text is prepared later, while a GPU is busy with them."""
         self.check_observation(obs)
-        raw, prompts = torch.from_numpy(obs.state), obs.prompt or [""] * len(obs)
-        for prompt in prompts:
+        for prompt in obs.prompt or ():
             require_length(prompt, len(prompt), MAX_CHARACTERS, "characters")
-        inputs = self.inputs(self.views(obs), prompts, self.recipe.state.normalise(raw))
-        return upload(obs.state, self.device), inputs
+        return obs, self.views(obs)
 
-    def prefix(self, inputs: tuple[Tensor, Inputs]) -> VlaContext:
-        state, (rows, shared) = inputs
-        return VlaContext(state, self.network.encode(*rows, **shared))
+    def prefix(self, inputs: tuple[Observation, Tensor]) -> VlaContext:
+        obs, views = inputs
+        seen = self.network.see(self.pixels(views))
+        state = self.recipe.state.normalise(torch.from_numpy(obs.state))
+        rows, shared = self.text_inputs(views, obs.prompt or [""] * len(obs), state)
+        prefix = self.network.encode(seen, *rows, **shared)
+        return VlaContext(upload(obs.state, self.device), prefix)
+
+    def resized_frames(self, obs: Observation) -> list[Tensor]:
+        """The recipe's view [B, 3, height, width] of each camera."""
+        frames = [obs.images[name] for name in self.spec.cameras]
+        if len(obs) == 1 and len({frame.shape for frame in frames}) == 1:  # fewer launches
+            return list(self.recipe.view(np.concatenate(frames), self.device).split(1))
+        return [self.recipe.view(one, self.device) for one in frames]
 
     def select_context(self, context: Any, rows: list[int], K: int) -> Any:
         if isinstance(context, VlaContext) and len(rows) == len(context.state):
@@ -133,11 +148,11 @@ class VlaBackend(Staged, FlowBackend):
             return
         # pi0.5 spells out its state, so its length moves with the arm. This state is the shortest.
         state = self.recipe.state.restore(torch.full(obs.state.shape, -1 + 1e-3)).numpy()
-        noise = np.zeros((1, samples, *self.spec.noise_shape), np.float32)
+        noise = np.zeros((len(obs), samples, *self.spec.noise_shape), np.float32)
         with contextlib.suppress(InputError):  # the prompt has passed the model's limit
             for words in WARM_PROMPT_WORDS:
-                longer = dataclasses.replace(obs, state=state, prompt=["the " * words])
-                self.draw_chunks(longer, [Depth(1, "euler")], noise)
+                longer = dataclasses.replace(obs, state=state, prompt=["the " * words] * len(obs))
+                self.draw_chunks(longer, [Depth(1, "euler")] * len(obs), noise)
 
     def checkpoint_hash(self) -> str:
         """Of the files that were read, and of what a card changed in their meaning."""

@@ -46,8 +46,8 @@ class GraphPool:
         return graph.replay, outputs
 
 
-class InputBuffer:
-    """Memory at a fixed address for one argument. The graphs of all its shapes share it."""
+class Buffer:
+    """Memory at a fixed address for one input or output. The graphs of all its shapes share it."""
 
     def __init__(self, like: Tensor) -> None:
         self.memory = like.new_empty(1 << (like.numel() - 1).bit_length())
@@ -64,7 +64,7 @@ class InputBuffer:
 
 class Graph(NamedTuple):
     replay: Callable[[], None]
-    inputs: list[InputBuffer]
+    inputs: list[Buffer]
     outputs: list[Tensor]
     nesting: Any  # of the outputs
 
@@ -88,7 +88,7 @@ class Replayed:
         self._is_small = is_small
         self._max_graphs = max_graphs
         self._graphs = OrderedDict[Hashable, Graph]()
-        self._buffers: dict[int, InputBuffer] = {}
+        self._buffers: dict[Hashable, Buffer] = {}
 
     @torch.inference_mode()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -109,15 +109,26 @@ class Replayed:
             return unflatten([output.clone() for output in graph.outputs], graph.nesting)
 
     def _capture(self, leaves: list[Tensor], nesting: Any) -> Graph:
-        inputs = []
+        inputs = [self._buffer(("input", place), leaf) for place, leaf in enumerate(leaves)]
         views = []
-        for place, leaf in enumerate(leaves):
-            buffer = self._buffers.get(place)
-            if buffer is None or buffer.memory.numel() < leaf.numel():
-                buffer = self._buffers[place] = InputBuffer(leaf)  # older graphs keep the old one
+        for buffer, leaf in zip(inputs, leaves, strict=True):
             buffer.fill(leaf)
-            inputs.append(buffer)
             views.append(buffer.view(leaf))
         args, kwargs = unflatten(views, nesting)
-        replay, outputs = self._pool.capture(lambda: self._function(*args, **kwargs))
+
+        def run() -> Any:
+            outputs, output_nesting = flatten(self._function(*args, **kwargs))
+            kept = [
+                self._buffer(("output", place), output).view(output).copy_(output)
+                for place, output in enumerate(outputs)
+            ]
+            return unflatten(kept, output_nesting)
+
+        replay, outputs = self._pool.capture(run)
         return Graph(replay, inputs, *flatten(outputs))
+
+    def _buffer(self, name: Hashable, like: Tensor) -> Buffer:
+        """If the buffer must grow, the graphs that were captured earlier keep the old one."""
+        if name not in self._buffers or self._buffers[name].memory.numel() < like.numel():
+            self._buffers[name] = Buffer(like)
+        return self._buffers[name]

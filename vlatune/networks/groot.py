@@ -96,10 +96,8 @@ class GrootNetwork(VlaNetwork):
                 *(t.to(loader.device, torch.float32, copy=True) for t in (weight, bias))
             )
 
-        def own_mlp(name: str) -> nn.Sequential:
-            return nn.Sequential(own(f"{name}.layer1"), nn.ReLU(), own(f"{name}.layer2"))
-
-        self.state_in, self.action_out = own_mlp("state_encoder"), own_mlp("action_decoder")
+        state_layers = own("state_encoder.layer1"), nn.ReLU(), own("state_encoder.layer2")
+        self.state_in = nn.Sequential(*state_layers)
         self.state_dim = weights.shape(f"{HEAD}.state_encoder.layer1.W")[1]
         action_in = own("action_encoder.W1")
         both = own("action_encoder.W2")
@@ -137,7 +135,8 @@ class GrootNetwork(VlaNetwork):
         self.modulators = exact.fused(dict.fromkeys(modulators, 2 * width), width)
         outputs = weights.shape(f"{HEAD}.action_decoder.layer1.W")[1]
         project_out = exact.linear(f"{DIT}.proj_out_2", width, outputs)
-        self.action_out[0] = composed(project_out, self.action_out[0])  # type: ignore[arg-type]
+        self.decoder_in = composed(project_out, own("action_decoder.layer1"))
+        self.decoder_out = own("action_decoder.layer2")
         self.skipped, self.device = weights.finish(self.backbone.unused), loader.device
         vision = shape.backbone.vision_config
         self.sizes = Sizes(
@@ -192,19 +191,21 @@ class GrootNetwork(VlaNetwork):
 
     def velocity(self, context: GrootContext, x: Tensor, timing: GrootTiming) -> Tensor:
         """dx/dt at x [B, K, horizon, action_dim], with t running from 1 to 0."""
-        mixed = F.silu(self.action_in(x) + timing.action_bias)
+        ops = self.ops
+        mixed = F.silu(ops.linear(x, self.action_in) + timing.action_bias)
         state = context.state_token.expand(-1, x.shape[1], -1, -1)
-        tokens = torch.cat([state, self.action_last(mixed) + self.places], dim=2)
+        tokens = torch.cat([state, ops.linear(mixed, self.action_last) + self.places], dim=2)
         caches = self._by_block(context.text_cache, self.text_blocks, context.text_lengths)
         caches |= self._by_block(context.image_cache, self.image_blocks, None)
         update = None
         for index, block in enumerate(self.blocks):
             modulation = timing.modulation[index]
-            tokens, update = block(self.ops, tokens, update, modulation, caches.get(index))
+            tokens, update = block(ops, tokens, update, modulation, caches.get(index))
         scale, shift = timing.modulation[-1].unbind()
         norm = Norm(scale, shift, OUTPUT_NORM_EPS, centered=True)
-        _, out = self.ops.add_and_norm(tokens, update, norm, torch.float32)
-        return -self.action_out(out)[:, :, 1:]
+        _, out = ops.add_and_norm(tokens, update, norm, torch.float32)
+        hidden = F.relu(ops.linear(out, self.decoder_in))
+        return -ops.linear(hidden, self.decoder_out)[:, :, 1:]
 
     def _by_block(
         self, cache: Tensor, readers: list[int], lengths: Tensor | None

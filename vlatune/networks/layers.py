@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from vlatune.networks.parts import Loader
+from vlatune.networks.parts import Loader, padded_mlp
 from vlatune.ops.plain import Activation, Heads, KeyValues, Norm, PlainOps, Rope
+
+GPU_ALIGNMENT = 64  # SigLIP's rows of 4,304 numbers would straddle the lines of the L2 cache
 
 
 class EncoderNames(NamedTuple):
@@ -38,6 +40,8 @@ class EncoderLayer(nn.Module):
         self.out = loader.linear(f"{name}.{names.out}", width, width)
         self.up = loader.linear(f"{name}.{names.up}", width, hidden)
         self.down = loader.linear(f"{name}.{names.down}", hidden, width)
+        if loader.device.type != "cpu":
+            self.up, self.down = padded_mlp(self.up, self.down, GPU_ALIGNMENT)
 
     def forward(
         self,

@@ -7,11 +7,12 @@ small layers at either end stay in float32.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from vlatune.checkpoints.weights import Weights
 from vlatune.ops.float8 import FLOAT8, Float8Linear
@@ -36,7 +37,10 @@ class Sizes(NamedTuple):
 
 
 class VlaNetwork(nn.Module):
-    """`encode` and `velocity` take what is batch first by position, and the rest by keyword."""
+    """`see` and `encode` run once for each observation, and `velocity` at each solver step.
+
+    They take what is batch first by position, and the rest by keyword.
+    """
 
     sizes: Sizes
     device: torch.device
@@ -47,6 +51,15 @@ class VlaNetwork(nn.Module):
     @property
     def engine(self) -> str:
         return self.ops.name
+
+    def see(self, pixels: Tensor) -> Tensor:
+        """The part of the prefix that needs no text. A GPU runs it while the host tokenizes."""
+        return pixels
+
+    def whole_prefix(self, **inputs: Any) -> Any:
+        """`see` and `encode` as one function, for an export. The first input is the pixels."""
+        pixels, *others = inputs.values()
+        return self.encode(self.see(pixels), *others)  # type: ignore[operator]
 
     def describe(self) -> str:
         count = sum(weight.numel() for weight in self.parameters())
@@ -68,6 +81,15 @@ def linear_from(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
     if bias is not None:
         layer.bias = frozen(bias)
     return layer
+
+
+def padded_mlp(up: nn.Linear, down: nn.Linear, multiple: int) -> tuple[nn.Linear, nn.Linear]:
+    """The same MLP, with hidden units of zero added up to a multiple."""
+    extra = -up.out_features % multiple
+    return (
+        linear_from(F.pad(up.weight, (0, 0, 0, extra)), F.pad(up.bias, (0, extra))),
+        linear_from(F.pad(down.weight, (0, extra)), down.bias),
+    )
 
 
 def composed(first: nn.Linear, second: nn.Linear) -> nn.Linear:

@@ -93,23 +93,25 @@ class PiNetwork(VlaNetwork):
             unused.append("^state_proj")
         self.skipped = weights.finish("|".join(unused))
 
-    def encode(self, images: Tensor, tokens: Tensor, real: Tensor, state: Tensor) -> PiContext:
-        """Run the vision-language prefix once, and return its KV cache.
+    def see(self, pixels: Tensor) -> Tensor:
+        """From views [B, cameras, 3, side, side] on a 0–255 scale to tokens [B, count, width]."""
+        features = self.vision(self.ops, pixels.flatten(0, 1) / 255 * 2 - 1)
+        return self.projector(features).float().reshape(pixels.shape[0], -1, self.prefix.width)
 
-        `images` are [B, cameras, 3, side, side] on a 0–255 scale. `tokens` are [B, L], padded on
-        the right, and `real` [B, L] is false for that padding.
+    def encode(self, images: Tensor, tokens: Tensor, real: Tensor, state: Tensor) -> PiContext:
+        """Run the language model once, and return its KV cache.
+
+        `images` are the tokens that `see` gave. The text's `tokens` are [B, L], padded on the
+        right, and `real` [B, L] is false for that padding.
         """
-        batch = images.shape[0]
-        features = self.vision(self.ops, images.flatten(0, 1) / 255 * 2 - 1)
-        image_tokens = self.projector(features).float().reshape(batch, -1, self.prefix.width)
         text_tokens = F.embedding(tokens, self.words).float() * self.prefix.width**0.5
-        lengths = real.sum(dim=1) + image_tokens.shape[1]
-        cache = self.prefix(self.ops, torch.cat([image_tokens, text_tokens], dim=1), lengths)
+        lengths = real.sum(dim=1) + images.shape[1]
+        cache = self.prefix(self.ops, torch.cat([images, text_tokens], dim=1), lengths)
 
         suffix = torch.arange(self.horizon + (not self.adaptive), device=real.device)
         rope = self.prefix.rope(lengths[:, None, None] + suffix)
         if self.adaptive:
-            state_token = state.new_zeros(batch, 1, 1, 1)
+            state_token = state.new_zeros(state.shape[0], 1, 1, 1)
         else:
             padded = F.pad(state, (0, self.state_in.in_features - state.shape[1]))
             state_token = self.state_in(padded)[:, None, None]
@@ -131,14 +133,14 @@ class PiNetwork(VlaNetwork):
 
     def velocity(self, context: PiContext, x: Tensor, timing: Tensor) -> Tensor:
         """dx/dt at x [B, K, H, action_dim]."""
-        tokens = self.action_in(x)
+        tokens = self.ops.linear(x, self.action_in)
         mask: Mask = "all"
         modulation = timing
         if not self.adaptive:
-            tokens = self.time_out(F.silu(tokens + timing))
+            tokens = self.ops.linear(F.silu(tokens + timing), self.time_out)
             tokens = torch.cat([context.state_token.expand(-1, x.shape[1], -1, -1), tokens], dim=2)
             mask = "first alone"  # the state's token sees no action
             modulation = self.modulation
         rope = Rope(context.cos, context.sin)
         out = self.expert(self.ops, tokens, modulation, context.cache, context.lengths, rope, mask)
-        return self.action_out(out[:, :, -self.horizon :])
+        return self.ops.linear(out, self.action_out)[:, :, -self.horizon :]

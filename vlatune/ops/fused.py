@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from vlatune.ops.float8 import FLOAT8, Float8Linear
 from vlatune.ops.kernels import attention, matmul, rowwise
-from vlatune.ops.kernels.common import ELEMENTS_PER_LINE
+from vlatune.ops.kernels.common import LINE_BYTES
 from vlatune.ops.plain import Activation, Heads, KeyValues, Mask, Matrix, Norm, PlainOps, Rope
 from vlatune.ops.tiles import AttentionTile, Epilogue, MatmulTile, RowTile, Tiles, size_class
 
@@ -201,7 +201,7 @@ class FusedOps(PlainOps):
         dtype = torch.float32 if epilogue == "update" else x.dtype
         out = x.new_empty(tile.splits, *x.shape[:-1], width, dtype=dtype)
         rows = _rows(x)
-        lines = _ceil_div(inputs, tile.splits * ELEMENTS_PER_LINE.value)
+        lines = _ceil_div(inputs * x.itemsize, tile.splits * LINE_BYTES.value)
         is_prefetched = tile.overlap != "none" and self._size(x) == 0
         self._launch(
             matmul.matmul,
@@ -314,7 +314,9 @@ class FusedOps(PlainOps):
         return max(size_class(_rows(x)), self._min_size)
 
     def _tile(self, x: Tensor, layer: nn.Linear, epilogue: Epilogue) -> MatmulTile:
-        return self._tiles.matmul(self._size(x), epilogue, layer.out_features, layer.in_features)
+        if epilogue == "linear" and layer.weight.dtype == torch.float32:
+            return self._tiles.float32_matmul(self._size(x), *layer.weight.shape)
+        return self._tiles.matmul(self._size(x), epilogue, *layer.weight.shape)
 
     def _launch(
         self,

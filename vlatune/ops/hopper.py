@@ -1,5 +1,57 @@
-"""The fastest tiles on an H100, as `benchmarks/tune_tiles.py` prints them. `Tiles` reads them."""
+"""The tiles for Hopper cards that beat the defaults in tiles.py, as measured on an H200.
+
+`benchmarks/tune_tiles.py` searches them. A key is the operation, its sizes and its size class. A
+value has the fields of a `MatmulTile`, an `AttentionTile` or a `RowTile`.
+"""
 
 from typing import Any
 
-TILES: dict[tuple[str | int, ...], tuple[Any, ...]] = {}
+TILES: dict[tuple[str | int, ...], tuple[Any, ...]] = {
+    # pi's solver step at batch 1
+    ("norm", 1024, 0): (16,),
+    ("rope", 2560, 1024, 0): ("matmul", 64, 32, 128, 1, 4, 4),
+    ("attention", "both", 256, 0): (32, 64, 64, 8, 1),
+    ("combine", 256, 0): (1, "early"),
+    ("update", 1024, 2048, 0): ("matmul", 64, 32, 64, 4, 4, 6),
+    ("gated", 8192, 1024, 0): ("matmul", 64, 64, 128, 1, 4, 4),
+    ("update", 1024, 4096, 0): ("matmul", 64, 64, 128, 8, 4, 4),
+    # pi's solver step for more chunks
+    ("norm", 1024, 1): (8,),
+    ("rope", 2560, 1024, 1): ("matmul", 128, 64, 64, 1, 4, 6, "early"),
+    ("attention", "both", 256, 1): (64, 32, 192, 4, 3),
+    ("update", 1024, 2048, 1): ("matmul", 64, 64, 128, 2, 4, 4, "early"),
+    ("gated", 8192, 1024, 1): ("matmul", 64, 128, 64, 1, 4, 4),
+    ("update", 1024, 4096, 1): ("matmul", 64, 128, 128, 4, 4, 4),
+    ("norm", 1024, 2): (8,),
+    ("rope", 2560, 1024, 2): ("matmul", 64, 64, 128, 1, 4, 4),
+    ("attention", "both", 256, 2): (64, 64, 0, 4, 3),
+    ("gated", 8192, 1024, 2): ("streamed", 128, 128, 64, 1, 8, 5),
+    ("norm", 1024, 3): (8,),
+    ("rope", 2560, 1024, 3): ("matmul", 64, 128, 64, 1, 4, 4),
+    ("attention", "both", 256, 3): (128, 32, 0, 8, 3),
+    ("gated", 8192, 1024, 3): ("streamed", 64, 256, 64, 1, 4, 5),
+    ("update", 1024, 4096, 3): ("streamed", 128, 128, 64, 1, 4, 5),
+    ("attention", "both", 256, 4): (128, 32, 0, 8, 3),
+    ("gated", 8192, 1024, 4): ("streamed", 128, 256, 64, 1, 8, 4),
+    # pi's vision tower
+    ("attention", "cache", 72, 2): (64, 32, 0, 4, 3),
+    ("update", 1152, 1152, 2): ("streamed", 64, 128, 128, 1, 4, 4),
+    ("attention", "cache", 72, 3): (64, 64, 0, 4, 3),
+    ("attention", "cache", 72, 4): (64, 64, 0, 4, 3),
+    # pi's language model
+    ("attention", "cache", 256, 2): (64, 64, 0, 4, 3),
+    ("gated", 32768, 2048, 2): ("streamed", 128, 256, 64, 1, 8, 4),
+    ("attention", "cache", 256, 3): (128, 32, 0, 8, 3),
+    ("gated", 32768, 2048, 3): ("streamed", 128, 256, 64, 1, 8, 4),
+    ("attention", "cache", 256, 4): (128, 64, 0, 8, 2),
+    ("gated", 32768, 2048, 4): ("streamed", 128, 256, 64, 1, 8, 4),
+    # GR00T's solver step at batch 1
+    ("norm", 1536, 0): (8,),
+    ("linear", 1536, 1536, 0): ("matmul", 64, 16, 256, 1, 4, 3),
+    ("linear", 4608, 1536, 0): ("matmul", 64, 64, 64, 1, 4, 6),
+    ("attention", "cache", 48, 0): (64, 64, 0, 4, 3, "early"),
+    ("attention", "own", 48, 0): (64, 64, 0, 4, 3),
+    ("update", 1536, 1536, 0): ("matmul", 64, 32, 128, 6, 4, 3),
+    ("activation", 6144, 1536, 0): ("matmul", 64, 32, 64, 1, 4, 6),
+    ("update", 1536, 6144, 0): ("matmul", 64, 128, 128, 8, 4, 4, "early"),
+}

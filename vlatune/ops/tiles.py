@@ -92,6 +92,14 @@ class Tiles:
             tile = MatmulTile("matmul", splits=1 << (splits.bit_length() - 1))
         return self.choose((epilogue, outputs, inputs, size), tile)
 
+    def float32_matmul(self, size: int, outputs: int, inputs: int) -> MatmulTile:
+        """For the small layers at either end of a step, on which cuBLAS takes four kernels."""
+        tile = MatmulTile("cublas")
+        if size == 0:
+            side = 32 if outputs > 256 else 16
+            tile = MatmulTile("matmul", side, side, depth=32 if inputs < 256 else 128)
+        return self.choose(("float32", outputs, inputs, size), tile)
+
     def attention(self, size: int, keys: str, head_size: int) -> AttentionTile:
         """`keys` is "own", "cache" or "both"."""
         if head_size > 128:

@@ -1,6 +1,7 @@
 """What a server runs: a policy and a setting, checked against the profile and this machine."""
 
 import dataclasses
+import itertools
 import logging
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 
 from vlatune.addresses import is_server
 from vlatune.analysis.latency import require_delay, time_served
+from vlatune.backends.acceleration import MAX_GRAPHED_OBSERVATIONS
 from vlatune.backends.base import ON_A_BLANK, Backend, first_contact
 from vlatune.backends.batching import batch_size, sample_together
 from vlatune.backends.loading import load
@@ -117,6 +119,13 @@ def _load(options: ServeOptions, profile: Profile) -> Backend:
     return policy
 
 
+def _capture_graphs(policy: Backend, samples: set[int]) -> None:
+    for K, size in itertools.product(samples, USUAL_FRAMES):
+        most = min(batch_rows(batch_size(policy), K), MAX_GRAPHED_OBSERVATIONS)
+        for rows in range(1, most + 1):
+            policy.warm_up(policy.example(size=size).take(np.zeros(rows, int)), K)
+
+
 def warm_up(deployment: Deployment, waiting: float | None = None) -> float | None:
     """Run every call that the setting makes; give the slowest one's typical milliseconds.
 
@@ -130,9 +139,7 @@ def warm_up(deployment: Deployment, waiting: float | None = None) -> float | Non
     obs = policy.example(deployment.prompt or typical_prompt(policy))
     try:
         with first_contact(*ON_A_BLANK):
-            for K in {call.K for call in calls}:
-                for size in USUAL_FRAMES:
-                    policy.warm_up(policy.example(size=size), K)
+            _capture_graphs(policy, {call.K for call in calls})
             slowest = time_served(policy, obs, setting)
             for call in calls if policy.device_kind() != "cpu" else ():  # each size has its graph
                 for rows in range(2, batch_rows(batch_size(policy), call.K) + 1):

@@ -3,6 +3,8 @@
 A policy is sensitive to the resampling that it was trained with, so each upstream's is kept.
 """
 
+import functools
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from vlatune.machine import cores_here
 from vlatune.spec import Array
+
+FRAMES_WORTH_THREADS = 4
 
 
 def upload(values: Array, device: torch.device) -> Tensor:
@@ -45,6 +50,8 @@ def thumbnail(frame: Array, side: int) -> Array:
 def pad_to_square(images: Tensor, side: int) -> Tensor:
     """Centred, with black."""
     rows, columns = side - images.shape[2], side - images.shape[3]
+    if not rows and not columns:
+        return images
     return F.pad(images, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))
 
 
@@ -78,9 +85,8 @@ class CentreCrop:
 
     def __call__(self, frames: Array, device: torch.device) -> Tensor:
         if self.by_area:
-            return to_device(
-                np.stack([self._by_area(frame) for frame in self._boxed(frames)]), device
-            )
+            each = _threads().map if len(frames) > FRAMES_WORTH_THREADS else map
+            return to_device(np.stack(list(each(self._by_area, self._boxed(frames)))), device)
         images = resize_bytes(
             to_device(self._boxed(frames), device), (self.edge, self.edge), "bicubic"
         )
@@ -100,11 +106,19 @@ class CentreCrop:
         def fit(image: Array) -> Array:
             scale = self.edge / min(image.shape[:2])
             size = round(image.shape[1] * scale), round(image.shape[0] * scale)
+            if size == image.shape[1::-1]:
+                return image
             return cv2.resize(np.ascontiguousarray(image), size, interpolation=cv2.INTER_AREA)
 
         frame = fit(frame)
         rows, columns = (_middle(length, int(length * self.fraction)) for length in frame.shape[:2])
         return fit(frame[rows, columns])
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    """OpenCV resizes outside the GIL."""
+    return ThreadPoolExecutor(min(cores_here(), 8))
 
 
 def _middle(length: int, kept: int) -> slice:

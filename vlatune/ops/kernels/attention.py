@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
-from vlatune.ops.kernels.common import ELEMENTS_PER_LINE, prefetch, wait_for_inputs
+from vlatune.ops.kernels.common import LINE_BYTES, prefetch, wait_for_inputs
 
 BLOCKED = tl.constexpr(-1e30)  # finite, so that a block with no visible key gives no NaN
+ELEMENTS_PER_LINE = tl.constexpr(LINE_BYTES.value // 2)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-ELEMENTS_PER_LINE = tl.constexpr(64)  # 16-bit numbers in a line of the L2 cache
+LINE_BYTES = tl.constexpr(128)  # of the L2 cache
 
 
 @triton.jit

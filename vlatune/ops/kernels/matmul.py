@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from vlatune.ops.kernels.common import (
-    ELEMENTS_PER_LINE,
+    LINE_BYTES,
     activation,
     prefetch,
     rope_row,
@@ -13,6 +13,7 @@ from vlatune.ops.kernels.common import (
 )
 
 ROW_BLOCKS_PER_GROUP = tl.constexpr(16)
+PRECISION = tl.constexpr("tf32x3")  # for float32 layers: three products give all their bits
 
 
 @triton.jit(do_not_specialize=["rows", "tokens", "rows_per_table"])
@@ -66,7 +67,8 @@ def matmul(
     if SPAN == BLOCK_K:  # one block holds all this program's weights, so they need not wait
         weight = _load_weight(weight_ptr, k, INPUTS, SPAN * SPLITS)
     elif PREFETCH_LINES > 0:
-        line = tl.minimum(tl.arange(0, PREFETCH_LINES) * ELEMENTS_PER_LINE, SPAN - 1)
+        LINE: tl.constexpr = LINE_BYTES * 8 // weight_ptr.dtype.element_ty.primitive_bitwidth
+        line = tl.minimum(tl.arange(0, PREFETCH_LINES) * LINE, SPAN - 1)
         prefetch(weight_ptr + tl.minimum(split * SPAN + line, INPUTS - 1)[None, :])
     wait_for_inputs(OVERLAP)
 
@@ -77,12 +79,14 @@ def matmul(
         cos = tl.load(cos_ptr + angle, is_rotated, 1.0)
         sin = tl.load(sin_ptr + angle, is_rotated, 0.0)
     if SPAN == BLOCK_K:
-        total = tl.dot(tl.load(x_ptr + k, is_row & (k < INPUTS), 0.0), weight.T, total)
+        x = tl.load(x_ptr + k, is_row & (k < INPUTS), 0.0)
+        total = tl.dot(x, weight.T, total, input_precision=PRECISION)
     else:
         for start in range(0, SPAN, BLOCK_K):
             weight = _load_weight(weight_ptr, start + k, INPUTS, SPAN * SPLITS)
             is_input = is_row if SPAN * SPLITS == INPUTS else is_row & (start + k < INPUTS)
-            total = tl.dot(tl.load(x_ptr + start + k, is_input, 0.0), weight.T, total)
+            x = tl.load(x_ptr + start + k, is_input, 0.0)
+            total = tl.dot(x, weight.T, total, input_precision=PRECISION)
     if bias_ptr is not None:
         total += bias[None, :]
 
