@@ -23,7 +23,7 @@ CAMERAS = {
 }
 NOISE_SHAPES = {"pi0": (50, 32), "pi05": (50, 32), "groot": (40, 132)}
 DEFAULT_N = {"pi0": 10, "pi05": 10, "groot": 4}
-ERROR_SAMPLES = 3
+ERROR_SAMPLES = 24  # a chunk's errors move together, so one chunk says little
 ENGINES_WITH_ERRORS = ("vlatune", "vlatune-fp8", "vlatune-fp32", "lerobot")
 
 

@@ -21,5 +21,5 @@ def observation(cameras, state_dim=8, size=(256, 256), rows=3):
     return {
         "state": np.float32(generator.normal(0, 0.6, (rows, state_dim))),
         "images": {name: frames() for name in cameras},
-        "prompt": PROMPTS[:rows],
+        "prompt": [PROMPTS[row % len(PROMPTS)] for row in range(rows)],
     }
