@@ -29,11 +29,17 @@ class Stock:
         else:
             config.dtype = torch.bfloat16 if bf16 else torch.float32
             patches = tiny_pi() if tiny else contextlib.nullcontext()
-        with patches, no_init_weights(), torch.device(device):
+        with patches:
             cls = get_policy_class(config.type)
-            self.policy = (
-                cls.from_pretrained(folder, config=config) if "type" in stated else cls(config)
-            )
+            # Building pi's random weights on a CPU, only to replace them, takes minutes.
+            with (
+                no_init_weights(),
+                contextlib.nullcontext() if self.is_groot else torch.device(device),
+            ):
+                is_lerobot = "type" in stated
+                self.policy = (
+                    cls.from_pretrained(folder, config=config) if is_lerobot else cls(config)
+                )
             self.before, self.after = make_pre_post_processors(
                 config,
                 pretrained_path=str(folder),
