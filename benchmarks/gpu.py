@@ -68,6 +68,9 @@ def run_side_by_side(queues, results, deadline):
             process.start()
             running[ours] = process, queue
 
+    def seconds_left():
+        return max(deadline - time.monotonic(), 0)
+
     def send(number, but=None):
         for pipe, (process, _) in running.items():
             if pipe is not but:
@@ -77,13 +80,15 @@ def run_side_by_side(queues, results, deadline):
     try:
         for queue in queues:
             start_next(queue)
-        while running and (ready := wait(list(running), max(deadline - time.monotonic(), 0))):
+        while running and (ready := wait(list(running), seconds_left())):
             pipe = ready[0]
             try:
                 message = pipe.recv()
                 if message == QUIET:
                     send(signal.SIGSTOP, but=pipe)
                     pipe.send(None)
+                    if not pipe.poll(seconds_left()):
+                        break
                     message = pipe.recv()
             except EOFError:
                 process, queue = running.pop(pipe)

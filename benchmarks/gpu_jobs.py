@@ -82,9 +82,11 @@ def vlatune_engine(alone, asked, model):
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-m", "vlatune", "check", "--model", folder, "--out", cache]
         command += ["--device", asked.device, "--prompt", "open the drawer"]
-        started = time.perf_counter()
-        subprocess.run(command, env=os.environ | {"TRITON_CACHE_DIR": cache}, check=True)
-        yield {"starts": {"model": model, "seconds": time.perf_counter() - started}}
+        with alone():
+            started = time.perf_counter()
+            subprocess.run(command, env=os.environ | {"TRITON_CACHE_DIR": cache}, check=True)
+            seconds = time.perf_counter() - started
+    yield {"starts": {"model": model, "seconds": seconds}}
 
     from vlatune.backends.placement import device_name
 

@@ -38,13 +38,13 @@ class CpuPool:
 
 def test_a_result_outlives_the_next_call_and_shapes_share_their_inputs():
     pool = CpuPool()
-    scaled = Replayed(lambda x, by: x * by, pool, lambda x: len(x) < 9, max_graphs=2)
+    scaled = Replayed(lambda x, by: x * by, pool, lambda x: len(x) < 9, max_graphs=3)
     by = torch.tensor([2.0])
-    sizes = [4, 3, 4, 8, 4, 3, 9]
+    sizes = [9, 4, 3, 4, 8, 4, 3, 2]
     inputs = [torch.randn(size) for size in sizes]
     results = [scaled(x, by=by) for x in inputs]
     assert all(torch.equal(result, 2 * x) for result, x in zip(results, inputs, strict=True))
-    assert pool.captures == 4  # 4, 3, 8, and 3 again once it had been dropped
+    assert pool.captures == 3  # 4, 3 and 8
 
 
 @pytest.mark.parametrize("name", ["pi05 relative", "groot libero"])
@@ -63,6 +63,19 @@ def test_no_prompt_state_depth_or_solver_captures_after_warm_up(name, checkpoint
         ours, theirs = (one.sample(obs, *depth, noise=noise, samples=2) for one in (policy, direct))
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
     assert pool.captures == warm
+
+
+def test_a_failed_capture_leaves_a_policy_that_works(checkpoint, caplog):
+    class Broken(CpuPool):
+        def capture(self, run):
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+    policy = vlatune.load(checkpoint("pi05 relative"), "cpu")
+    noise = np.ones((1, *policy.spec.noise_shape))
+    expected = policy.sample(policy.example(), noise=noise)
+    use_graphs(policy, Broken())
+    assert "CUDA graphs cannot be used" in caplog.text
+    assert np.array_equal(policy.sample(policy.example(), noise=noise), expected)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -44,7 +45,6 @@ def accelerate(policy: VlaBackend) -> None:
             if gpu.has_bf16 and policy.dtype != torch.float32:
                 use_fused_ops(policy, Tiles(gpu))
             use_graphs(policy, GraphPool(policy.device))
-            policy.warm_up(policy.example(size=(256, 256)), samples=1)
         gpu_memory.fit_batch(policy)
 
 
@@ -127,6 +127,8 @@ def _require_agreement(
 
 
 def use_graphs(policy: VlaBackend, pool: GraphPool) -> None:
+    """Capture every prompt length at batch 1. If that fails, kernels are launched one by one."""
+
     def is_small_prefix(images: Tensor, *_: Tensor) -> bool:
         return len(images) <= MAX_GRAPHED_OBSERVATIONS
 
@@ -134,7 +136,14 @@ def use_graphs(policy: VlaBackend, pool: GraphPool) -> None:
         return x.shape[0] * x.shape[1] <= MAX_GRAPHED_CHUNKS
 
     network = policy.network
+    stages: dict[str, Callable[..., bool]] = {"encode": is_small_prefix, "velocity": is_small_step}
     if type(network).see is not VlaNetwork.see:
-        network.see = Replayed(network.see, pool, is_small_prefix, MAX_GRAPHS)
-    network.encode = Replayed(network.encode, pool, is_small_prefix, MAX_GRAPHS)
-    network.velocity = Replayed(network.velocity, pool, is_small_step, MAX_GRAPHS)
+        stages["see"] = is_small_prefix
+    for name, is_small in stages.items():
+        setattr(network, name, Replayed(getattr(network, name), pool, is_small, MAX_GRAPHS))
+    try:
+        policy.warm_up(policy.example(size=(256, 256)), samples=1)
+    except RuntimeError as error:
+        for name in stages:
+            delattr(network, name)
+        log.warning("CUDA graphs cannot be used: %.500s. Calls will be slower.", describe(error))

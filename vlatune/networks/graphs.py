@@ -1,9 +1,9 @@
 """Replays a network's function as CUDA graphs, so that Python launches none of its kernels."""
 
 import contextlib
+import gc
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -37,13 +37,26 @@ class GraphPool:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             run()  # cuBLAS and cuDNN set up for a new shape or thread, which a capture forbids
-            graph.capture_begin(self._handle, capture_error_mode="thread_local")
-            try:
-                outputs = run()
-            finally:
-                graph.capture_end()
+            with _no_garbage_collection():
+                graph.capture_begin(self._handle, capture_error_mode="thread_local")
+                try:
+                    outputs = run()
+                finally:
+                    graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)
         return graph.replay, outputs
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Collecting another policy's graphs would invalidate a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Buffer:
@@ -73,7 +86,8 @@ class Replayed:
     """`function`, with a graph for each shape of its arguments. A new shape is captured once.
 
     Calls that `is_small` rejects run directly. Their kernels take longer than Python needs to
-    launch them, and a graph would only hold memory.
+    launch them, and a graph would only hold memory. New shapes also run directly once there are
+    `max_graphs`. None is ever dropped, since that can free a workspace that the others use.
     """
 
     def __init__(
@@ -87,21 +101,18 @@ class Replayed:
         self._pool = pool
         self._is_small = is_small
         self._max_graphs = max_graphs
-        self._graphs = OrderedDict[Hashable, Graph]()
+        self._graphs = dict[Hashable, Graph]()
         self._buffers: dict[Hashable, Buffer] = {}
 
     @torch.inference_mode()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._pool.turn():
-            if not self._is_small(*args):
-                return self._function(*args, **kwargs)
             leaves, nesting = flatten((args, kwargs))
             shapes = tuple(leaf.shape for leaf in leaves)
             if shapes not in self._graphs:
+                if not self._is_small(*args) or len(self._graphs) >= self._max_graphs:
+                    return self._function(*args, **kwargs)
                 self._graphs[shapes] = self._capture(leaves, nesting)
-                if len(self._graphs) > self._max_graphs:
-                    self._graphs.popitem(last=False)
-            self._graphs.move_to_end(shapes)
             graph = self._graphs[shapes]
             for buffer, leaf in zip(graph.inputs, leaves, strict=True):
                 buffer.fill(leaf)

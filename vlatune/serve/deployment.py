@@ -203,8 +203,8 @@ def _complete_spec(policy: Backend, options: ServeOptions, profile: Profile) -> 
     policy.spec = dataclasses.replace(policy.spec, **facts)
 
 
-def _capture_graphs(policy: Backend, samples: set[int]) -> None:
-    for K, size in itertools.product(samples, USUAL_FRAMES):
+def _capture_graphs(policy: Backend, samples: set[int], frame_size: tuple[int, int]) -> None:
+    for K, size in itertools.product(samples, {frame_size, *USUAL_FRAMES}):
         most = min(batch_rows(batch_size(policy), K), MAX_GRAPHED_OBSERVATIONS)
         for rows in range(1, most + 1):
             policy.warm_up(policy.example(size=size).take(np.zeros(rows, int)), K)
@@ -223,7 +223,7 @@ def warm_up(deployment: Deployment, waiting: float | None = None) -> float | Non
     obs = policy.example(deployment.prompt or typical_prompt(policy), deployment.frame_size)
     try:
         with first_contact(*ON_A_BLANK):
-            _capture_graphs(policy, {call.K for call in calls})
+            _capture_graphs(policy, {call.K for call in calls}, deployment.frame_size)
             slowest = time_served(policy, obs, setting)
             for call in calls if policy.device_kind() != "cpu" else ():  # each size has its graph
                 for rows in range(2, batch_rows(batch_size(policy), call.K) + 1):
