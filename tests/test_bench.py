@@ -62,7 +62,7 @@ def test_energy_is_the_counters_rise_over_the_calls(metered, monkeypatch):
 
 
 def test_a_grid_amortizes_energy_over_s(monkeypatch):
-    monkeypatch.setattr("vlatune.sweep.probe.joules_a_call", lambda *_: 6.0)
+    monkeypatch.setattr("vlatune.sweep.timing.joules_a_call", lambda *_: 6.0)
     result = vlatune.grid(model=Metered(), env=LINE, s="2,4", N=1, episodes=1, workers=1)
     assert [cell.joules_per_step for cell in result.cells] == [3, 1.5]
 

@@ -1,9 +1,13 @@
 """A robot that waits for a chunk keeps its grip, and a client keeps to its profile's rate."""
 
+import contextlib
+import sqlite3
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
+from helpers import LINE
 from test_scheduler import run
 
 import vlatune
@@ -78,3 +82,24 @@ def test_a_client_is_refused_a_rate_other_than_the_profiles(connect):
     with pytest.raises(vlatune.InputError, match="profile is for 1 Hz, and rate_hz is 50"):
         connect(spec, rate_hz=50)
     connect(spec, rate_hz=1).close()
+
+
+class Gripping(vlatune.FlowBackend):
+    spec = vlatune.PolicySpec(4, 1, 2, 1, action_kind="delta", action_meaning="gripper")
+
+    def encode(self, obs):
+        return torch.tensor(obs.state)
+
+    def velocity(self, context, x, t):
+        return x
+
+
+@pytest.mark.parametrize("delay", [0, 1])
+def test_an_older_run_whose_gripper_was_zeroed_is_not_resumed(delay):
+    options = {"env": LINE, "s": 2, "N": 1, "delay": delay, "join": "wait", "workers": 1}
+    folder = vlatune.grid(model=Gripping(), episodes=1, **options).run
+    with contextlib.closing(sqlite3.connect(folder / "run.sqlite")) as database, database:
+        database.execute("DELETE FROM facts WHERE name = 'fingerprint'")  # as 0.1.0 left it
+    refusal = pytest.raises(vlatune.InputError, match="gripper was sent zeros")
+    with refusal if delay else contextlib.nullcontext():
+        assert vlatune.grid(model=Gripping(), episodes=2, **options).cells[0].episodes == 2

@@ -13,7 +13,7 @@ def standing_still(policy: PolicySpec, last: Array) -> Array:
     if policy.action_kind == "position":
         return last
     assert policy.action_kind == "delta", "Setting.require_fit refuses this"
-    gripper = _gripper_of(policy)
+    gripper = gripper_of(policy)
     still = np.zeros_like(last)
     still[:, gripper] = last[:, gripper]
     return still
@@ -21,7 +21,7 @@ def standing_still(policy: PolicySpec, last: Array) -> Array:
 
 def require_known_gripper(policy: PolicySpec) -> None:
     """On a robot, a zero for a gripper that nobody mentioned would drop what it holds."""
-    if policy.action_kind != "delta" or policy.action_dim == 1 or _gripper_of(policy):
+    if policy.action_kind != "delta" or policy.action_dim == 1 or gripper_of(policy):
         return
     meaning = policy.action_meaning
     if meaning is None or re.search("grip|grasp|finger|jaw|claw", meaning, re.IGNORECASE):
@@ -32,7 +32,7 @@ def require_known_gripper(policy: PolicySpec) -> None:
         )
 
 
-def _gripper_of(policy: PolicySpec) -> list[int]:
+def gripper_of(policy: PolicySpec) -> list[int]:
     """The stated indices, or else the last if the action's meaning ends in "then gripper"."""
     if policy.gripper or policy.action_meaning is None:
         return list(policy.gripper)

@@ -14,7 +14,8 @@ from typing import Any
 from vlatune.backends.fingerprint import fingerprint_of
 from vlatune.backends.placement import dtype_name
 from vlatune.control.fingerprint import Fingerprint
-from vlatune.spec import Observation
+from vlatune.control.holding import gripper_of
+from vlatune.spec import Observation, PolicySpec
 from vlatune.sweep.pairing import Pairing
 from vlatune.sweep.store import Store
 
@@ -55,6 +56,17 @@ def keep_fingerprint(store: Store, pairing: Pairing, obs: Observation) -> Finger
         raise store.differs("; ".join(changes))
     store.put_fact("fingerprint", now.model_dump(exclude_defaults=True))
     return now
+
+
+def require_grip_was_kept(store: Store, policy: PolicySpec) -> None:
+    """Version 0.1.0 sent zeros to a waiting gripper that only the action's meaning named."""
+    is_older = store.has_episodes() and not store.fact("fingerprint")
+    if not is_older or policy.action_kind != "delta" or policy.gripper:
+        return
+    cells, tasks, episodes = store.extent()
+    tallies = (store.tallies(cell, task, range(episodes)) for cell in cells for task in tasks)
+    if any(one.get("held_steps") for one in tallies) and gripper_of(policy):
+        raise store.differs("its gripper was sent zeros while the robot waited for a chunk")
 
 
 def file_label(name: str) -> str:

@@ -21,7 +21,13 @@ from vlatune.sweep.options import GridOptions
 from vlatune.sweep.pairing import Pairing, load_policy
 from vlatune.sweep.plan import Plan, default_s, jobs_for
 from vlatune.sweep.probe import Probe, measure_spread, probe_policy
-from vlatune.sweep.protocol import default_folder, keep_fingerprint, protocol_of, versions
+from vlatune.sweep.protocol import (
+    default_folder,
+    keep_fingerprint,
+    protocol_of,
+    require_grip_was_kept,
+    versions,
+)
 from vlatune.sweep.rollout import Job, Record, work
 from vlatune.sweep.simulation import Simulation
 from vlatune.sweep.site import Site, this_machine
@@ -73,6 +79,7 @@ class Session:
         policy, env = pairing.policy, pairing.env
         self._probe = probe_policy(store, policy, lambda: player.gather(self.tasks[0]))
         pairing.warn_of_an_unused_prompt(self._probe.obs)
+        require_grip_was_kept(store, policy.spec)
         self.fingerprint = keep_fingerprint(store, pairing, self._probe.obs)
         self.stopwatch = Stopwatch(store, policy, self._probe.obs)
         store.put_fact("env", pairing.env_arguments)
