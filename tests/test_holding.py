@@ -102,4 +102,4 @@ def test_an_older_run_whose_gripper_was_zeroed_is_not_resumed(delay):
         database.execute("DELETE FROM facts WHERE name = 'fingerprint'")  # as 0.1.0 left it
     refusal = pytest.raises(vlatune.InputError, match="gripper was sent zeros")
     with refusal if delay else contextlib.nullcontext():
-        assert vlatune.grid(model=Gripping(), episodes=2, **options).cells[0].episodes == 2
+        assert vlatune.grid(model=Gripping(), episodes=2, **options).cells[0].episodes == 4

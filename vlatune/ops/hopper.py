@@ -1,7 +1,10 @@
-"""The tiles for Hopper cards that beat the defaults in tiles.py, as measured on an H200.
+"""The tiles for Hopper cards where they differ from the defaults in tiles.py.
 
-`benchmarks/tune_tiles.py` searches them. A key is the operation, its sizes and its size class. A
-value has the fields of a `MatmulTile`, an `AttentionTile` or a `RowTile`.
+`benchmarks/tune_tiles.py` searches them, and ran on an H200. Its timings of size classes 3 and 4
+varied by several percent there, so those tiles are the ones that were near the best in both.
+
+A key is the operation, its sizes and its size class. A value has the fields of a `MatmulTile`, an
+`AttentionTile` or a `RowTile`.
 """
 
 from typing import Any
