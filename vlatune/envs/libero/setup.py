@@ -57,7 +57,7 @@ def libero_env(suite: str, protocol_name: str | None, assets: str | None) -> Nam
         gripper=(6,),
         packages=tuple(PINNED),
         worker_gb=2.8,
-        worker_gpu_gb=0.0 if renderer == "osmesa" else 0.8,
+        worker_gpu_gb=0.0 if renderer == "osmesa" else 0.8,  # an estimate, mostly textures
     )
     make = functools.partial(Libero, spec, tasks, protocol, _find_assets(assets), renderer)
     identity = {"protocol": protocol.name, "renderer": renderer, "texture_colours": "linear"}
