@@ -34,3 +34,18 @@ def test_a_dictionary_gives_the_state_and_the_cameras():
 def test_an_environment_that_never_says_what_success_is_gets_no_rate_of_zero():
     with pytest.raises(vlatune.InputError, match="Define `succeeded"):
         vlatune.grid(model=own("Swinging"), env=LINE.replace(":Line", ":Unjudged"))
+
+
+def test_a_camera_never_gets_the_rendered_picture_in_place_of_a_misnamed_one():
+    class Table(vlatune.GymEnvironment):
+        spec = vlatune.EnvSpec(1, 1, 5, cameras=("agentview", "wrist"))
+
+        def make(self, task):
+            raise NotImplementedError
+
+    frame = np.zeros((8, 8, 3), np.uint8)
+    flat = {"agentview_image": frame, "robot0_eye_in_hand_image": frame}
+    with pytest.raises(vlatune.InputError, match="no picture for the camera 'wrist'"):
+        Table().image(flat, "wrist")
+    channels_first = frame.transpose(2, 0, 1)
+    assert Table().image({"pixels": {"wrist": channels_first}}, "wrist") is channels_first

@@ -18,7 +18,7 @@ from vlatune.control.setting import Call, Setting
 from vlatune.flow.solvers import Depth
 from vlatune.serve import deployment
 from vlatune.serve.options import ServeOptions
-from vlatune.sweep import timing
+from vlatune.sweep import timing, tune
 from vlatune.sweep.store import read_store
 
 USUAL_LIMITS = {"MAX_SECONDS": latency.MAX_SECONDS, "ATTEMPTS": latency.ATTEMPTS}
@@ -197,3 +197,19 @@ def test_the_kind_of_action_is_asked_for_before_the_budget_is_spent(clock):
 def test_a_delay_that_no_profile_could_hold_stops_the_tune(clock):
     with pytest.raises(vlatune.InputError, match="give that machine's --delay"):
         vlatune.tune(model=Paced(clock, lambda _: 60_000), N=2, budget=10, **COINS)
+
+
+def test_tune_does_not_wait_with_a_gripper_that_it_cannot_find(clock):
+    """The environment is never reached: only the policy's spec matters here."""
+    policy = SimpleNamespace(spec=dataclasses.replace(Paced.spec, action_dim=7))
+    stopwatch = SimpleNamespace(measure=lambda _: None, delay=lambda *_, **__: 2)
+    session = SimpleNamespace(stopwatch=stopwatch, pairing=SimpleNamespace(policy=policy))
+    with pytest.raises(vlatune.InputError, match="State `gripper`"):
+        tune._as_served(session, [Setting(2, 2)], SimpleNamespace(join=None))
+
+
+def test_a_profile_that_knew_no_gripper_keeps_the_policys_own(clock, monkeypatch):
+    Path("p.toml").write_text("s = 2\ngripper = []")
+    assert served(
+        Paced(clock, lambda _: 1, gripper=(0,)), "p.toml", monkeypatch
+    ).policy.spec.gripper

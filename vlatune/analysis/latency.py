@@ -124,11 +124,11 @@ def require_delay(
         if setting.delay:
             raise InputError("A delay counts control steps, so give the client's rate with --rate.")
     elif not keeps_delay(setting.delay, rate_hz, timings_ms, waiting):
+        how = "with --delay measured" if waiting else "without --delay, which measures it"
         raise InputError(
             f"This machine cannot keep a delay of {setting.delay} steps at {rate_hz:g} Hz: a call "
             f"takes up to {p95_ms(timings_ms):.0f} ms, which needs "
-            f"{steps_of_delay(timings_ms, rate_hz)}. Tune here without --delay, which measures "
-            "it; or check the rate."
+            f"{steps_of_delay(timings_ms, rate_hz)}. Tune here {how}; or check the rate."
         )
 
 

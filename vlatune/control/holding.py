@@ -19,12 +19,16 @@ def standing_still(policy: PolicySpec, last: Array) -> Array:
     return still
 
 
-def require_known_gripper(policy: PolicySpec) -> None:
-    """On a robot, a zero for a gripper that nobody mentioned would drop what it holds."""
+def might_drop_grip(policy: PolicySpec) -> bool:
+    """Whether standing still could send a zero to a gripper that nobody mentioned."""
     if policy.action_kind != "delta" or policy.action_dim == 1 or gripper_of(policy):
-        return
+        return False
     meaning = policy.action_meaning
-    if meaning is None or re.search("grip|grasp|finger|jaw|claw", meaning, re.IGNORECASE):
+    return meaning is None or bool(re.search("grip|grasp|finger|jaw|claw", meaning, re.IGNORECASE))
+
+
+def require_known_gripper(policy: PolicySpec) -> None:
+    if might_drop_grip(policy):
         raise InputError(
             "While it waits for a chunk, this robot is sent zeros except for its gripper, and "
             "nothing says which actions are the gripper's. State `gripper` in the card or the "

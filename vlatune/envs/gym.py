@@ -49,7 +49,10 @@ class GymEnvironment(Environment):
             return pictures[places[0]]
         fix = "Name its cameras so in the spec, or define `image(self, observation, camera)`."
         offered = ", ".join("/".join(place) for place in pictures) or "none"
-        if places or any(len(place) > 1 for place in pictures):
+        cameras = self.spec.cameras
+        spare = [place for place in pictures if not any(_is_named(place, c) for c in cameras)]
+        is_misnamed = len(pictures) > 1 and bool(spare)
+        if places or is_misnamed or any(len(place) > 1 for place in pictures):
             count = "several pictures" if places else "no picture"
             raise InputError(
                 f"{type(self).__name__}'s observation has {count} for the camera {camera!r}: it "
@@ -124,7 +127,7 @@ def _pictures(part: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[tuple[st
     if isinstance(part, Mapping):
         for key, inner in part.items():
             yield from _pictures(inner, (*place, str(key)))
-    elif place and np.ndim(part) == 3 and np.shape(part)[2] == 3:
+    elif place and np.ndim(part) == 3 and 3 in np.shape(part)[::2]:  # a later check wants H, W, 3
         yield place, part
 
 

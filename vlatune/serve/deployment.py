@@ -192,6 +192,8 @@ def _complete_spec(policy: Backend, options: ServeOptions, profile: Profile) -> 
     if options.env:
         policy.spec = completed(policy.spec, find_env(options.env).spec)
     facts = profile.model_dump(include=set(ROBOT_FACTS), exclude_none=True)
+    if not facts.get("gripper"):  # an empty list only says that none was known
+        facts.pop("gripper", None)
     if options.rate:
         if profile.rate_hz and not math.isclose(profile.rate_hz, options.rate):
             log.warning(

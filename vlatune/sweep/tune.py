@@ -17,6 +17,7 @@ from vlatune.analysis.latency import require_delay
 from vlatune.analysis.race import race
 from vlatune.backends.base import Backend
 from vlatune.backends.loading import lasting_name
+from vlatune.control.holding import might_drop_grip
 from vlatune.control.knobs import MEASURED
 from vlatune.control.profile import Profile
 from vlatune.control.setting import Setting
@@ -32,6 +33,7 @@ from vlatune.sweep.session import Progress, Session, open_session
 MOST_HALVINGS = 10  # later looks add under 0.003% each to the chance of a false claim
 PROFILE = "tuned.toml"
 DEFAULT_WINS = "keep the default"
+PLANAR_ACTIONS = 2  # so few leave no room for a gripper
 
 log = logging.getLogger("vlatune")
 
@@ -119,6 +121,13 @@ def _as_served(
     delays = [session.stopwatch.delay(cell, may_be_zero=True) for cell in delayed]
     if not any(delays):
         return session.measured(cells)
+    spec = session.pairing.policy.spec
+    if "wait" in joins and spec.action_dim > PLANAR_ACTIONS and might_drop_grip(spec):
+        raise InputError(
+            "The robot must stand still while a call runs, and nothing says which actions are the "
+            "gripper's, so it would drop what it holds. State `gripper` in the card or the spec. "
+            "If it has no gripper, add --delay measured --join wait."
+        )
     log.info(
         "  a call takes up to %d control steps at %g Hz here, so each cell runs at its own "
         "measured delay, joined by %s. To tune for another machine, give its --delay",
