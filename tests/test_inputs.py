@@ -50,7 +50,9 @@ class Env(vlatune.Environment):
     def step(self, action, cameras):
         if "BREAK" in os.environ:
             raise vlatune.InputError("broken")
-        gain = os.getpid() if "FICKLE" in os.environ else float(os.environ.get("GAIN", 1))
+        gain = float(os.environ.get("GAIN", 1))
+        if "FICKLE" in os.environ:  # neighboring process ids must differ by more than rounding
+            gain = 1.01 ** (os.getpid() % 4096)
         return vlatune.Step(np.zeros(1), gain * self.goal)
 
     def close(self):
