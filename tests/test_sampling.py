@@ -120,3 +120,17 @@ def test_a_velocity_that_would_broadcast_is_refused():
 
     with pytest.raises(vlatune.InputError, match=r"velocity must return .* \[3, 4, 1\]"):
         Narrow().sample(OBS)
+
+
+def test_an_error_in_forming_a_shared_batch_reaches_the_worker(monkeypatch):
+    from vlatune.backends import batching
+    from vlatune.control.requests import trial_request
+    from vlatune.control.setting import Call
+    from vlatune.flow.solvers import Depth
+
+    policy = vlatune.load("pusht", "cpu")
+    policy.batch = 4
+    request = trial_request(Call(Depth(1, "euler")), policy.example(), policy.spec)
+    monkeypatch.setattr(batching, "pop_batch", lambda *_: 1 / 0)
+    with batching.batching(policy) as batcher, pytest.raises(ZeroDivisionError):
+        batcher.answer([request])

@@ -15,6 +15,7 @@ from vlatune.backends import gpu_memory
 from vlatune.backends.staged import LONG, SHORT
 from vlatune.backends.vla import VlaBackend
 from vlatune.errors import RunError, choose, describe
+from vlatune.machine import cores_here
 from vlatune.networks.graphs import GraphPool, Replayed
 from vlatune.networks.parts import VlaNetwork
 from vlatune.networks.trees import named_leaves
@@ -100,7 +101,7 @@ def _run_in_parallel(launches: list["Launch"], device: torch.device) -> None:
             launch.run()
 
     if device.type == "cuda":  # elsewhere they are interpreted, and nothing compiles
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(cores_here()) as pool:
             for launch in launches:
                 pool.submit(run, launch)
 

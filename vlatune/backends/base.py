@@ -99,9 +99,6 @@ class Backend(ABC):
         """What runs a VLA's network: "fused", "plain" or "onnx"."""
         return None
 
-    def warm_up(self, obs: Observation, samples: int) -> None:  # noqa: B027
-        """Prepare for a batch of this size with such frames, whatever its prompts and states."""
-
     def example(self, prompt: str = "", size: tuple[int, int] = (480, 640)) -> Observation:
         """A frame that is redder to the right and greener below, with a grid to show any crop."""
         y, x = np.indices(size)

@@ -97,11 +97,12 @@ class SharedBatcher:
     def answer(self, requests: Sequence[Request]) -> list[Array]:
         futures: list[Future[Array]] = [Future() for _ in requests]
         self._pending.extend(list(zip(_repeatably(requests), futures, strict=True)))
-        self._thread.submit(self._serve_all)
+        for future in futures:
+            self._thread.submit(self._serve_until_done, future).result()
         return [future.result() for future in futures]
 
-    def _serve_all(self) -> None:
-        while self._pending:
+    def _serve_until_done(self, wanted: Future[Array]) -> None:
+        while not wanted.done():
             requests, futures = zip(*pop_batch(self._policy, self._pending), strict=True)
             try:
                 answers = sample_together(self._policy, requests)

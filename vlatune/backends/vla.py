@@ -143,7 +143,7 @@ class VlaBackend(Staged, FlowBackend):
         return self.network.engine
 
     def warm_up(self, obs: Observation, samples: int) -> None:
-        """Capture the CUDA graphs of every prompt length."""
+        """Capture the CUDA graphs of every prompt length, for such a batch and such frames."""
         if not isinstance(self.network.encode, Replayed):
             return
         # pi0.5 spells out its state, so its length moves with the arm. This state is the shortest.

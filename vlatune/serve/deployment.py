@@ -19,6 +19,7 @@ from vlatune.backends.fingerprint import fingerprint_of
 from vlatune.backends.loading import load
 from vlatune.backends.placement import dtype_name
 from vlatune.backends.staged import typical_prompt
+from vlatune.backends.vla import VlaBackend
 from vlatune.control.fingerprint import Fingerprint
 from vlatune.control.profile import Profile
 from vlatune.control.requests import batch_rows, trial_request
@@ -32,7 +33,8 @@ from vlatune.errors import InputError, RunError
 from vlatune.serve.options import ServeOptions
 from vlatune.spec import ROBOT_FACTS, camera_among
 
-USUAL_FRAMES = ((256, 256), (480, 640), (360, 640))  # GR00T has graphs for each aspect ratio
+DEFAULT_FRAME = (480, 640)
+USUAL_FRAMES = ((256, 256), DEFAULT_FRAME, (360, 640))  # GR00T has graphs for each aspect ratio
 
 log = logging.getLogger("vlatune")
 
@@ -45,7 +47,7 @@ class Deployment(NamedTuple):
     prompt: str  # for requests that have none
     cameras: Mapping[str, str] = {}  # the client's or the robot's name for each of the policy's
     own_names: frozenset[str] = frozenset()  # cameras that may also come by the policy's name
-    frame_size: tuple[int, int] = (480, 640)  # at which calls are timed
+    frame_size: tuple[int, int] = DEFAULT_FRAME  # at which calls are timed
 
     @property
     def remembers(self) -> bool:
@@ -118,7 +120,7 @@ def deploy(options: ServeOptions, arm: NamedEnv | None = None) -> Deployment:
         prompt=options.prompt or profile.prompt,
         cameras=cameras,
         own_names=own_names,
-        frame_size=measured.frame_size or USUAL_FRAMES[1],
+        frame_size=measured.frame_size or DEFAULT_FRAME,
     )
 
 
@@ -205,7 +207,7 @@ def _complete_spec(policy: Backend, options: ServeOptions, profile: Profile) -> 
     policy.spec = dataclasses.replace(policy.spec, **facts)
 
 
-def _capture_graphs(policy: Backend, samples: set[int], frame_size: tuple[int, int]) -> None:
+def _capture_graphs(policy: VlaBackend, samples: set[int], frame_size: tuple[int, int]) -> None:
     for K, size in itertools.product(samples, {frame_size, *USUAL_FRAMES}):
         most = min(batch_rows(batch_size(policy), K), MAX_GRAPHED_OBSERVATIONS)
         for rows in range(1, most + 1):
@@ -225,7 +227,8 @@ def warm_up(deployment: Deployment, waiting: float | None = None) -> float | Non
     obs = policy.example(deployment.prompt or typical_prompt(policy), deployment.frame_size)
     try:
         with first_contact(*ON_A_BLANK):
-            _capture_graphs(policy, {call.K for call in calls}, deployment.frame_size)
+            if isinstance(policy, VlaBackend) and policy.device_kind() == "cuda":
+                _capture_graphs(policy, {call.K for call in calls}, deployment.frame_size)
             slowest = time_served(policy, obs, setting)
             for call in calls if policy.device_kind() != "cpu" else ():  # each size has its graph
                 for rows in range(2, batch_rows(batch_size(policy), call.K) + 1):
