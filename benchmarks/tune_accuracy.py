@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from vlatune.analysis.confirmation import confirm
-from vlatune.analysis.race import race
-from vlatune.sweep.store import read_store
+from vlatune.runs.store import read_store
+from vlatune.stats.confirmation import confirm
+from vlatune.stats.race import race
 
 TRIALS, EVEN_TRIALS = 1000, 20_000
 EPISODES_A_CELL = (50, 100, 200)  # the race's budget, over the number of cells

@@ -23,7 +23,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import vlatune
 from vlatune.backends.staged import LONG
-from vlatune.networks.graphs import GraphPool
+from vlatune.models.vla.cuda_graphs import GraphPool
 from vlatune.ops import hopper
 from vlatune.ops.fused import FusedOps
 from vlatune.ops.plain import PlainOps

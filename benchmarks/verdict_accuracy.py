@@ -14,15 +14,15 @@ from types import SimpleNamespace
 import numpy as np
 from scipy import stats
 
-from vlatune.analysis.intervals import contrast, inflation, success_rate
+from vlatune.commands.tune import Tuner
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
-from vlatune.sweep.facts import About
+from vlatune.runs.episodes import Job
+from vlatune.runs.metadata import About
+from vlatune.runs.store import SCHEMA, Store
+from vlatune.stats.intervals import contrast, inflation, success_rate
 from vlatune.sweep.options import TuneOptions
-from vlatune.sweep.rollout import Job
 from vlatune.sweep.session import Session
-from vlatune.sweep.store import SCHEMA, Store
-from vlatune.sweep.tune import Tuner
 
 TRIALS = 1000
 generator = np.random.default_rng(0)

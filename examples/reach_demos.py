@@ -9,9 +9,9 @@ import numpy as np
 
 from vlatune.envs.reach.env import draw_scene
 from vlatune.envs.reach.planner import plan
-from vlatune.robot.body import Body
 from vlatune.robot.file import RobotFile
-from vlatune.robot.limits import Limits
+from vlatune.robot.franka.collision_model import Body
+from vlatune.robot.franka.limits import Limits
 from vlatune.robot.paths import Motion
 from vlatune.robot.state import reach_state
 

@@ -23,7 +23,7 @@ def no_reports():
 @pytest.fixture(scope="session", autouse=True)
 def brief_timings():
     """The tests share their cores, so timings would be repeated in vain. See test_latency.py."""
-    with mock.patch.multiple("vlatune.analysis.latency", MAX_SECONDS=0.1, ATTEMPTS=1):
+    with mock.patch.multiple("vlatune.backends.latency", MAX_SECONDS=0.1, ATTEMPTS=1):
         yield
 
 

@@ -8,7 +8,8 @@ import torch
 from helpers import LINE, run_json
 
 import vlatune
-from vlatune.analysis import bench, energy
+from vlatune.backends import energy
+from vlatune.commands import bench
 
 CLOCK = SimpleNamespace(now=0.0)
 

@@ -20,7 +20,7 @@ from test_serve import POSE, as_npy, from_npy
 from websockets.sync.server import serve
 
 import vlatune
-from vlatune.backends.remote import VlatuneServer
+from vlatune.models.remote import VlatuneServer
 from vlatune.wire.connections import Websocket
 
 PHASES = '[[phases]]\nname = "fine"\ns = 3\nN = 5\nstate = [{index = 0, above = 256}]\n'

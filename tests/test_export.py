@@ -9,8 +9,8 @@ import torch
 from helpers import own, run_json
 
 import vlatune
-from vlatune.backends import export as exporting
-from vlatune.networks.onnx import Graph
+from vlatune.commands import export as exporting
+from vlatune.models.onnx.graph import Graph
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import pytest
 from helpers import LINE, serving, stored_episodes
 
 import vlatune
-from vlatune.families import FAMILIES
+from vlatune.models.small.heads import FAMILIES
 from vlatune.report.page import write_report
 from vlatune.train import fit
 from vlatune.train.options import TrainOptions

@@ -16,13 +16,13 @@ from helpers import ROOT, TESTS, own
 
 import vlatune
 from vlatune.control.profile import Profile
-from vlatune.envs.franka import franka_env
+from vlatune.envs.real_robot import franka_env
 from vlatune.report.page import write_report
+from vlatune.runs.store import read_store
 from vlatune.serve import robot
 from vlatune.serve.deployment import deploy
 from vlatune.serve.options import ServeOptions
 from vlatune.serve.service import Service
-from vlatune.sweep.store import read_store
 from vlatune.wire import openpi
 
 STORED = TESTS / "fixtures/stored/0.1.0"

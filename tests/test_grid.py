@@ -14,10 +14,10 @@ from own_policies import Gaussian, Large, Seeing
 import vlatune
 from vlatune.control.setting import Call, Setting
 from vlatune.flow.solvers import Depth
+from vlatune.runs.store import open_store
+from vlatune.sweep.env_timing import Pace
 from vlatune.sweep.forecast import costs, in_words
 from vlatune.sweep.options import GridOptions
-from vlatune.sweep.pace import Pace
-from vlatune.sweep.store import open_store
 
 
 def line_grid(model="Gaussian", **options):

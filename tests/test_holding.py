@@ -32,7 +32,7 @@ def connect(monkeypatch):
         about |= {"spec": openpi.write_spec(spec), "setting": setting.stored()}
         link = SimpleNamespace(metadata={openpi.OURS: about}, close=lambda: None)
         link.ask = lambda *_: {"actions": np.ones((1, 1, 4, 3), np.float32)}
-        monkeypatch.setattr("vlatune.serve.client.Websocket", lambda *_: link)
+        monkeypatch.setattr("vlatune.client.Websocket", lambda *_: link)
         return vlatune.Client(timeout_s=60, **arguments)
 
     return connect

@@ -22,11 +22,11 @@ from vlatune.serve.deployment import deploy, warm_up
 from vlatune.serve.options import ServeOptions
 from vlatune.serve.service import Service
 from vlatune.serve.websocket import WebsocketFront
-from vlatune.sweep import site
 from vlatune.sweep.options import GridOptions
-from vlatune.sweep.pairing import pair
+from vlatune.sweep.setup import pair
 from vlatune.wire import groot
 from vlatune.wire.fields import Reader
+from vlatune.workers import executor
 
 QUICK = {"s": 2, "N": 1, "episodes": 1, "workers": 1, "out": "run"}
 ENV = """
@@ -328,7 +328,7 @@ def test_an_error_never_shows_a_password(scheme):
 
 
 def test_a_fault_in_loading_is_not_blamed_on_the_checkpoint(vlas, monkeypatch):
-    monkeypatch.setattr("vlatune.backends.pretrained.PiNetwork", lambda *_: {}["oops"])
+    monkeypatch.setattr("vlatune.models.pretrained.PiNetwork", lambda *_: {}["oops"])
     with pytest.raises(KeyError, match="oops"):
         vlatune.load(vlas / "lerobot-0.6.1-pi05", "cpu")
 
@@ -379,8 +379,8 @@ def test_the_default_workers_keep_to_a_containers_limits(files, monkeypatch):
     monkeypatch.setattr("vlatune.machine.MEMBERSHIP", Path("own"))
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=512e9))
-    assert site.seats_here(None, vlatune.EnvSpec(1, 1, 1, worker_gb=1)) == 4
-    assert site.seats_here(None, vlatune.EnvSpec(1, 1, 1, worker_gb=5)) == 2
+    assert executor.seats_here(None, vlatune.EnvSpec(1, 1, 1, worker_gb=1)) == 4
+    assert executor.seats_here(None, vlatune.EnvSpec(1, 1, 1, worker_gb=5)) == 2
 
 
 def test_a_built_in_name_is_never_taken_for_a_folder_beside_the_file():

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from vlatune.analysis.conclusions import interaction, interaction_in_words
-from vlatune.analysis.intervals import contrast, inflation, success_rate
 from vlatune.control.setting import Setting
+from vlatune.stats.interaction import interaction, interaction_in_words
+from vlatune.stats.intervals import contrast, inflation, success_rate
 
 SIGNS = (1, -1, -1, 1)
 

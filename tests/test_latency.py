@@ -12,14 +12,15 @@ from own_policies import Gaussian
 
 import vlatune
 from vlatune import machine
-from vlatune.analysis import latency
+from vlatune.backends import latency
+from vlatune.commands import tune
 from vlatune.control.profile import Profile
 from vlatune.control.setting import Call, Setting
 from vlatune.flow.solvers import Depth
+from vlatune.runs.store import read_store
 from vlatune.serve import deployment
 from vlatune.serve.options import ServeOptions
-from vlatune.sweep import timing, tune
-from vlatune.sweep.store import read_store
+from vlatune.sweep import timing
 
 USUAL_LIMITS = {"MAX_SECONDS": latency.MAX_SECONDS, "ATTEMPTS": latency.ATTEMPTS}
 COINS = {"env": LINE.replace(":Line", ":Coins"), "s": 2, "workers": 1, "out": "run"}

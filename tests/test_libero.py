@@ -94,8 +94,9 @@ def test_a_worker_loads_no_torch_and_writes_nothing_home(tmp_path, monkeypatch):
     import psutil
 
     from vlatune.control.setting import Setting
-    from vlatune.sweep.rollout import Brief, Job
-    from vlatune.sweep.worker import Worker
+    from vlatune.runs.episodes import Job
+    from vlatune.workers.process import Worker
+    from vlatune.workers.rollout import Brief
 
     named = find_env("libero:goal")
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -9,10 +9,10 @@ from helpers import own, stored_episodes
 from own_policies import Gaussian
 
 import vlatune
+from vlatune.commands import check
+from vlatune.commands.video import VideoOptions, make_videos
 from vlatune.envs.registry import find_env
-from vlatune.sweep import preflight
 from vlatune.sweep.options import RunOptions
-from vlatune.sweep.videos import VideoOptions, make_videos
 from vlatune.train.options import TrainOptions
 from vlatune.train.run import train
 
@@ -119,7 +119,7 @@ def test_a_state_that_is_written_over_leaves_the_history_and_numpy_tallies_are_s
 def test_check_names_a_mistake_in_an_environment(right, wrong, message):
     write({"env.py": ENV.replace(right, wrong)})
     with pytest.raises(vlatune.InputError, match=message):
-        list(preflight.check(RunOptions(model=own("Gaussian"), env="env.py:Env")))
+        list(check.check(RunOptions(model=own("Gaussian"), env="env.py:Env")))
 
 
 def test_a_replay_that_fails_is_never_labelled_solved():

@@ -8,7 +8,7 @@ import pytest
 from helpers import stored_episodes
 
 import vlatune
-from vlatune.envs.pusht import PushT
+from vlatune.envs.pusht.env import PushT
 
 
 @pytest.fixture

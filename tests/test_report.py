@@ -13,7 +13,7 @@ from helpers import LINE, own, run_cli, run_json, stored_episodes
 import vlatune
 from vlatune.report.findings import RunFindings
 from vlatune.report.page import write_report
-from vlatune.sweep.store import open_store, read_store
+from vlatune.runs.store import open_store, read_store
 
 COINS = {"model": own("Gaussian"), "env": LINE.replace(":Line", ":Coins"), "workers": 1}
 FIGURES = {

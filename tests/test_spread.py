@@ -10,9 +10,9 @@ from helpers import LINE, TESTS, own, run_cli, run_json
 from own_policies import Gaussian, Seeing, Tube
 
 import vlatune
-from vlatune.analysis.intervals import Bootstrap
+from vlatune.commands.spread import run_spread
+from vlatune.stats.intervals import Bootstrap
 from vlatune.sweep.options import SpreadOptions
-from vlatune.sweep.spread import run_spread
 
 
 def rows(policy, **options):

@@ -13,7 +13,7 @@ import vlatune
 from vlatune.data.demos import Demos
 from vlatune.data.sources import read_demos
 from vlatune.data.video import write_video
-from vlatune.networks.frames import PushTFrame
+from vlatune.models.small.coordinates import PushTFrame
 from vlatune.train.options import TrainOptions
 from vlatune.train.run import train
 

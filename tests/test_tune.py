@@ -9,10 +9,10 @@ from helpers import LINE, own, run_cli, run_json, stored_episodes
 from own_policies import Gaussian
 
 import vlatune
-from vlatune.analysis.confirmation import confirm
-from vlatune.analysis.race import race
 from vlatune.control.profile import Profile
 from vlatune.report.page import write_report
+from vlatune.stats.confirmation import confirm
+from vlatune.stats.race import race
 
 COINS = {"model": own("Gaussian"), "env": LINE.replace(":Line", ":Coins"), "s": 2, "workers": 1}
 

@@ -18,15 +18,15 @@ from helpers import TESTS, own, stored_episodes
 from own_policies import Gaussian
 
 import vlatune
-from vlatune.analysis.confirmation import confirm
 from vlatune.cli.main import app
 from vlatune.control.profile import Profile
 from vlatune.report.findings import RunFindings
 from vlatune.report.page import write_report
-from vlatune.sweep import coverage
+from vlatune.runs import coverage
+from vlatune.runs.store import open_store, read_store
+from vlatune.stats.confirmation import confirm
 from vlatune.sweep.options import Axes
 from vlatune.sweep.plan import cells_of
-from vlatune.sweep.store import open_store, read_store
 
 
 def on(env, **options):

@@ -10,7 +10,7 @@ import pytest
 from helpers import LINE, own, run_cli, run_json, stored_episodes
 
 import vlatune
-from vlatune.sweep.videos import VideoOptions, make_videos
+from vlatune.commands.video import VideoOptions, make_videos
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from vlatune.api import tune as tune
     from vlatune.backends.base import Backend as Backend
     from vlatune.backends.flow import FlowBackend as FlowBackend
-    from vlatune.backends.loading import load as load
+    from vlatune.client import Client as Client
+    from vlatune.commands.spread import SpreadResult as SpreadResult
+    from vlatune.commands.tune import TuneResult as TuneResult
     from vlatune.envs.base import Environment as Environment
     from vlatune.envs.base import EnvSpec as EnvSpec
     from vlatune.envs.base import Episode as Episode
@@ -22,19 +24,17 @@ if TYPE_CHECKING:
     from vlatune.envs.registry import make_env as make_env
     from vlatune.errors import InputError as InputError
     from vlatune.errors import RunError as RunError
+    from vlatune.models.loading import load as load
     from vlatune.robot.file import RobotFile as RobotFile
     from vlatune.robot.safety import SafetyLayer as SafetyLayer
-    from vlatune.serve.client import Client as Client
+    from vlatune.runs.results import GridResult as GridResult
     from vlatune.spec import Observation as Observation
     from vlatune.spec import PolicySpec as PolicySpec
-    from vlatune.sweep.results import GridResult as GridResult
-    from vlatune.sweep.spread import SpreadResult as SpreadResult
-    from vlatune.sweep.tune import TuneResult as TuneResult
 
 _HOMES = {
     "Backend": "backends.base",
     "FlowBackend": "backends.flow",
-    "load": "backends.loading",
+    "load": "models.loading",
     "Environment": "envs.base",
     "EnvSpec": "envs.base",
     "Episode": "envs.base",
@@ -51,10 +51,10 @@ _HOMES = {
     "grid": "api",
     "spread": "api",
     "tune": "api",
-    "Client": "serve.client",
-    "SpreadResult": "sweep.spread",
-    "TuneResult": "sweep.tune",
-    "GridResult": "sweep.results",
+    "Client": "client",
+    "SpreadResult": "commands.spread",
+    "TuneResult": "commands.tune",
+    "GridResult": "runs.results",
 }
 __all__ = list(_HOMES)
 

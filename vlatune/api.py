@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from vlatune.backends.base import Backend
+from vlatune.commands.grid import run_grid
+from vlatune.commands.spread import SpreadResult, run_spread
+from vlatune.commands.tune import TuneResult, run_tune
 from vlatune.envs.base import Environment
 from vlatune.errors import InputError
-from vlatune.sweep.grid import run_grid
+from vlatune.runs.results import GridResult
 from vlatune.sweep.options import GridOptions, RunOptions, SpreadOptions, TuneOptions
-from vlatune.sweep.results import GridResult
 from vlatune.sweep.session import Progress
-from vlatune.sweep.spread import SpreadResult, run_spread
-from vlatune.sweep.tune import TuneResult, run_tune
 
 File = str | os.PathLike[str]
 Model = File | Backend | None  # a name, or a policy that is already loaded

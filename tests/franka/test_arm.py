@@ -20,7 +20,7 @@ from franka_dense import fr3
 from helpers import COMMAND, stored_episodes, wait_for
 
 import vlatune
-from vlatune.sweep.videos import VideoOptions, make_videos
+from vlatune.commands.video import VideoOptions, make_videos
 
 POLICIES = Path(__file__).with_name("arm_policies.py")
 LOCKSTEP = Path(__file__).with_name("lockstep")
@@ -236,7 +236,7 @@ def test_a_profile_from_the_arm_keeps_the_prompt_that_it_was_tuned_on():
     ],
 )
 def test_what_is_unsafe_is_refused_before_the_arm_is_contacted(more, options, message, monkeypatch):
-    monkeypatch.delattr("vlatune.robot.bridge.start_python")
+    monkeypatch.delattr("vlatune.robot.process.start_python")
     Path("arm.toml").write_text(ROBOT + more)
     usual = {"model": f"{POLICIES}:Sway", "env": "franka", "robot": "arm.toml", "sim": True, "s": 2}
     with pytest.raises(vlatune.InputError, match=message):

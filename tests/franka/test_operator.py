@@ -8,8 +8,8 @@ import pytest
 
 import vlatune
 from vlatune.robot import operator
-from vlatune.robot.bridge import Bridge
-from vlatune.robot.orders import Setup
+from vlatune.robot.messages import Setup
+from vlatune.robot.process import Bridge
 
 ROBOT = vlatune.RobotFile.read("franka-reach")
 QUIET_S = getattr(operator, "QUIET_S", 0)

@@ -5,8 +5,8 @@ import pytest
 
 import vlatune
 from vlatune.robot import file
-from vlatune.robot.body import Body
-from vlatune.robot.limits import Limits
+from vlatune.robot.franka.collision_model import Body
+from vlatune.robot.franka.limits import Limits
 
 ROBOT = vlatune.RobotFile.read("franka-reach")
 OPEN = {"low": [-2, -2, -2], "high": [2, 2, 2]}

@@ -7,9 +7,9 @@ from franka_dense import DenseCheck, fr3
 from franka_safety import Reckless, faults_of_run
 
 import vlatune
-from vlatune.robot.body import CAPSULES, LEVERS, Body
 from vlatune.robot.file import Obstacle, RobotFile
-from vlatune.robot.limits import Limits
+from vlatune.robot.franka.collision_model import CAPSULES, LEVERS, Body
+from vlatune.robot.franka.limits import Limits
 
 ROBOT = RobotFile.read("franka-reach")
 HOME, SPACE = np.array(ROBOT.home), (ROBOT.workspace.low, ROBOT.workspace.high)

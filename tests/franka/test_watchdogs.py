@@ -14,9 +14,9 @@ from helpers import wait_for
 import vlatune
 from vlatune.control.setting import Setting
 from vlatune.robot import cameras
-from vlatune.robot.control import Control
-from vlatune.robot.hand import Hand
-from vlatune.robot.orders import Setup, Trial
+from vlatune.robot.franka.gripper import Hand
+from vlatune.robot.messages import Setup, Trial
+from vlatune.robot.process_main import Control
 
 TICK_S = 1 / 15
 SPEC = vlatune.PolicySpec(8, 7, 2, 1, cameras=("wrist",), action_kind="delta")
@@ -49,7 +49,7 @@ class Rig:
         theirs, self._heart = os.pipe()
         stack.callback(os.close, theirs)
         stack.callback(os.close, self._heart)
-        monkeypatch.setattr("vlatune.robot.control.Feed", lambda *_: self.feed)
+        monkeypatch.setattr("vlatune.robot.process_main.Feed", lambda *_: self.feed)
         monkeypatch.setattr("gc.freeze", lambda: None)
         self.control = Control(None, theirs)
         self.control._ask = self._ask
@@ -177,7 +177,7 @@ def test_a_gripper_that_keeps_failing_stays_failed_until_it_answers_and_is_recov
     gripper.failures = np.inf
     wait_for(lambda: np.isnan(hand.closure))
     with monkeypatch.context() as patch, pytest.raises(vlatune.RunError, match="does not answer"):
-        patch.setattr("vlatune.robot.hand.STALE_S", 0.05)
+        patch.setattr("vlatune.robot.franka.gripper.STALE_S", 0.05)
         hand.recover()
     reads = gripper.reads
     gripper.failures = 0

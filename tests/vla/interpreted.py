@@ -12,8 +12,8 @@ from observations import observation
 from torch import nn
 
 import vlatune
-from vlatune.backends.acceleration import use_fused_ops
-from vlatune.networks.parts import padded_mlp
+from vlatune.models.vla.acceleration import use_fused_ops
+from vlatune.models.vla.parts import padded_mlp
 from vlatune.ops import fused
 from vlatune.ops.float8 import Float8Linear
 from vlatune.ops.fused import FusedOps

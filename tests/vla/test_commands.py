@@ -15,9 +15,9 @@ import pytest
 from helpers import TESTS, run_cli, run_json, stored_episodes
 
 import vlatune
-from vlatune.checkpoints.cards import Card
+from vlatune.commands import check
 from vlatune.envs.libero.protocols import PROTOCOLS
-from vlatune.sweep import preflight
+from vlatune.models.checkpoints.cards import Card
 from vlatune.sweep.options import RunOptions
 
 ARM = f"{TESTS / 'own_env.py'}:Arm"
@@ -191,7 +191,7 @@ def test_every_shipped_card_is_valid_and_its_actions_have_a_meaning():
 
 @pytest.mark.usefixtures("libero")
 def test_check_runs_a_lerobot_checkpoint_on_libero_as_it_is(checkpoint):
-    findings = dict(preflight.check(RunOptions(model=str(checkpoint("pi0")), env="libero:long")))
+    findings = dict(check.check(RunOptions(model=str(checkpoint("pi0")), env="libero:long")))
     assert "alphabet soup" in findings["text"]
     assert "ran a chunk" in findings["simulator"]
 

@@ -11,12 +11,12 @@ from observations import observation
 
 import vlatune
 from vlatune.backends import gpu_memory
-from vlatune.backends.acceleration import use_graphs
 from vlatune.backends.placement import vla_dtype
-from vlatune.networks.graphs import Replayed
-from vlatune.networks.trees import flatten
+from vlatune.models.pytrees import flatten
+from vlatune.models.vla.acceleration import use_graphs
+from vlatune.models.vla.cuda_graphs import Replayed
 from vlatune.ops.float8 import FLOAT8
-from vlatune.sweep import site
+from vlatune.workers import executor
 
 
 class CpuPool:
@@ -49,7 +49,7 @@ def test_a_result_outlives_the_next_call_and_shapes_share_their_inputs():
 
 @pytest.mark.parametrize("name", ["pi05 relative", "groot libero"])
 def test_no_prompt_state_depth_or_solver_captures_after_warm_up(name, checkpoint, monkeypatch):
-    monkeypatch.setattr("vlatune.backends.vla.WARM_PROMPT_WORDS", range(0, 72, 4))
+    monkeypatch.setattr("vlatune.models.vla.backend.WARM_PROMPT_WORDS", range(0, 72, 4))
     direct = vlatune.load(checkpoint(name), "cpu")
     policy = vlatune.load(checkpoint(name), "cpu")
     use_graphs(policy, pool := CpuPool())
@@ -116,14 +116,14 @@ def test_the_batch_fits_the_free_memory(free_gb, batch, card, checkpoint, monkey
 
 
 def test_workers_that_render_share_what_the_batch_leaves(card, monkeypatch):
-    monkeypatch.setattr(site, "cores_here", lambda: 16)
+    monkeypatch.setattr(executor, "cores_here", lambda: 16)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=20e9))
     policy = vlatune.load("pusht", "cpu")
     policy.device = card(8, 6, free_gb=5)
     policy.batch_gpu_bytes = 2e9
     env = vlatune.EnvSpec(8, 7, 100, worker_gb=1.0)
-    assert site.seats_here(policy, env) == 20
+    assert executor.seats_here(policy, env) == 20
     env = dataclasses.replace(env, worker_gpu_gb=0.5)
-    assert site.seats_here(policy, env) == 6
+    assert executor.seats_here(policy, env) == 6
     card(8, 7, free_gb=1, is_integrated=True)  # a Jetson: 18 GB for workers of 1.5 GB
-    assert site.seats_here(policy, env) == 12
+    assert executor.seats_here(policy, env) == 12

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from vlatune.backends.acceleration import distinct_launches
-from vlatune.backends.pretrained import load_pretrained
-from vlatune.checkpoints.cards import Card
-from vlatune.checkpoints.folder import Folder
+from vlatune.models.checkpoints.cards import Card
+from vlatune.models.checkpoints.folder import Folder
+from vlatune.models.pretrained import load_pretrained
+from vlatune.models.vla.acceleration import distinct_launches
 from vlatune.ops.float8 import FLOAT8
 from vlatune.ops.tiles import Gpu, Tiles
 
@@ -59,7 +59,7 @@ def full_size(builder, tmp_path_factory):
 def test_every_launch_compiles_and_fits_each_card(model, full_size, monkeypatch):
     import offline_triton
 
-    monkeypatch.setattr("vlatune.backends.pretrained.vla_dtype", lambda _, dtype: dtype)
+    monkeypatch.setattr("vlatune.models.pretrained.vla_dtype", lambda _, dtype: dtype)
     policies = {dtype: full_size(model, dtype) for dtype in (torch.bfloat16, FLOAT8)}
     for name, (gpu, shared_kib) in CARDS.items():
         offline_triton.pretend_to_have(gpu.capability)

@@ -7,7 +7,7 @@ import pytest
 from observations import observation
 
 import vlatune
-from vlatune.backends.export import export
+from vlatune.commands.export import export
 
 
 @pytest.mark.parametrize("name", ["pi0 relative", "pi05 relative", "groot droid"])

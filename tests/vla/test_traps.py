@@ -289,7 +289,7 @@ def test_other_checkpoints_are_told_what_they_are(files, message):
 def test_the_built_in_backbone_sizes_are_lerobots():
     from lerobot.policies.groot import groot_n1_7
 
-    from vlatune.layouts.groot_config import read_shape
+    from vlatune.models.groot.config import read_shape
 
     shape, theirs = read_shape(None, {}, 0), groot_n1_7._cosmos_reason2_qwen3_vl_config()
     assert shape == read_shape(None, groot_n1_7.GR00T_N1_7_DEFAULTS, 0)

@@ -213,7 +213,7 @@ def first_contact(
     except (MemoryError, torch.OutOfMemoryError):
         raise RunError("There is too little memory for the policy at this batch size.") from None
     except Exception as error:
-        if arose_in(error, "families", "networks", "ops", "transforms"):
+        if arose_in(error, "models", "ops"):
             raise  # vlatune's own network, whose inputs were checked
         raise InputError(f"The policy does not run on {seen}: {describe(error)}. {fix}.") from error
 

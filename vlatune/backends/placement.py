@@ -1,10 +1,13 @@
 """Where a policy runs, and at what precision."""
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from vlatune.errors import InputError, choose
 from vlatune.ops.float8 import FLOAT8
 from vlatune.ops.tiles import Gpu
+from vlatune.spec import Array
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": FLOAT8}
 
@@ -43,3 +46,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 def device_name(device: str | torch.device) -> str:
     kind = torch.device(device).type
     return torch.cuda.get_device_name(device) if kind == "cuda" else kind
+
+
+def upload(values: Array, device: torch.device) -> Tensor:
+    """To CUDA it goes through pinned memory, so that the host need not wait for the copy."""
+    dtype = torch.from_numpy(np.empty(0, values.dtype)).dtype
+    host = torch.empty(values.shape, dtype=dtype, pin_memory=device.type == "cuda")
+    host.numpy()[:] = values
+    return host.to(device, non_blocking=device.type == "cuda")

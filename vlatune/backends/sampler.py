@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vlatune.backends.base import Backend, Chunks
+from vlatune.backends.placement import upload
 from vlatune.errors import InputError
 from vlatune.flow.guidance import Guide, Steer, guided
 from vlatune.flow.solvers import Depth
 from vlatune.spec import Array, Observation
-from vlatune.transforms.images import upload
 
 
 class Sampler(Backend):

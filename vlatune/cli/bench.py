@@ -16,7 +16,7 @@ from vlatune.cli.options import MODEL, Json, stated, takes
 def bench(as_json: Json = False, **given: str | None) -> None:
     """Measure latency by stage, throughput, memory and energy."""
     with command("Nothing was changed.") as output:
-        from vlatune.analysis.bench import BenchOptions, run_bench
+        from vlatune.commands.bench import BenchOptions, run_bench
         from vlatune.report.terminal import print_bench
 
         print_result(run_bench(BenchOptions.parse(stated(given))), as_json, print_bench, output)

@@ -14,11 +14,11 @@ def check(sim: Sim = False, as_json: Json = False, **given: str | None) -> None:
 
         options = RunOptions.gather(None, given | {"sim": sim or None})
 
-        from vlatune.sweep import preflight
+        from vlatune.commands import check
 
         if as_json:
-            print(json.dumps(dict(preflight.check(options))), file=output)
+            print(json.dumps(dict(check.check(options))), file=output)
             return
-        for topic, finding in preflight.check(options):
+        for topic, finding in check.check(options):
             print(f"{topic:<20}{finding}", file=output, flush=True)
         print("Every check passed.", file=output)

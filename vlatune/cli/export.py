@@ -25,7 +25,7 @@ def export(as_json: Json = False, **given: str | None) -> None:
 
         options = Options.parse(stated(given))
 
-        from vlatune.backends.export import export
+        from vlatune.commands.export import export
         from vlatune.envs.registry import canonical_name
 
         env = options.env and canonical_name(options.env)

@@ -26,8 +26,8 @@ def video(
     """Film episodes of a stored run, by replaying their actions."""
     with command("Finished videos are kept.") as output:
         from vlatune.api import refresh_report
+        from vlatune.commands.video import VideoOptions, make_videos
         from vlatune.report.progress import counting_bar
-        from vlatune.sweep.videos import VideoOptions, make_videos
 
         options = VideoOptions.parse({"run": run, **stated(given)})
         with counting_bar("videos") as progress:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlatune.control.scheduler import Guard
-from vlatune.errors import InputError
+from vlatune.errors import InputError, choose
 from vlatune.robot.file import RobotFile
 from vlatune.spec import Array, require_names, require_whole
 
@@ -171,3 +171,9 @@ class NamedEnv:
             "max_steps": self.spec.max_steps,
             **{package: importlib.metadata.version(package) for package in self.spec.packages},
         }
+
+
+def task_named(name: str, env: EnvSpec) -> str:
+    if name not in env.tasks and name.isdecimal() and int(name[:30]) < len(env.tasks):
+        return env.tasks[int(name)]
+    return choose("task", name, env.tasks, f"; or an index up to {len(env.tasks) - 1}")

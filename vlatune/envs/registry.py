@@ -4,13 +4,13 @@ import functools
 from typing import Any
 
 from vlatune.envs.base import Environment, EnvSpec, NamedEnv
-from vlatune.envs.franka import franka_env
 from vlatune.envs.gym import GymEnvironment
 from vlatune.envs.libero.protocols import SUITES
 from vlatune.envs.libero.setup import libero_env
 from vlatune.envs.options import EnvOptions
-from vlatune.envs.pusht import PushT
+from vlatune.envs.pusht.env import PushT
 from vlatune.envs.reach.env import reach_env
+from vlatune.envs.real_robot import franka_env
 from vlatune.envs.robotwin.setup import robotwin_env
 from vlatune.errors import InputError, choose
 from vlatune.plugins import from_anywhere, import_class, installed_version, names_class, source_hash

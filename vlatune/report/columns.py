@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vlatune.control.setting import KNOBS, briefly
-from vlatune.sweep.results import CellResult
+from vlatune.runs.results import CellResult
 
 ABSENT = "–"
 

@@ -11,9 +11,9 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle, Polygon
 
+from vlatune.commands.spread import Fan, SpreadResult
 from vlatune.errors import InputError
 from vlatune.spec import Array
-from vlatune.sweep.spread import Fan, SpreadResult
 
 PICTURE = "fans.png"
 MOST_COLUMNS = 8

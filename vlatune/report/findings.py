@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from vlatune.analysis.conclusions import Interaction, corners, interaction, label
-from vlatune.analysis.race import fair_rates
 from vlatune.control.setting import Setting
+from vlatune.runs.comparison import Difference, RunComparison, tasks_of
+from vlatune.runs.results import CellResult, Ledger
+from vlatune.runs.store import Store
 from vlatune.spec import Array
-from vlatune.sweep.recommendation import Difference, RunComparison, tasks_of
-from vlatune.sweep.results import CellResult, Ledger
-from vlatune.sweep.store import Store
+from vlatune.stats.interaction import Interaction, corners, interaction, label
+from vlatune.stats.race import fair_rates
 
 MOST_SHOWN = 8  # cells in a figure that has a line for each
 ON_EVERY_RUN = ("out", "workers", "report")  # options that change no result

@@ -11,12 +11,12 @@ from typing import Any
 
 import jinja2
 
+from vlatune.commands.video import FOLDER as VIDEOS
 from vlatune.errors import InputError
 from vlatune.report import columns, exports, figures
 from vlatune.report.findings import RunFindings, protocol_differences
 from vlatune.report.standings import Standings, standings
-from vlatune.sweep.store import read_store
-from vlatune.sweep.videos import FOLDER as VIDEOS
+from vlatune.runs.store import read_store
 
 PAGE = "report.html"
 MOST_RUNS = 16

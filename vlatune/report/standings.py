@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlatune.analysis.intervals import Estimate, contrast
-from vlatune.analysis.race import best_cell
 from vlatune.report.columns import cell_rows
 from vlatune.report.findings import Entry, RunFindings, protocol_differences
+from vlatune.stats.intervals import Estimate, contrast
+from vlatune.stats.race import best_cell
 
 
 class Standings(NamedTuple):

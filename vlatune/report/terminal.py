@@ -7,12 +7,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from vlatune.analysis.bench import BenchResult
+from vlatune.commands.bench import BenchResult
+from vlatune.commands.spread import SpreadResult
+from vlatune.commands.tune import TuneResult
 from vlatune.control.setting import KNOBS, Setting
 from vlatune.report.columns import cell_rows, interval, knob_columns, number
-from vlatune.sweep.results import GridResult
-from vlatune.sweep.spread import SpreadResult
-from vlatune.sweep.tune import TuneResult
+from vlatune.runs.results import GridResult
 
 SPREAD_COLUMNS = {
     "radius": "radius",

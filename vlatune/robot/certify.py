@@ -6,8 +6,8 @@ the arm can move within it. One that is not is halved. What cannot be proved cou
 
 import numpy as np
 
-from vlatune.robot.body import LEVERS, Body
-from vlatune.robot.limits import Limits
+from vlatune.robot.franka.collision_model import LEVERS, Body
+from vlatune.robot.franka.limits import Limits
 from vlatune.robot.paths import Motion, braking
 from vlatune.spec import Array
 

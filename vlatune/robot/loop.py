@@ -14,8 +14,8 @@ from typing import TextIO
 import numpy as np
 
 from vlatune.errors import RunError
-from vlatune.robot.arm import Arm
 from vlatune.robot.cameras import Feed
+from vlatune.robot.franka.arm import Arm
 from vlatune.robot.paths import Motion, braking
 from vlatune.robot.safety import SafetyLayer
 from vlatune.robot.state import Reading

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vlatune.robot.body import Body
-from vlatune.robot.limits import Limits
+from vlatune.robot.franka.collision_model import Body
+from vlatune.robot.franka.limits import Limits
 from vlatune.spec import Array
 
 DROID_RADIANS = 0.2  # for an action of 1

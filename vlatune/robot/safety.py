@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from vlatune.errors import InputError, choose
-from vlatune.robot.body import Body
 from vlatune.robot.certify import Certifier
 from vlatune.robot.file import ACTIONS, Obstacle, RobotFile
-from vlatune.robot.limits import MARGIN, Limits
+from vlatune.robot.franka.collision_model import Body
+from vlatune.robot.franka.limits import MARGIN, Limits
 from vlatune.robot.paths import Motion, braking, follow
 from vlatune.spec import Array
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vlatune.robot.body import Body
 from vlatune.robot.file import Obstacle, RobotFile
+from vlatune.robot.franka.collision_model import Body
 from vlatune.robot.paths import Motion
 from vlatune.spec import Array
 

@@ -11,15 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from vlatune.addresses import is_server
-from vlatune.analysis.latency import require_delay, time_served
-from vlatune.backends.acceleration import MAX_GRAPHED_OBSERVATIONS
 from vlatune.backends.base import ON_A_BLANK, Backend, first_contact
 from vlatune.backends.batching import batch_size, sample_together
-from vlatune.backends.fingerprint import fingerprint_of
-from vlatune.backends.loading import load
+from vlatune.backends.latency import require_delay, time_served
 from vlatune.backends.placement import dtype_name
 from vlatune.backends.staged import typical_prompt
-from vlatune.backends.vla import VlaBackend
 from vlatune.control.fingerprint import Fingerprint
 from vlatune.control.profile import Profile
 from vlatune.control.requests import batch_rows, trial_request
@@ -27,9 +23,13 @@ from vlatune.control.scheduler import Hooks
 from vlatune.control.setting import KNOBS, Setting
 from vlatune.envs.base import NamedEnv
 from vlatune.envs.fit import completed, with_action_kind
-from vlatune.envs.franka import require_stated
+from vlatune.envs.real_robot import require_stated
 from vlatune.envs.registry import canonical_name, find_env
 from vlatune.errors import InputError, RunError
+from vlatune.models.fingerprint import fingerprint_of
+from vlatune.models.loading import load
+from vlatune.models.vla.acceleration import MAX_GRAPHED_OBSERVATIONS
+from vlatune.models.vla.backend import VlaBackend
 from vlatune.serve.options import ServeOptions
 from vlatune.spec import ROBOT_FACTS, camera_among
 

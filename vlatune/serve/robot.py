@@ -9,11 +9,11 @@ from vlatune.backends.batching import for_one_arm, sample_together
 from vlatune.control.requests import Request
 from vlatune.control.tallies import counts_of
 from vlatune.envs.fit import require_fit
-from vlatune.envs.franka import franka_env, require_sight
+from vlatune.envs.real_robot import franka_env, require_sight
 from vlatune.errors import InputError, RunError
-from vlatune.robot.bridge import Bridge
+from vlatune.robot.messages import TICK_SHARE_WITH_NO_DELAY, Outcome, Setup, Trial
 from vlatune.robot.operator import Operator
-from vlatune.robot.orders import TICK_SHARE_WITH_NO_DELAY, Outcome, Setup, Trial
+from vlatune.robot.process import Bridge
 from vlatune.serve.deployment import deploy, warm_up
 from vlatune.serve.options import ServeOptions
 from vlatune.serve.recorder import Recorder

@@ -15,13 +15,14 @@ import numpy as np
 
 from vlatune.backends.base import Backend
 from vlatune.envs.base import Episode
+from vlatune.runs.episodes import Record
+from vlatune.runs.store import Store
 from vlatune.spec import Observation
-from vlatune.sweep.crew import Crew, Hand
 from vlatune.sweep.env_replay import REPLAYED_STEPS, Check, Replay, replay_start
+from vlatune.sweep.initial_states import Starts
 from vlatune.sweep.probe import RAN_UNINSTRUCTED, heeds
-from vlatune.sweep.rollout import CHECKED_EPISODES, Record
-from vlatune.sweep.starts import Starts
-from vlatune.sweep.store import Store
+from vlatune.workers.pool import Crew, Hand
+from vlatune.workers.rollout import CHECKED_EPISODES
 
 FACT = "environment's inputs"
 MAX_CHECKS = 32

@@ -8,11 +8,11 @@ import numpy as np
 from vlatune.control.requests import batch_rows, trial_request
 from vlatune.control.setting import Call, Setting
 from vlatune.envs.base import Episode
-from vlatune.sweep.pace import Pace, Trial, time_simulator
-from vlatune.sweep.pairing import Pairing
+from vlatune.sweep.env_timing import Pace, Trial, time_simulator
 from vlatune.sweep.probe import Probe
-from vlatune.sweep.runner import Runner
-from vlatune.sweep.site import Site
+from vlatune.sweep.setup import Pairing
+from vlatune.workers.executor import Site
+from vlatune.workers.runner import Runner
 
 
 def forecast(

@@ -24,9 +24,9 @@ from vlatune.config import (
 from vlatune.control import knobs
 from vlatune.envs.options import EnvOptions
 from vlatune.errors import unknown
+from vlatune.workers.pool import MAX_WORKERS
 
 MAX_CELLS = 1000
-MAX_WORKERS = 256
 # What must lie at a name for it to be taken as a path, by key.
 PATH_KEYS = {
     "assets": os.path.isdir,

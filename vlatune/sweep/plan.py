@@ -13,19 +13,17 @@ from vlatune.control.phases import Phases
 from vlatune.control.profile import Profile
 from vlatune.control.scheduler import Hooks
 from vlatune.control.setting import Setting
-from vlatune.envs.base import EnvSpec, Episode, NamedEnv
-from vlatune.envs.franka import require_sight
-from vlatune.errors import InputError, choose
+from vlatune.envs.base import Episode, NamedEnv, task_named
+from vlatune.envs.real_robot import require_sight
+from vlatune.errors import InputError
 from vlatune.plugins import from_anywhere
+from vlatune.runs.episodes import Job
 from vlatune.spec import Array, PolicySpec
 from vlatune.sweep.options import MAX_CELLS, Axes, GridOptions
-from vlatune.sweep.rollout import Job
 
 MAX_EPISODES = 2_000_000
 BLOCK = 500  # episodes that every cell finishes before any goes on
 SHORT_S = 5  # a default sweep that has an s this short needs no shorter one
-RACE_SHARE = 0.6  # of a tune's budget, and of the starts; the rest are kept for the confirmation
-PERIOD = 5  # where starts never repeat, 3 in every 5 race
 
 
 @dataclass(frozen=True)
@@ -61,12 +59,6 @@ def default_s(spec: PolicySpec) -> dict[str, int]:
     if min(values.values()) > max(H / 3, SHORT_S):
         return {"H/5": H // 5, **values}
     return values
-
-
-def is_for_the_race(indices: Array, starts: int | None) -> Array:
-    """Which of a task's episodes a tune races on. It confirms on the others."""
-    period = starts if starts and starts > 1 else PERIOD
-    return indices % period < min(round(period * RACE_SHARE), period - 1)
 
 
 def cells_of(axes: Axes, policy: Backend) -> tuple[Setting, ...]:
@@ -125,12 +117,6 @@ def jobs_for(
             for index, (cell, mask) in itertools.product(block, group):
                 if mask[row, index]:
                     yield Job(cell, episode(task, index))
-
-
-def task_named(name: str, env: EnvSpec) -> str:
-    if name not in env.tasks and name.isdecimal() and int(name[:30]) < len(env.tasks):
-        return env.tasks[int(name)]
-    return choose("task", name, env.tasks, f"; or an index up to {len(env.tasks) - 1}")
 
 
 def _for_an_arm(options: GridOptions) -> GridOptions:

@@ -9,17 +9,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vlatune.analysis.spread import centred_noise, radius, usual_samples
 from vlatune.backends.base import Backend, first_contact, require_finite
 from vlatune.backends.batching import is_exact
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
 from vlatune.errors import InputError
+from vlatune.runs.episodes import Job
+from vlatune.runs.metadata import Facts
+from vlatune.runs.store import Store
 from vlatune.spec import Array, Observation
-from vlatune.sweep.facts import Facts
-from vlatune.sweep.rollout import Job
-from vlatune.sweep.runner import Runner
-from vlatune.sweep.store import Store
+from vlatune.stats.spread import centred_noise, radius, usual_samples
+from vlatune.workers.runner import Runner
 
 OBSERVATIONS_A_CALL = 8
 RAN_UNINSTRUCTED = (

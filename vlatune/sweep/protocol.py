@@ -11,13 +11,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from vlatune.backends.fingerprint import fingerprint_of
 from vlatune.backends.placement import dtype_name
 from vlatune.control.fingerprint import Fingerprint
 from vlatune.control.holding import gripper_of
+from vlatune.models.fingerprint import fingerprint_of
+from vlatune.runs.store import Store
 from vlatune.spec import Observation, PolicySpec
-from vlatune.sweep.pairing import Pairing
-from vlatune.sweep.store import Store
+from vlatune.sweep.setup import Pairing
 
 
 def protocol_of(pairing: Pairing, seed: int) -> dict[str, Any]:

@@ -14,11 +14,14 @@ from vlatune.backends.base import Backend
 from vlatune.backends.placement import dtype_name
 from vlatune.control.setting import KNOBS, Setting
 from vlatune.envs.base import Episode
+from vlatune.runs.coverage import Request
+from vlatune.runs.episodes import Job, Record
+from vlatune.runs.metadata import About
+from vlatune.runs.store import Store, open_store
 from vlatune.spec import Array, Observation
-from vlatune.sweep.coverage import Request
-from vlatune.sweep.facts import About
+from vlatune.sweep.in_sim import Simulation
+from vlatune.sweep.on_robot import open_trials
 from vlatune.sweep.options import GridOptions
-from vlatune.sweep.pairing import Pairing, load_policy
 from vlatune.sweep.plan import Plan, default_s, jobs_for
 from vlatune.sweep.probe import Probe, measure_spread, probe_policy
 from vlatune.sweep.protocol import (
@@ -28,12 +31,10 @@ from vlatune.sweep.protocol import (
     require_grip_was_kept,
     versions,
 )
-from vlatune.sweep.rollout import Job, Record, work
-from vlatune.sweep.simulation import Simulation
-from vlatune.sweep.site import Site, this_machine
-from vlatune.sweep.store import Store, open_store
+from vlatune.sweep.setup import Pairing, load_policy
 from vlatune.sweep.timing import Stopwatch
-from vlatune.sweep.trials import open_trials
+from vlatune.workers.executor import Site, this_machine
+from vlatune.workers.rollout import work
 
 log = logging.getLogger("vlatune")
 
@@ -175,12 +176,18 @@ def _site(
     options: GridOptions, pairing: Pairing, loaded: Backend | None
 ) -> contextlib.AbstractContextManager[Site]:
     if not options.ray:
-        return this_machine(pairing)
-    from vlatune.sweep.cluster import ray_cluster
+        return this_machine(pairing.policy, pairing.env.spec, pairing.brief())
+    from vlatune.workers.ray_cluster import ray_cluster
 
     kind = str(pairing.policy.device).partition(":")[0]  # each replica sees only its own GPU
     there = options.model_copy(update={"device": kind, "dtype": dtype_name(pairing.policy.dtype)})
-    return ray_cluster(options.ray, pairing, functools.partial(load_policy, there, loaded))
+    return ray_cluster(
+        options.ray,
+        pairing.policy,
+        pairing.env.spec,
+        pairing.brief(),
+        functools.partial(load_policy, there, loaded),
+    )
 
 
 def _say_what_is_in_force(options: GridOptions, pairing: Pairing, cells: Sequence[Setting]) -> None:

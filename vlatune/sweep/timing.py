@@ -10,17 +10,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vlatune.analysis import latency
-from vlatune.analysis.energy import joules_a_call
-from vlatune.analysis.latency import Timings, keeps_delay, steps_of_delay, time_calls
+from vlatune.backends import latency
 from vlatune.backends.base import Backend
+from vlatune.backends.energy import joules_a_call
+from vlatune.backends.latency import Timings, keeps_delay, steps_of_delay, time_calls
 from vlatune.control.knobs import MAX_DELAY
 from vlatune.control.requests import Request, trial_request
 from vlatune.control.setting import Call, Setting
 from vlatune.errors import InputError
+from vlatune.runs.metadata import Facts, Timed
+from vlatune.runs.store import Store
 from vlatune.spec import Observation
-from vlatune.sweep.facts import Facts, Timed
-from vlatune.sweep.store import Store
 
 MAX_CHANGE = 1.5  # the factor by which a stored timing, or a stored delay, may be out
 SPOT_CALLS = 9

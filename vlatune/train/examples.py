@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlatune.backends.trained import senses_of
 from vlatune.data.demos import Demos
 from vlatune.errors import InputError
-from vlatune.networks.eye import SIDE
-from vlatune.networks.frames import Frame
-from vlatune.networks.mlp import MlpShape, Senses
+from vlatune.models.small.backend import senses_of
+from vlatune.models.small.coordinates import Frame
+from vlatune.models.small.image_encoder import SIDE
+from vlatune.models.small.network import MlpShape, Senses
 
 MAX_FRAMES = 1_000_000  # 12 GB
 MAX_SHIFT = 2  # pixels

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from vlatune.errors import InputError, RunError
-from vlatune.families.base import Context, Family
+from vlatune.models.small.heads.base import Context, Family
 from vlatune.train.examples import Examples
 
 BATCH = 256

@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from vlatune.config import Distinct, Listed, Settings, one_of, whole
-from vlatune.families import FAMILIES
+from vlatune.models.small.heads import FAMILIES
 
 
 class TrainOptions(Settings):

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from vlatune.backends.trained import MANIFEST, WEIGHTS, Manifest, save, tidy
 from vlatune.config import spelled
 from vlatune.data.demos import Demos
 from vlatune.data.sources import read_demos
 from vlatune.envs.fit import require_fit
 from vlatune.envs.registry import find_env
 from vlatune.errors import InputError
-from vlatune.families.base import build
-from vlatune.networks.mlp import MlpShape
+from vlatune.models.small.backend import MANIFEST, WEIGHTS, Manifest, save, tidy
+from vlatune.models.small.heads.base import build
+from vlatune.models.small.network import MlpShape
 from vlatune.plugins import from_anywhere
 from vlatune.spec import PolicySpec
 from vlatune.train.examples import Examples

@@ -22,8 +22,9 @@ def shared_count():
 
 
 def patch_control_process():
-    from vlatune.control.pilot import Pilot
-    from vlatune.robot import arm, loop
+    from vlatune.control.realtime import Pilot
+    from vlatune.robot import loop
+    from vlatune.robot.franka import arm
 
     count = shared_count()
     watch = loop.Loop._watch
@@ -47,9 +48,9 @@ def patch_control_process():
 
 
 def patch_driver():
-    from vlatune.robot import orders
+    from vlatune.robot import messages
 
-    orders.TICK_SHARE_WITH_NO_DELAY = PATIENCE_TICKS
+    messages.TICK_SHARE_WITH_NO_DELAY = PATIENCE_TICKS
 
 
 def patch_simulator():
@@ -71,7 +72,7 @@ def patch_simulator():
     SimulationServer.run_once = run_in_step
 
 
-if "vlatune.robot.control" in sys.orig_argv:
+if "vlatune.robot.process_main" in sys.orig_argv:
     patch_control_process()
 elif "vlatune" in sys.orig_argv:
     patch_driver()

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from vlatune.envs.base import Environment, EnvSpec, Episode, NamedEnv, Step
-from vlatune.envs.franka import spec_for
 from vlatune.envs.reach import planner
+from vlatune.envs.real_robot import spec_for
 from vlatune.errors import InputError
 from vlatune.plugins import require_package
-from vlatune.robot.body import Body
 from vlatune.robot.file import Obstacle, RobotFile
-from vlatune.robot.limits import Limits
+from vlatune.robot.franka.collision_model import Body
+from vlatune.robot.franka.limits import Limits
 from vlatune.robot.paths import Motion
 from vlatune.robot.safety import SafetyLayer
 from vlatune.robot.state import REACHED, reach_state

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from vlatune.robot.body import Body
-from vlatune.robot.limits import Limits
+from vlatune.robot.franka.collision_model import Body
+from vlatune.robot.franka.limits import Limits
 from vlatune.robot.paths import Motion, follow
 from vlatune.spec import Array
 
