@@ -18,7 +18,7 @@ from pathlib import Path
 
 from franka_dense import ASSETS, fr3
 
-from vlatune.config import shipped
+from vlatune.config import shipped_files
 
 SERVER = """
 import signal
@@ -35,7 +35,7 @@ def main(python, folder):
     model.meshdir = str(ASSETS / "meshes")
     (folder / "fr3.xml").write_text(model.to_xml())
     robot, trace = folder / "arm.toml", folder / "trace.jsonl"
-    text = shipped("robots")["franka-reach"].read_text()
+    text = shipped_files("robots")["franka-reach"].read_text()
     robot.write_text(f'address = "127.0.0.1"\nrealtime = false\n{text}')
     environment = os.environ | {"FR3_MJCF": str(folder / "fr3.xml")}
     simulator = subprocess.Popen([python, "-c", SERVER], env=environment)

@@ -16,8 +16,8 @@ import torch
 from franka_dense import DenseCheck
 
 import vlatune
-from vlatune.backends.batching import for_one_arm, sample_together
-from vlatune.control.requests import request_for
+from vlatune.backends.batching import sample_batch, single_robot_batching
+from vlatune.control.requests import build_request
 from vlatune.control.scheduler import Hooks, Scheduler
 from vlatune.control.setting import Setting
 from vlatune.envs.reach.planner import posture
@@ -92,15 +92,17 @@ def cycle(episodes):
     env, shipped = vlatune.make_env("franka-reach"), vlatune.load("franka-reach")
     for name, is_lured, N in (("shipped", False, 4), ("shipped", False, 10), ("lured", True, 4)):
         setting, timings, lure = Setting(8, N, K=16, select="medoid"), [], Reckless()._lure
-        with for_one_arm(shipped):
+        with single_robot_batching(shipped):
             for index in range(episodes // 5 if is_lured else episodes):
                 step = env.reset(vlatune.Episode("obstacle", index, 0), ())
-                scheduler = Scheduler(setting, shipped.spec, (0, "", index), Hooks(), env.guard)
+                scheduler = Scheduler(
+                    setting, shipped.spec, (0, "", index), Hooks(), env.safety_filter
+                )
                 while not (step.success or step.failure):
                     bait = lure(step.state).astype(np.float32) if is_lured else None
                     start, obs = time.perf_counter(), vlatune.Observation(step.state[None])
-                    request = request_for(obs, [scheduler.replan(obs.state[0])])
-                    chunks = sample_together(shipped, [request])[0].actions[0]
+                    request = build_request(obs, [scheduler.replan(obs.state[0])])
+                    chunks = sample_batch(shipped, [request])[0].actions[0]
                     # Lured, all 16 head for the obstacle, and so all must be searched.
                     scheduler.receive(chunks - chunks.mean(axis=0) + bait if is_lured else chunks)
                     timings.append(time.perf_counter() - start)

@@ -17,10 +17,10 @@ from scipy import stats
 from vlatune.commands.tune import Tuner
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
-from vlatune.runs.episodes import Job
-from vlatune.runs.metadata import About
+from vlatune.runs.episodes import EpisodeJob
+from vlatune.runs.metadata import RunInfo
 from vlatune.runs.store import SCHEMA, Store
-from vlatune.stats.intervals import contrast, inflation, success_rate
+from vlatune.stats.intervals import contrast, design_effect, success_rate
 from vlatune.sweep.options import TuneOptions
 from vlatune.sweep.session import Session
 
@@ -37,7 +37,7 @@ def coverage(count, likeness, rate, repeats):
         own = generator.normal(size=(2, len(starts)))
         luck = likeness**0.5 * by_start + (1 - likeness) ** 0.5 * own
         solved = luck < limits[rate]
-        one = success_rate(solved[0].sum(), len(starts), inflation(solved[0], starts))
+        one = success_rate(solved[0].sum(), len(starts), design_effect(solved[0], starts))
         gain = contrast(solved, (1, -1), starts=starts)
         covered.append([one.low <= rate <= one.high, gain.low <= 0.1 <= gain.high])
     return np.mean(covered, axis=0)
@@ -50,10 +50,10 @@ class Coins(Session):
         database = sqlite3.connect(":memory:")
         database.executescript(SCHEMA)
         self.store = Store(Path(), database)
-        self.store.put_fact("about", About("", "", 1, 1, [], ["a"], starts, 1, {})._asdict())
+        self.store.put_fact("about", RunInfo("", "", 1, 1, [], ["a"], starts, 1, {})._asdict())
         self.tasks = ["a"]
         env = SimpleNamespace(spec=SimpleNamespace(starts=starts), robot=None)
-        self.pairing = SimpleNamespace(env=env)
+        self.setup = SimpleNamespace(env=env)
         self.cells = [Setting(1, N) for N in range(1, 13)]
         by_start = generator.normal(size=(12, starts or 1))[:, np.arange(1000) % (starts or 1)]
         own = generator.normal(size=(12, 1000))
@@ -66,7 +66,14 @@ class Coins(Session):
     def play(self, missing, report=None):
         one = np.zeros(1)
         records = [
-            (Job(cell, Episode("a", i, 0)), bool(self.solved[cell.N - 1, i]), 1, one, one, {})
+            (
+                EpisodeJob(cell, Episode("a", i, 0)),
+                bool(self.solved[cell.N - 1, i]),
+                1,
+                one,
+                one,
+                {},
+            )
             for cell, mask in missing.items()
             for i in np.flatnonzero(mask).tolist()
         ]

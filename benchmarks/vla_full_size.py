@@ -140,18 +140,25 @@ def report(stock, fp32, bf16):
     return max(errors) < 1e-4
 
 
-def main(kind, root, stage=None):
+def main(kind, root, phase_setting=None):
     folder = Path(root, kind).absolute()
-    if stage:
+    if phase_setting:
         folder.mkdir(parents=True, exist_ok=True)
-        np.savez(folder / stage, **STAGES[stage](kind, folder))
+        np.savez(folder / phase_setting, **STAGES[phase_setting](kind, folder))
         return
-    for stage in STAGES:
-        if not (folder / f"{stage}.npz").exists():
+    for phase_setting in STAGES:
+        if not (folder / f"{phase_setting}.npz").exists():
             subprocess.run(
-                [sys.executable, __file__, kind, root, stage], check=True, stdout=sys.stderr
+                [sys.executable, __file__, kind, root, phase_setting], check=True, stdout=sys.stderr
             )
-    sys.exit(not report(*(np.load(folder / f"{stage}.npz") for stage in ("stock", "fp32", "bf16"))))
+    sys.exit(
+        not report(
+            *(
+                np.load(folder / f"{phase_setting}.npz")
+                for phase_setting in ("stock", "fp32", "bf16")
+            )
+        )
+    )
 
 
 if __name__ == "__main__":

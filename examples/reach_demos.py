@@ -10,8 +10,8 @@ import numpy as np
 from vlatune.envs.reach.env import draw_scene
 from vlatune.envs.reach.planner import plan
 from vlatune.robot.file import RobotFile
-from vlatune.robot.franka.collision_model import Body
-from vlatune.robot.franka.limits import Limits
+from vlatune.robot.franka.collision_model import CollisionModel
+from vlatune.robot.franka.limits import JointLimits
 from vlatune.robot.paths import Motion
 from vlatune.robot.state import reach_state
 
@@ -20,8 +20,11 @@ RESTING_TICKS = 3
 
 def demonstrations(robot, task, generator):
     """(states, targets) for one scene: the whole path, then others that join it from astray."""
-    scene, limits = draw_scene(robot, task, generator), Limits.of(robot)
-    body, steps = Body(robot, scene.obstacles), np.diff(scene.path, axis=0, prepend=[scene.start])
+    scene, limits = draw_scene(robot, task, generator), JointLimits.of(robot)
+    body, steps = (
+        CollisionModel(robot, scene.obstacles),
+        np.diff(scene.path, axis=0, prepend=[scene.start]),
+    )
     starts = [Motion(scene.start, np.zeros(7))]
     for tick in (*generator.integers(len(steps), size=2), -generator.integers(1, 5)):
         astray = scene.path[tick] + generator.normal(0, generator.uniform(0.01, 0.06), 7)

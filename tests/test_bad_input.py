@@ -8,7 +8,7 @@ import pytest
 from helpers import LINE, ROOT, TESTS, own, run_cli
 
 import vlatune
-from vlatune.config import shipped
+from vlatune.config import shipped_files
 from vlatune.sweep.options import GridOptions
 
 REFUSED = [
@@ -105,7 +105,7 @@ def test_a_grid_file_as_people_save_it():
 
 
 def test_shipped_grids_are_found_from_any_folder():
-    for name in shipped("grids"):
+    for name in shipped_files("grids"):
         assert GridOptions.gather(name, {}) == GridOptions.gather(f"grids/{name}.toml", {})
     assert GridOptions.gather("pusht-s-by-n", {}).episodes == 1000
 

@@ -53,17 +53,17 @@ def test_energy_is_the_counters_rise_over_the_calls(metered, monkeypatch):
         "nvmlDeviceGetTotalEnergyConsumption": lambda watts: CLOCK.now * watts * 1000,
     }.items():
         monkeypatch.setattr(pynvml, name, fake)
-    assert energy.joules_a_call(lambda: policy.sample(obs), "cuda") == pytest.approx(0.017 * 300)
+    assert energy.joules_per_call(lambda: policy.sample(obs), "cuda") == pytest.approx(0.017 * 300)
 
     def unsupported(card):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
     monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEnergyConsumption", unsupported)
-    assert energy.joules_a_call(lambda: policy.sample(obs), "cuda") is None
+    assert energy.joules_per_call(lambda: policy.sample(obs), "cuda") is None
 
 
 def test_a_grid_amortizes_energy_over_s(monkeypatch):
-    monkeypatch.setattr("vlatune.sweep.timing.joules_a_call", lambda *_: 6.0)
+    monkeypatch.setattr("vlatune.sweep.timing.joules_per_call", lambda *_: 6.0)
     result = vlatune.grid(model=Metered(), env=LINE, s="2,4", N=1, episodes=1, workers=1)
     assert [cell.joules_per_step for cell in result.cells] == [3, 1.5]
 

@@ -10,7 +10,7 @@ from helpers import own, run_json
 
 import vlatune
 from vlatune.commands import export as exporting
-from vlatune.models.onnx.graph import Graph
+from vlatune.models.onnx.graph import OnnxGraph
 
 
 @pytest.fixture(scope="module")
@@ -22,9 +22,9 @@ def test_push_t_agrees_with_torch_at_any_depth(exported):
     onnx, policy, generator = vlatune.load(exported), vlatune.load(), np.random.default_rng(0)
     obs = vlatune.Observation(generator.uniform(0, [512, 512, 512, 512, 6.2], (50, 5)))
     noise = generator.standard_normal((50, 2, 24, 2), np.float32)
-    for depth in [(1, "euler"), (10, "euler"), (4, "heun")]:
-        depths = [vlatune.flow.solvers.Depth(*depth)] * 50
-        ours, theirs = (one.draw_chunks(obs, depths, noise) for one in (onnx, policy))
+    for solver_config in [(1, "euler"), (10, "euler"), (4, "heun")]:
+        solver_configs = [vlatune.flow.solvers.Depth(*solver_config)] * 50
+        ours, theirs = (one.draw_chunks(obs, solver_configs, noise) for one in (onnx, policy))
         assert np.abs(ours.normalised - theirs.normalised).max() < 1e-4
         assert np.abs(ours.actions - theirs.actions).max() < 1e-2  # pixels
 
@@ -47,11 +47,11 @@ def test_it_is_a_model_for_a_sweep(exported):
 
 def test_asking_for_cuda_and_getting_the_cpu_is_an_error(exported, monkeypatch):
     with pytest.raises(vlatune.InputError, match="onnxruntime-gpu"):
-        Graph(exported / "prefix.onnx", torch.device("cuda"))
+        OnnxGraph(exported / "prefix.onnx", torch.device("cuda"))
     # As with onnxruntime-gpu and no cuDNN: it lists the provider, and then falls back.
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     with pytest.raises(vlatune.InputError, match="would run on the CPU"), pytest.warns(UserWarning):
-        Graph(exported / "prefix.onnx", torch.device("cuda"))
+        OnnxGraph(exported / "prefix.onnx", torch.device("cuda"))
 
 
 def test_an_export_that_disagrees_leaves_nothing(monkeypatch, exported):

@@ -99,7 +99,7 @@ def test_the_arm_feeds_the_policy_the_cameras_that_were_measured(crossed, monkey
     def stop_here(setup, *_):
         raise ConnectingError(setup.cameras)
 
-    monkeypatch.setattr(robot, "Bridge", stop_here)
+    monkeypatch.setattr(robot, "ControlProcess", stop_here)
     monkeypatch.setattr(robot, "warm_up", lambda *_: None)
     Path("arm.toml").write_text(ROBOT)
     with pytest.raises(ConnectingError) as caught:

@@ -12,11 +12,11 @@ from helpers import LINE, ROOT, own, run_cli, run_json, stored_episodes, wait_fo
 from own_policies import Gaussian, Large, Seeing
 
 import vlatune
-from vlatune.control.setting import Call, Setting
-from vlatune.flow.solvers import Depth
+from vlatune.control.setting import BatchKey, Setting
+from vlatune.flow.solvers import SolverConfig
 from vlatune.runs.store import open_store
-from vlatune.sweep.env_timing import Pace
-from vlatune.sweep.forecast import costs, in_words
+from vlatune.sweep.env_timing import EnvTiming
+from vlatune.sweep.forecast import costs, format_duration
 from vlatune.sweep.options import GridOptions
 
 
@@ -118,11 +118,14 @@ def test_other_simulators_step_while_the_policy_computes():
 
 
 def test_the_expected_time_follows_the_size_and_the_knobs():
-    pace, chunk_s = Pace(reset_s=1, step_s=0.01, render_s=0.2), {Call(Depth(2, "euler")): 0.1}
+    pace, chunk_s = (
+        EnvTiming(reset_s=1, step_s=0.01, render_s=0.2),
+        {BatchKey(SolverConfig(2, "euler")): 0.1},
+    )
     counts = {Setting(5, 2): 100, Setting(20, 2): 50}
     simulating, computing = 100 * (1 + 2 + 40 * 0.2) + 50 * (1 + 2 + 10 * 0.2), 450
     assert costs(counts, 200, pace, chunk_s) == pytest.approx((simulating, computing))
-    words = [in_words(seconds) for seconds in (59, 1800, 90_000)]
+    words = [format_duration(seconds) for seconds in (59, 1800, 90_000)]
     assert words == ["under a minute", "about 30 minutes", "about 25 hours"]
 
 

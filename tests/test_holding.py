@@ -30,7 +30,7 @@ def connect(monkeypatch):
     def connect(spec, setting=WAITING, **arguments):
         about = {"version": openpi.VERSION, "is_pinned": True, "latency_ms": 1}
         about |= {"spec": openpi.write_spec(spec), "setting": setting.stored()}
-        link = SimpleNamespace(metadata={openpi.OURS: about}, close=lambda: None)
+        link = SimpleNamespace(metadata={openpi.EXTENSION_KEY: about}, close=lambda: None)
         link.ask = lambda *_: {"actions": np.ones((1, 1, 4, 3), np.float32)}
         monkeypatch.setattr("vlatune.client.Websocket", lambda *_: link)
         return vlatune.Client(timeout_s=60, **arguments)

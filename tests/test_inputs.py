@@ -21,11 +21,11 @@ import vlatune
 from vlatune.serve.deployment import deploy, warm_up
 from vlatune.serve.options import ServeOptions
 from vlatune.serve.service import Service
-from vlatune.serve.websocket import WebsocketFront
+from vlatune.serve.websocket import WebsocketEndpoint
 from vlatune.sweep.options import GridOptions
-from vlatune.sweep.setup import pair
+from vlatune.sweep.setup import load_setup
 from vlatune.wire import groot
-from vlatune.wire.fields import Reader
+from vlatune.wire.fields import RequestParser
 from vlatune.workers import executor
 
 QUICK = {"s": 2, "N": 1, "episodes": 1, "workers": 1, "out": "run"}
@@ -131,7 +131,7 @@ def service_for(**given):
     """All of a server but its sockets. `ask` takes and gives what openpi's client would."""
     options = ServeOptions.parse(given)
     service = Service(deploy(options), options, None, None)
-    front = WebsocketFront(service)
+    front = WebsocketEndpoint(service)
 
     def answer(data):
         return asyncio.run(front._reply(data))
@@ -189,7 +189,7 @@ def test_a_server_finds_the_instruction_under_its_usual_names():
             assert service.ask(libero(**fields))[2, 0] == len("wipe")
     spec = dataclasses.replace(LiberoEcho.spec, cameras=(), action_dim=1)
     message = {"state.state": np.zeros((1, 1, 8)), "annotation.a": [""], "task": ["wipe"]}
-    assert groot.read_observation(message, Reader(spec, {}, ""))[0].prompt == ["wipe"]
+    assert groot.read_observation(message, RequestParser(spec, {}, ""))[0].prompt == ["wipe"]
 
 
 def test_a_vla_is_never_run_without_an_instruction(vlas, vla):
@@ -379,8 +379,8 @@ def test_the_default_workers_keep_to_a_containers_limits(files, monkeypatch):
     monkeypatch.setattr("vlatune.machine.MEMBERSHIP", Path("own"))
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=512e9))
-    assert executor.seats_here(None, vlatune.EnvSpec(1, 1, 1, worker_gb=1)) == 4
-    assert executor.seats_here(None, vlatune.EnvSpec(1, 1, 1, worker_gb=5)) == 2
+    assert executor.max_local_workers(None, vlatune.EnvSpec(1, 1, 1, worker_gb=1)) == 4
+    assert executor.max_local_workers(None, vlatune.EnvSpec(1, 1, 1, worker_gb=5)) == 2
 
 
 def test_a_built_in_name_is_never_taken_for_a_folder_beside_the_file():
@@ -399,5 +399,5 @@ def test_a_built_in_name_is_never_taken_for_a_folder_beside_the_file():
 
 def test_a_libero_checkpoint_is_asked_for_its_env(vla):
     with pytest.raises(vlatune.InputError, match=r"Give --env.*libero:spatial") as caught:
-        pair(GridOptions(), vla)
+        load_setup(GridOptions(), vla)
     assert "pusht" not in str(caught.value)

@@ -3,8 +3,8 @@ import pytest
 from scipy import stats
 
 from vlatune.control.setting import Setting
-from vlatune.stats.interaction import interaction, interaction_in_words
-from vlatune.stats.intervals import contrast, inflation, success_rate
+from vlatune.stats.interaction import describe_interaction, interaction
+from vlatune.stats.intervals import contrast, design_effect, success_rate
 
 SIGNS = (1, -1, -1, 1)
 
@@ -56,14 +56,14 @@ def test_interaction_takes_the_corners_of_euler_with_fresh_noise():
     cells = {Setting(s, N, "heun"): won(0) for s, N in counts}
     cells |= {Setting(s, N): won(count) for (s, N), count in counts.items()}
     assert interaction(cells).estimate == pytest.approx((0.3 - 0.2) - (0.35 - 0.5))
-    assert "N=2 fares better at s=24 than at s=2" in interaction_in_words(interaction(cells), 200)
+    assert "N=2 fares better at s=24 than at s=2" in describe_interaction(interaction(cells), 200)
 
 
 def test_a_sign_flip_in_few_episodes_is_not_announced():
     counts = {(2, 2): 45, (2, 10): 47, (24, 2): 21, (24, 10): 13}
     cells = {Setting(*cell): won(k, 100, shift=k * 7) for cell, k in counts.items()}
     assert interaction(cells).estimate == pytest.approx(0.1)
-    assert "cannot tell" in interaction_in_words(interaction(cells), 100)
+    assert "cannot tell" in describe_interaction(interaction(cells), 100)
 
 
 @pytest.mark.parametrize("likeness", [0.0, 0.7, 1.0])
@@ -75,7 +75,7 @@ def test_intervals_cover_when_starts_repeat(likeness):
         table = (
             likeness**0.5 * by_start + (1 - likeness) ** 0.5 * own < stats.norm.ppf(rates)[:, None]
         )
-        rate = success_rate(table[0].sum(), 230, inflation(table[0], starts))
+        rate = success_rate(table[0].sum(), 230, design_effect(table[0], starts))
         effect = contrast(table, SIGNS, starts=starts)
         covered.append([rate.low <= 0.8 <= rate.high, effect.low <= 0.2 <= effect.high])
     assert np.mean(covered, axis=0) == pytest.approx([0.955, 0.955], abs=0.025)
@@ -92,7 +92,7 @@ def test_intervals_cover_with_few_starts(count, likeness):
         own = generator.normal(size=(2, len(starts)))
         luck = likeness**0.5 * by_start + (1 - likeness) ** 0.5 * own
         table = luck < stats.norm.ppf([[0.7], [0.5]])
-        rate = success_rate(table[0].sum(), len(starts), inflation(table[0], starts))
+        rate = success_rate(table[0].sum(), len(starts), design_effect(table[0], starts))
         gain = contrast(table, (1, -1), starts=starts)
         covered.append([rate.low <= 0.7 <= rate.high, gain.low <= 0.2 <= gain.high])
     assert np.mean(covered, axis=0).min() > 0.93
@@ -100,6 +100,6 @@ def test_intervals_cover_with_few_starts(count, likeness):
 
 def test_repeats_of_a_start_never_count_for_less_than_one_episode():
     solved = np.tile([True, True, False], 30)
-    found = success_rate(60, 90, inflation(solved, np.arange(90) % 3))
+    found = success_rate(60, 90, design_effect(solved, np.arange(90) % 3))
     expected = stats.binomtest(2, 3).proportion_ci(method="wilson")
     assert found[1:] == pytest.approx(tuple(expected))

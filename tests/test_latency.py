@@ -15,8 +15,8 @@ from vlatune import machine
 from vlatune.backends import latency
 from vlatune.commands import tune
 from vlatune.control.profile import Profile
-from vlatune.control.setting import Call, Setting
-from vlatune.flow.solvers import Depth
+from vlatune.control.setting import BatchKey, Setting
+from vlatune.flow.solvers import SolverConfig
 from vlatune.runs.store import read_store
 from vlatune.serve import deployment
 from vlatune.serve.options import ServeOptions
@@ -31,7 +31,7 @@ def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, waited=0.0)
     for module in (latency, timing):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(latency, "seconds_without_a_core", lambda: clock.waited)
+    monkeypatch.setattr(latency, "cpu_wait_seconds", lambda: clock.waited)
     for name, value in USUAL_LIMITS.items():
         monkeypatch.setattr(latency, name, value)
     return clock
@@ -47,16 +47,16 @@ class Paced(Gaussian):
         self.ms = ms
         self.spec = dataclasses.replace(self.spec, **spec)
 
-    def draw_chunks(self, obs, depths, *more):
-        self.clock.now += self.ms(depths[0].N) / 1000
-        return super().draw_chunks(obs, depths, *more)
+    def draw_chunks(self, obs, solver_configs, *more):
+        self.clock.now += self.ms(solver_configs[0].N) / 1000
+        return super().draw_chunks(obs, solver_configs, *more)
 
 
 def timed(clock, ms, all_N=(1,)):
     def ask(request):
-        clock.now += ms(request.depth.N) / 1000
+        clock.now += ms(request.solver_config.N) / 1000
 
-    calls = [Call(Depth(N, "euler")) for N in all_N]
+    calls = [BatchKey(SolverConfig(N, "euler")) for N in all_N]
     return latency.time_calls(ask, Paced.spec, vlatune.Observation(np.zeros((1, 1))), calls)
 
 
@@ -113,9 +113,9 @@ def test_a_disturbed_measurement_is_repeated(clock, kind):
 
 def test_the_wait_for_a_core_is_read_in_seconds(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "SCHEDULER_STATISTICS", tmp_path / "schedstat")
-    assert machine.seconds_without_a_core() == 0
+    assert machine.cpu_wait_seconds() == 0
     (tmp_path / "schedstat").write_text("7000000000 2500000000 12\n")
-    assert machine.seconds_without_a_core() == 2.5
+    assert machine.cpu_wait_seconds() == 2.5
 
 
 def test_timings_from_a_busy_machine_are_not_kept_and_never_replace_quiet_ones(clock, caplog):
@@ -203,8 +203,8 @@ def test_a_delay_that_no_profile_could_hold_stops_the_tune(clock):
 def test_tune_does_not_wait_with_a_gripper_that_it_cannot_find(clock):
     """The environment is never reached: only the policy's spec matters here."""
     policy = SimpleNamespace(spec=dataclasses.replace(Paced.spec, action_dim=7))
-    stopwatch = SimpleNamespace(measure=lambda _: None, delay=lambda *_, **__: 2)
-    session = SimpleNamespace(stopwatch=stopwatch, pairing=SimpleNamespace(policy=policy))
+    latency_meter = SimpleNamespace(measure=lambda _: None, delay=lambda *_, **__: 2)
+    session = SimpleNamespace(latency_meter=latency_meter, setup=SimpleNamespace(policy=policy))
     with pytest.raises(vlatune.InputError, match="State `gripper`"):
         tune._as_served(session, [Setting(2, 2)], SimpleNamespace(join=None))
 

@@ -94,17 +94,17 @@ def test_a_worker_loads_no_torch_and_writes_nothing_home(tmp_path, monkeypatch):
     import psutil
 
     from vlatune.control.setting import Setting
-    from vlatune.runs.episodes import Job
+    from vlatune.runs.episodes import EpisodeJob
     from vlatune.workers.process import Worker
-    from vlatune.workers.rollout import Brief
+    from vlatune.workers.rollout import WorkerConfig
 
     named = find_env("libero:goal")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("LIBERO_CONFIG_PATH", raising=False)
     with closing(
-        Worker(Brief(named.make, vlatune.PolicySpec(1, 7, 1, 1), {"top": "image"}), 120)
+        Worker(WorkerConfig(named.make, vlatune.PolicySpec(1, 7, 1, 1), {"top": "image"}), 120)
     ) as worker:
-        job = Job(Setting(1, 1), vlatune.Episode(named.spec.tasks[0], 0, 0))
+        job = EpisodeJob(Setting(1, 1), vlatune.Episode(named.spec.tasks[0], 0, 0))
         (request,) = worker.advance([], [job]).requests
         assert request.obs.images["top"].shape == (1, 224, 224, 3)
         (process,) = psutil.Process().children()

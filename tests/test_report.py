@@ -11,7 +11,7 @@ import pytest
 from helpers import LINE, own, run_cli, run_json, stored_episodes
 
 import vlatune
-from vlatune.report.findings import RunFindings
+from vlatune.report.findings import RunReport
 from vlatune.report.page import write_report
 from vlatune.runs.store import open_store, read_store
 
@@ -96,7 +96,7 @@ def test_the_curves_are_those_of_the_stored_episodes(pusht):
     rows = [row for row in stored_episodes(pusht) if '"s": 8, "N": 2' in row[0]]
     rewards = [np.frombuffer(row[8]) for row in rows]
     with read_store(pusht) as store:
-        entry = RunFindings(store).entries[0]
+        entry = RunReport(store).entries[0]
         for step in (1, 100, 300):
             assert entry.reward_by_step[step - 1] == pytest.approx(
                 np.mean([r[:step].max() for r in rewards])
@@ -136,7 +136,7 @@ def test_a_claim_allows_for_the_number_of_cells():
     def width(**options):
         run = vlatune.grid(**COINS, N=[2, 10], episodes=40, out="run", **options).run
         with read_store(run) as store:
-            entry = next(e for e in RunFindings(store).entries if str(e.cell) == "s=2 N=2")
+            entry = next(e for e in RunReport(store).entries if str(e.cell) == "s=2 N=2")
         return entry.difference.gain.high - entry.difference.gain.low
 
     assert width(s=2) * 2.69 / 1.96 == pytest.approx(

@@ -8,7 +8,7 @@ from own_policies import Gaussian
 
 import vlatune
 from vlatune.control.setting import Setting
-from vlatune.flow.solvers import Depth
+from vlatune.flow.solvers import SolverConfig
 from vlatune.sweep.probe import _spread
 
 STATES = np.array([[100, 120, 300, 280, 1.0], [400, 60, 200, 250, 4.0], [250, 400, 260, 250, 0.7]])
@@ -45,10 +45,10 @@ def test_samples_share_one_encoding_and_equal_separate_calls(policy, monkeypatch
 
 
 def test_rows_at_different_depths_share_a_call(policy):
-    depths = [Depth(2, "euler"), Depth(3, "heun"), Depth(2, "euler")]
-    mixed = policy.draw_chunks(OBS, depths, np.float32(NOISE[:, :1])).actions[:, 0]
-    for row, depth in enumerate(depths):
-        alone = policy.sample(OBS, *depth, noise=NOISE[:, 0])[row]
+    solver_configs = [SolverConfig(2, "euler"), SolverConfig(3, "heun"), SolverConfig(2, "euler")]
+    mixed = policy.draw_chunks(OBS, solver_configs, np.float32(NOISE[:, :1])).actions[:, 0]
+    for row, solver_config in enumerate(solver_configs):
+        alone = policy.sample(OBS, *solver_config, noise=NOISE[:, 0])[row]
         np.testing.assert_allclose(mixed[row], alone, atol=1e-2)
 
 
@@ -124,13 +124,13 @@ def test_a_velocity_that_would_broadcast_is_refused():
 
 def test_an_error_in_forming_a_shared_batch_reaches_the_worker(monkeypatch):
     from vlatune.backends import batching
-    from vlatune.control.requests import trial_request
-    from vlatune.control.setting import Call
-    from vlatune.flow.solvers import Depth
+    from vlatune.control.requests import dummy_request
+    from vlatune.control.setting import BatchKey
+    from vlatune.flow.solvers import SolverConfig
 
     policy = vlatune.load("pusht", "cpu")
     policy.batch = 4
-    request = trial_request(Call(Depth(1, "euler")), policy.example(), policy.spec)
+    request = dummy_request(BatchKey(SolverConfig(1, "euler")), policy.example(), policy.spec)
     monkeypatch.setattr(batching, "pop_batch", lambda *_: 1 / 0)
-    with batching.batching(policy) as batcher, pytest.raises(ZeroDivisionError):
+    with batching.open_batcher(policy) as batcher, pytest.raises(ZeroDivisionError):
         batcher.answer([request])

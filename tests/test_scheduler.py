@@ -72,9 +72,9 @@ def test_blending_fades_the_arm_and_never_averages_the_gripper():
 
 def test_rtc_is_guided_toward_what_is_left_of_the_old_chunk():
     _, replans = run(Setting(2, 2, delay=1, join="rtc"), 3)
-    assert not replans[0].guide.weights.any()
-    assert replans[2].guide.actions[:3, 0].tolist() == [102, 103, 104]
-    weights = replans[2].guide.weights
+    assert not replans[0].rtc_target.weights.any()
+    assert replans[2].rtc_target.actions[:3, 0].tolist() == [102, 103, 104]
+    weights = replans[2].rtc_target.weights
     assert (weights[0], *weights[3:]) == (1, 0, 0, 0)
     assert (np.diff(weights[:4]) < 0).all()
 
@@ -100,8 +100,8 @@ def phases(*rules, **more):
     return Setting(3, 2, phases=Phases.parse({"label": "test", "phases": rules, **more}))
 
 
-def depths(replans):
-    return {tick: replan.call.depth.N for tick, replan in replans.items()}
+def solver_configs(replans):
+    return {tick: replan.call.solver_config.N for tick, replan in replans.items()}
 
 
 def test_the_first_phase_whose_rules_hold_is_used():
@@ -110,13 +110,13 @@ def test_the_first_phase_whose_rules_hold_is_used():
         {"name": "late", "s": 2, "from_step": 3, "until_step": 10, "N": 5},
         {"name": "never", "N": 9},
     )
-    assert depths(run(setting, 14)[1]) == {0: 2, 3: 5, 5: 5, 7: 7, 8: 5, 10: 2, 13: 2}
+    assert solver_configs(run(setting, 14)[1]) == {0: 2, 3: 5, 5: 5, 7: 7, 8: 5, 10: 2, 13: 2}
 
 
 def test_a_function_names_the_phase_and_a_wrong_name_is_an_error():
     setting = phases({"name": "fine", "s": 1, "N": 9})
     hooks = Hooks(choose_phase=lambda step, state, plan: {3: "fine", 7: "fin"}.get(step))
-    assert depths(run(setting, 7, hooks=hooks)[1]) == {0: 2, 3: 9, 4: 2}
+    assert solver_configs(run(setting, 7, hooks=hooks)[1]) == {0: 2, 3: 9, 4: 2}
     with pytest.raises(vlatune.InputError, match="Did you mean 'fine'"):
         run(setting, 8, hooks=hooks)
 
@@ -130,7 +130,7 @@ def test_a_long_chunk_is_cut_short_before_the_gripper_moves():
     setting = dataclasses.replace(
         phases({"name": "grasp", "s": 1, "N": 9, "gripper_within": 2}), s=6
     )
-    assert depths(run(setting, 9, policy=grips_at_step_4)[1]) == {0: 2, 3: 9, 4: 9, 5: 2}
+    assert solver_configs(run(setting, 9, policy=grips_at_step_4)[1]) == {0: 2, 3: 9, 4: 9, 5: 2}
 
 
 @pytest.mark.parametrize(("rules", "observed_at"), [({}, [0, 1, 2]), ({"from_step": 50}, [0])])

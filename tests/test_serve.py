@@ -25,9 +25,9 @@ from websockets import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 import vlatune
-from vlatune.control.requests import Request
+from vlatune.control.requests import InferenceRequest
 from vlatune.data.sources import read_demos
-from vlatune.flow.solvers import Depth
+from vlatune.flow.solvers import SolverConfig
 from vlatune.serve.deployment import deploy, warm_up
 from vlatune.serve.options import ServeOptions
 from vlatune.wire import codecs
@@ -298,8 +298,10 @@ def test_a_key_guards_both_protocols_and_sigterm_finishes_what_is_in_flight():
 
 
 def test_a_client_that_never_reads_cannot_keep_the_server_from_stopping():
-    request = Request(
-        Depth(1, "euler"), vlatune.Observation(np.zeros((256, 5))), np.zeros((256, 32, 24, 2), "f4")
+    request = InferenceRequest(
+        SolverConfig(1, "euler"),
+        vlatune.Observation(np.zeros((256, 5))),
+        np.zeros((256, 32, 24, 2), "f4"),
     )
     message, sent = codecs.pack(write_request(request, True)), []
 

@@ -6,7 +6,7 @@ import torch
 from own_policies import Gaussian
 
 import vlatune
-from vlatune.flow.solvers import Depth, integrate
+from vlatune.flow.solvers import SolverConfig, integrate
 
 OBS = vlatune.Observation(state=np.zeros((2, 1)))
 # The output's standard deviation over σ, worked out in closed form.
@@ -43,7 +43,9 @@ def test_order_of_convergence(solver, order):
 
     start = torch.tensor([0.7], dtype=torch.float64)
     exact = 1 / (1 / 0.7 - math.sin(3) / 3)
-    coarse, fine = (integrate(velocity, start, Depth(N, solver)).item() - exact for N in (400, 800))
+    coarse, fine = (
+        integrate(velocity, start, SolverConfig(N, solver)).item() - exact for N in (400, 800)
+    )
     assert math.log2(coarse / fine) == pytest.approx(order, abs=0.05)
 
 
@@ -61,4 +63,4 @@ def test_the_stated_nfe_is_the_number_of_real_calls(solver, times):
 
     Counting().sample(OBS, 2, solver)
     assert seen == [[t, t] for t in times]
-    assert Depth(2, solver).nfe == len(seen)
+    assert SolverConfig(2, solver).nfe == len(seen)

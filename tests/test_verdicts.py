@@ -20,7 +20,7 @@ from own_policies import Gaussian
 import vlatune
 from vlatune.cli.main import app
 from vlatune.control.profile import Profile
-from vlatune.report.findings import RunFindings
+from vlatune.report.findings import RunReport
 from vlatune.report.page import write_report
 from vlatune.runs import coverage
 from vlatune.runs.store import open_store, read_store
@@ -97,7 +97,7 @@ def test_an_unfinished_grid_counts_only_episodes_that_had_time_to_fail(is_from_v
         assert cell["reward"] == pytest.approx(2 / 3)
     assert len(Path("run/episodes.csv").read_text().splitlines()) == 1 + 60
     with read_store(Path("run")) as store:
-        assert RunFindings(store).entries[0].reward_by_step[-1] == pytest.approx(2 / 3)
+        assert RunReport(store).entries[0].reward_by_step[-1] == pytest.approx(2 / 3)
 
     # Episode 8 ran to the limit, so 0 to 7 had the time. Episodes 9 and 10 are only quick.
     edit("DELETE FROM episodes WHERE NOT success AND episode > 8")
@@ -211,7 +211,7 @@ def test_equal_cells_rarely_get_a_winner(count):
         store._db.create_function("coin", 0, lambda: generator.random() < 0.5)
         for _ in range(100):
             store._db.execute("UPDATE episodes SET success = coin()")
-            claims.append(RunFindings(store).recommendations[0].startswith("Use "))
+            claims.append(RunReport(store).recommendations[0].startswith("Use "))
     assert np.mean(claims) < 0.065
 
 

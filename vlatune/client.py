@@ -12,8 +12,8 @@ import numpy as np
 
 from vlatune.control.candidates import Score
 from vlatune.control.holding import require_known_gripper
-from vlatune.control.realtime import Pilot
-from vlatune.control.requests import Request
+from vlatune.control.realtime import RealTimeScheduler
+from vlatune.control.requests import InferenceRequest
 from vlatune.control.scheduler import ChoosePhase, Correct, Hooks, Scheduler
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
@@ -23,7 +23,7 @@ from vlatune.wire.connections import Websocket
 
 
 class Client:
-    """Call `step` at each tick. The setting is the server's, and a `Pilot` keeps to it."""
+    """A robot's connection to `vlatune serve`. Call `step` once per control tick."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Client:
         self._link = Websocket(address, api_key)
         self._sender = ThreadPoolExecutor(1, "vlatune-client")
         try:
-            self._adopt(self._link.metadata.get(openpi.OURS), rate_hz, timeout_s)
+            self._adopt(self._link.metadata.get(openpi.EXTENSION_KEY), rate_hz, timeout_s)
             self._adopt_gripper(gripper)
         except BaseException:
             self.close()
@@ -54,11 +54,11 @@ class Client:
 
     @property
     def late_ticks(self) -> int:
-        return self._pilot.late_ticks
+        return self._realtime.late_ticks
 
     @property
     def starved_ticks(self) -> int:
-        return self._pilot.starved_ticks
+        return self._realtime.starved_ticks
 
     def reset(
         self, episode: int | None = None, *, task: str = "default", seed: int | None = None
@@ -78,9 +78,9 @@ class Client:
         scheduler = Scheduler(
             self.setting, self.spec, (seed or 0, task, self._episode), self._hooks
         )
-        self._pilot = Pilot(scheduler, self._ask, self._period_s, self.timeout_s)
+        self._realtime = RealTimeScheduler(scheduler, self._ask, self._period_s, self.timeout_s)
         self._last_tick: float | None = None
-        self._must_repeat = seed is not None
+        self._deterministic = seed is not None
 
     def step(self, obs: Observation, phase: str | None = None) -> Array:
         """The action [A] for this tick. `obs` has one row; `phase` applies at the next replan."""
@@ -93,8 +93,8 @@ class Client:
             pause = time.monotonic() - (self._last_tick or np.inf)
             if pause > self._period_s + self.timeout_s:
                 raise RunError(f"step was last called {pause:.1f} s ago, so the plan is stale.")
-            self._pilot.timeout_s = self.timeout_s
-            action = self._pilot.step(obs, phase)
+            self._realtime.timeout_s = self.timeout_s
+            action = self._realtime.step(obs, phase)
         except RunError as error:
             self._fault = str(error)
             return self.step(obs)
@@ -161,14 +161,14 @@ class Client:
     def _reconnect(self) -> None:
         self._link.close()
         self._link = Websocket(self._address, self._api_key)
-        about = self._link.metadata.get(openpi.OURS, {})
+        about = self._link.metadata.get(openpi.EXTENSION_KEY, {})
         if any(about.get(key) != self._about[key] for key in ("checkpoint", "setting", "spec")):
             self._fault = f"{self._address} now serves something else. Make a new Client."
             raise RunError(self._fault)
         self._fault = self._reply = None
 
-    def _ask(self, request: Request, seconds: float) -> Future[Array]:
-        request = request._replace(must_repeat=self._must_repeat)
+    def _ask(self, request: InferenceRequest, seconds: float) -> Future[Array]:
+        request = request._replace(deterministic=self._deterministic)
         link, packed = self._link, codecs.pack(openpi.write_request(request))
         self._reply = self._sender.submit(lambda: link.ask(packed, seconds)["actions"])
         return self._reply

@@ -17,14 +17,14 @@ from pydantic import (
     model_validator,
 )
 
-from vlatune.errors import InputError, choose, unknown
-from vlatune.plugins import names_class
+from vlatune.errors import InputError, match_choice, unknown_name_error
+from vlatune.plugins import is_code_ref
 
 MAX_FILE_BYTES = 1_000_000
-MAX_LISTED = 1000
+MAX_LIST_LENGTH = 1000
 
 
-class Settings(BaseModel):
+class StrictModel(BaseModel):
     """A frozen group of settings that refuses keys it does not know."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
@@ -34,7 +34,7 @@ class Settings(BaseModel):
     def _refuse_unknown_or_blank_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, Mapping) else ():
             if key not in cls.model_fields:
-                raise unknown("key", key, cls.model_fields)
+                raise unknown_name_error("key", key, cls.model_fields)
             if key != "prompt" and isinstance(values[key], str) and not values[key].strip():
                 raise InputError(f"{key} is empty. Give it a value, or leave it out.")
         return values
@@ -57,7 +57,7 @@ class Settings(BaseModel):
             raise InputError(place + cause) from None
 
 
-def whole(low: int, high: int) -> BeforeValidator:
+def int_range(low: int, high: int) -> BeforeValidator:
     """For a whole number, typed or written as text. pydantic alone would take `true` for 1."""
 
     def check(value: Any) -> int:
@@ -74,10 +74,10 @@ def whole(low: int, high: int) -> BeforeValidator:
 
 def one_of(kind: str, choices: Iterable[str]) -> AfterValidator:
     """In any letter case."""
-    return AfterValidator(lambda name: choose(kind, name, choices))
+    return AfterValidator(lambda name: match_choice(kind, name, choices))
 
 
-def spelled(name: Any) -> Any:
+def path_to_str(name: Any) -> Any:
     """Text as it is, and a path as text that no shipped name can be mistaken for."""
     if not isinstance(name, os.PathLike):
         return name
@@ -89,8 +89,10 @@ def _listed(value: Any) -> list[Any]:
     if isinstance(value, str):
         value = [part.strip() for part in value.split(",") if part.strip()]
     values = list(value) if isinstance(value, Iterable) else [value]
-    if not 1 <= len(values) <= MAX_LISTED:
-        raise ValueError(f"give from 1 to the limit of {MAX_LISTED:,} values, not {len(values):,}.")
+    if not 1 <= len(values) <= MAX_LIST_LENGTH:
+        raise ValueError(
+            f"give from 1 to the limit of {MAX_LIST_LENGTH:,} values, not {len(values):,}."
+        )
     return values
 
 
@@ -104,10 +106,10 @@ def _pairs(value: Any) -> Any:
     return dict(pairs)
 
 
-Listed = BeforeValidator(_listed)
-Distinct = AfterValidator(lambda values: tuple(dict.fromkeys(values)))
-Renames = Annotated[dict[str, str], BeforeValidator(_pairs)]
-Text = Annotated[str, BeforeValidator(spelled)]
+CommaList = BeforeValidator(_listed)
+Deduplicated = AfterValidator(lambda values: tuple(dict.fromkeys(values)))
+CameraMapping = Annotated[dict[str, str], BeforeValidator(_pairs)]
+PathText = Annotated[str, BeforeValidator(path_to_str)]
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -129,20 +131,22 @@ def read_toml(path: Path) -> dict[str, Any]:
     return values
 
 
-def beside(file: Path, name: str) -> str:
+def resolve_model_ref(file: Path, name: str) -> str:
     """A model's name as a path from the file's folder, where it means something that lies there."""
-    if names_class(name):
-        return code_beside(file, name)
-    return name if name in shipped("backends") else path_beside(file, name)
+    if is_code_ref(name):
+        return resolve_code_ref(file, name)
+    return name if name in shipped_files("backends") else resolve_relative_path(file, name)
 
 
-def code_beside(file: Path, name: str) -> str:
+def resolve_code_ref(file: Path, name: str) -> str:
     """Likewise for an environment or a function. Only `file.py:Name` is ever a path."""
     source, _, member = name.rpartition(":")
-    return f"{path_beside(file, source)}:{member}" if source.endswith(".py") else name
+    return f"{resolve_relative_path(file, source)}:{member}" if source.endswith(".py") else name
 
 
-def path_beside(file: Path, name: str, exists: Callable[[str], bool] = os.path.exists) -> str:
+def resolve_relative_path(
+    file: Path, name: str, exists: Callable[[str], bool] = os.path.exists
+) -> str:
     """Likewise for a name that can only be a path."""
     path = os.path.join(file.parent, name)  # noqa: PTH118  keeps "./"
     return path if exists(path) else name
@@ -153,7 +157,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "vlatune"
 
 
-def shipped(folder: str) -> dict[str, Path]:
+def shipped_files(folder: str) -> dict[str, Path]:
     """The TOML files that come with vlatune in `backends`, `grids` or `robots`, by name."""
     package = Path(__file__).parent
     root = package / "shipped" if (package / "shipped").is_dir() else package.parent  # a checkout

@@ -20,7 +20,7 @@ class RunError(RuntimeError):
     """Something failed while running. What was stored before is kept."""
 
 
-def unknown(kind: str, name: str, choices: Iterable[str], hint: str = "") -> InputError:
+def unknown_name_error(kind: str, name: str, choices: Iterable[str], hint: str = "") -> InputError:
     """The error for a name that is not among `choices`, with the nearest one."""
     by_folded = {choice.casefold(): choice for choice in choices}
     nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
@@ -29,22 +29,22 @@ def unknown(kind: str, name: str, choices: Iterable[str], hint: str = "") -> Inp
     return InputError(f"Unknown {kind} {name!r}.{guess} Choose from: {listed}{hint}.")
 
 
-def choose(kind: str, name: str, choices: Iterable[str], hint: str = "") -> str:
+def match_choice(kind: str, name: str, choices: Iterable[str], hint: str = "") -> str:
     """The choice that `name` means, whatever its letter case and surrounding spaces."""
     choices = list(choices)
     for choice in choices:
         if choice.casefold() == name.strip().casefold():
             return choice
-    raise unknown(kind, name, choices, hint)
+    raise unknown_name_error(kind, name, choices, hint)
 
 
-def is_users(file: str) -> bool:
+def is_user_file(file: str) -> bool:
     """Whether `file` is the user's own code: not Python's, an installed package's, or vlatune's."""
     others = (sysconfig.get_path("stdlib"), f"{PACKAGE}/", "<")
     return not file.startswith(others) and not re.search(r"/(site|dist)-packages/", file)
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """An exception in one line, with the last place in the user's own code that it came through."""
     return f"{type(error).__name__}: {error}{_last_place(_users_frames(error))}"
 
@@ -54,16 +54,16 @@ def describe_unexpected(error: BaseException) -> str:
     advice = "Add --debug for the traceback"
     if _users_frames(error):
         return (
-            f"{describe(error)}. If that line is not at fault, this is an internal error in "
+            f"{describe_error(error)}. If that line is not at fault, this is an internal error in "
             f"vlatune. {advice}."
         )
     return (
-        f"vlatune met an internal error, {describe(error)}{_last_place(_our_frames(error))}. "
+        f"vlatune met an internal error, {describe_error(error)}{_last_place(_our_frames(error))}. "
         f"{advice}, and please report it as a bug."
     )
 
 
-def arose_in(error: BaseException, *subpackages: str) -> bool:
+def raised_inside(error: BaseException, *subpackages: str) -> bool:
     """Whether it came through one of these parts of vlatune, and through none of a user's code."""
     folders = tuple(f"{PACKAGE / name}/" for name in subpackages)
     is_ours = any(frame.filename.startswith(folders) for frame in _our_frames(error))
@@ -82,7 +82,7 @@ def print_traceback_if_asked(error: BaseException) -> None:
 
 def _users_frames(error: BaseException) -> list[traceback.FrameSummary]:
     frames = traceback.extract_tb(error.__traceback__)
-    return [frame for frame in frames if is_users(frame.filename)]
+    return [frame for frame in frames if is_user_file(frame.filename)]
 
 
 def _our_frames(error: BaseException) -> list[traceback.FrameSummary]:

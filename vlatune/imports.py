@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from vlatune.errors import InputError, is_users
+from vlatune.errors import InputError, is_user_file
 
 
-def own_files(first: Path, package: str = "") -> dict[Path, set[str]]:
+def user_source_files(first: Path, package: str = "") -> dict[Path, set[str]]:
     """`first` and the user's files that it leads to, each with the modules that it names."""
     found: dict[Path, set[str]] = {}
     pending = [(first.resolve(), package)]
@@ -23,7 +23,9 @@ def own_files(first: Path, package: str = "") -> dict[Path, set[str]]:
 
 def require_own_siblings(script: Path) -> None:
     """One process has one module of a name, so a file must not get another's in silence."""
-    names = {name.partition(".")[0] for named in own_files(script).values() for name in named}
+    names = {
+        name.partition(".")[0] for named in user_source_files(script).values() for name in named
+    }
     for name in sorted(names - {"vlatune"}):
         specs = PathFinder.find_spec(name, [str(script.parent)]), _top_level(name)
         beside, used = (spec and spec.origin and Path(spec.origin).resolve() for spec in specs)
@@ -52,14 +54,14 @@ def _files_along(name: str) -> Iterator[tuple[Path, str]]:
     """Each of the user's files on the way to a dotted name, and the package that it is in."""
     parts = name.split(".")
     spec = _top_level(parts[0])
-    for depth, below in enumerate([*parts[1:], None], start=1):
+    for solver_config, below in enumerate([*parts[1:], None], start=1):
         if spec is None:
             return
         folders = list(spec.submodule_search_locations or ())
         if spec.origin and Path(spec.origin).is_file():
-            if not is_users(spec.origin):
+            if not is_user_file(spec.origin):
                 return
-            yield Path(spec.origin).resolve(), ".".join(parts[: depth - (not folders)])
+            yield Path(spec.origin).resolve(), ".".join(parts[: solver_config - (not folders)])
         spec = PathFinder.find_spec(below, folders) if below else None
 
 

@@ -21,7 +21,7 @@ MEMORY_FILES = (
 )
 
 
-def cores_here() -> int:
+def available_cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)  # Linux only
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     for group in _groups("cpu"):
@@ -32,7 +32,7 @@ def cores_here() -> int:
     return cores
 
 
-def free_bytes_here() -> int:
+def available_memory_bytes() -> int:
     free = psutil.virtual_memory().available
     for group in _groups("memory"):
         words = _words(group / "memory.stat")
@@ -50,7 +50,7 @@ def cpu_name() -> str:
     return " ".join(names[0].split()) if names else platform.processor() or platform.machine()
 
 
-def seconds_without_a_core() -> float:
+def cpu_wait_seconds() -> float:
     """How long this thread has been ready to run while others had the cores. Linux only."""
     words = _words(SCHEDULER_STATISTICS)
     return int(words[1]) / 1e9 if words else 0.0

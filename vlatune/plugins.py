@@ -10,17 +10,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from vlatune.errors import InputError, describe, unknown
-from vlatune.imports import own_files, require_own_siblings
+from vlatune.errors import InputError, describe_error, unknown_name_error
+from vlatune.imports import require_own_siblings, user_source_files
 
 _importing: set[Path] = set()
 
 
-def names_class(text: str) -> bool:
+def is_code_ref(text: str) -> bool:
     return re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d]\w*", text) is not None
 
 
-def from_anywhere(name: str) -> str:
+def absolute_code_ref(name: str) -> str:
     """`file.py:Name` with its full path, and any other name as it is."""
     return str(Path(name).expanduser().absolute()) if ".py:" in name else name
 
@@ -29,7 +29,7 @@ def import_function(text: str) -> Any:
     where, name, module = _import_named(text)
     functions = {key: value for key, value in vars(module).items() if callable(value)}
     if name not in functions:
-        raise unknown(f"function in {where}:", name, functions)
+        raise unknown_name_error(f"function in {where}:", name, functions)
     return functions[name]
 
 
@@ -38,7 +38,7 @@ def import_class(text: str, base: type) -> Any:
     where, name, module = _import_named(text)
     classes = {key: value for key, value in vars(module).items() if inspect.isclass(value)}
     if name not in classes:
-        raise unknown(f"class in {where}:", name, classes)
+        raise unknown_name_error(f"class in {where}:", name, classes)
     if not issubclass(classes[name], base):
         raise InputError(f"{text} must be a subclass of vlatune.{base.__name__}.")
     if inspect.isabstract(classes[name]):
@@ -51,7 +51,7 @@ def source_hash(cls: Any) -> str:
     """SHA-256 of the file that defines a class or function, and of own files that it imports."""
     names = getattr(sys.modules.get(cls.__module__), "__dict__", {})
     file = Path(names.get("__file__") or "")
-    files = own_files(file, names.get("__package__") or "") if file.is_file() else {}
+    files = user_source_files(file, names.get("__package__") or "") if file.is_file() else {}
     digests = sorted(hashlib.sha256(file.read_bytes()).digest() for file in files)
     return hashlib.sha256(b"".join(digests) + getattr(cls, "__qualname__", "").encode()).hexdigest()
 
@@ -64,18 +64,18 @@ def installed_version(package: str) -> str:
         return "none"
 
 
-def missing(what: str, extra: str) -> InputError:
+def missing_extra_error(what: str, extra: str) -> InputError:
     """pip reads the extra from the installed vlatune, wherever that came from."""
     return InputError(f"{what}. Run: pip install 'vlatune[{extra}]'")
 
 
 def require_package(package: str, purpose: str, extra: str) -> None:
     if installed_version(package) == "none":
-        raise missing(f"{purpose} needs {package}", extra)
+        raise missing_extra_error(f"{purpose} needs {package}", extra)
 
 
 def _import_named(text: str) -> tuple[str, str, ModuleType]:
-    if not names_class(text):
+    if not is_code_ref(text):
         raise InputError(f"Write {text!r} as file.py:name or module:name.")
     where, _, name = text.rpartition(":")
     is_file = where.endswith(".py")
@@ -86,7 +86,7 @@ def _import_named(text: str) -> tuple[str, str, ModuleType]:
     except InputError as error:
         raise InputError(f"{where}: {str(error).removeprefix(f'{where}: ')}") from None
     except Exception as error:
-        raise InputError(f"Importing {where} failed with {describe(error)}") from error
+        raise InputError(f"Importing {where} failed with {describe_error(error)}") from error
     return where, name, module
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from vlatune.errors import InputError, unknown
+from vlatune.errors import InputError, unknown_name_error
 
 Array: TypeAlias = NDArray[Any]
 # A target is held by repeating it; a change or a velocity, by sending zeros.
@@ -28,13 +28,13 @@ _SAME_CAMERAS = {
 CAMERA_ALIASES = _SAME_CAMERAS | {theirs: ours for ours, theirs in _SAME_CAMERAS.items()}
 
 
-def under(message: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
+def strip_prefix(message: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
     """The entries whose keys start with `prefix`, less that."""
     named = ((key, value) for key, value in message.items() if isinstance(key, str))
     return {key.removeprefix(prefix): value for key, value in named if key.startswith(prefix)}
 
 
-def camera_among(name: str, offered: Container[str]) -> str:
+def resolve_camera_alias(name: str, offered: Container[str]) -> str:
     """`name` or, if only that is offered, the other usual name of the same camera."""
     other = CAMERA_ALIASES.get(name, name)
     return other if name not in offered and other in offered else name
@@ -132,11 +132,17 @@ class Observation:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> Self:
-        lags = itertools.takewhile(bool, (under(arrays, f"{lag}/") for lag in itertools.count()))
+        lags = itertools.takewhile(
+            bool, (strip_prefix(arrays, f"{lag}/") for lag in itertools.count())
+        )
         prompt = arrays["prompt"].tolist() if "prompt" in arrays else None
         past = list(map(cls.from_arrays, lags))
         return cls(
-            arrays["state"], under(arrays, "images/"), prompt, past, arrays.get("past_actions")
+            arrays["state"],
+            strip_prefix(arrays, "images/"),
+            prompt,
+            past,
+            arrays.get("past_actions"),
         )
 
 
@@ -153,7 +159,7 @@ def _as_texts(prompt: Any, count: int) -> list[str]:
     return list(map(str, texts))
 
 
-class Groups(NamedTuple):
+class ModalityGroups(NamedTuple):
     """The names and sizes of the state's and the action's parts, as GR00T's clients send them."""
 
     state: Mapping[str, int]
@@ -161,14 +167,14 @@ class Groups(NamedTuple):
     has_libero_gripper: bool = False  # on the wire it is 1 for open and 0 for closed
 
 
-def require_whole(spec: object, name: str, least: int) -> None:
+def require_int_field(spec: object, name: str, least: int) -> None:
     if not isinstance(value := getattr(spec, name), Integral) or int(value) < least:
         raise InputError(
             f"{type(spec).__name__}'s {name} must be a whole number from {least}, not {value!r}."
         )
 
 
-def require_names(spec: object, name: str) -> None:
+def require_name_tuple(spec: object, name: str) -> None:
     """And make them a tuple. One name in brackets, without a comma, would be read as letters."""
     value = getattr(spec, name)
     if isinstance(value, str) or not all(isinstance(item, str) for item in value):
@@ -199,20 +205,20 @@ class PolicySpec:
     large: bool = False  # too costly to run in padded batches, or once on each core
     history: int = 0  # earlier observations that it looks at
     past_actions: int = 0  # and earlier actions
-    groups: Groups | None = field(default=None, hash=False)
+    groups: ModalityGroups | None = field(default=None, hash=False)
     fixed: Mapping[str, str] = field(default_factory=dict, hash=False)  # knobs it lacks, and why
     reads_language: bool = False  # then it is never run without an instruction
 
     def __post_init__(self) -> None:
         for name in ("horizon", "action_dim", "s", "N"):
-            require_whole(self, name, 1)
+            require_int_field(self, name, 1)
         if self.s > self.horizon:
             raise InputError(f"PolicySpec's s={self.s} is over its horizon of {self.horizon}.")
-        require_names(self, "cameras")
+        require_name_tuple(self, "cameras")
         if not set(self.gripper) <= set(range(self.action_dim)):
             raise InputError(f"PolicySpec's gripper must hold indices below {self.action_dim}.")
         if self.action_kind not in (None, *ACTION_KINDS):
-            raise unknown("action_kind", str(self.action_kind), ACTION_KINDS)
+            raise unknown_name_error("action_kind", str(self.action_kind), ACTION_KINDS)
         object.__setattr__(self, "gripper", tuple(self.gripper))
 
     def require_instruction(self, obs: Observation, cause: str) -> None:

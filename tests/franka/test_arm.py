@@ -74,7 +74,7 @@ def test_the_shipped_policy_brings_the_arm_to_its_goal():
     data = mujoco.MjData(model)
     data.qpos[:7] = trace()[-1]["joints"]
     mujoco.mj_kinematics(model, data)
-    assert np.linalg.norm(data.site("tip").xpos - [0.45, 0.25, 0.3]) < 0.03  # a tick earlier
+    assert np.linalg.norm(data.executor("tip").xpos - [0.45, 0.25, 0.3]) < 0.03  # a tick earlier
 
 
 def test_a_shadow_says_what_it_would_do_and_moves_nothing():

@@ -8,8 +8,8 @@ import pytest
 
 import vlatune
 from vlatune.robot import operator
-from vlatune.robot.messages import Setup
-from vlatune.robot.process import Bridge
+from vlatune.robot.messages import RobotSetup
+from vlatune.robot.process import ControlProcess
 
 ROBOT = vlatune.RobotFile.read("franka-reach")
 QUIET_S = getattr(operator, "QUIET_S", 0)
@@ -93,7 +93,7 @@ def test_on_a_terminal_an_enter_from_habit_does_not_arm(keyboard, monkeypatch):
 @pytest.mark.parametrize("keyboard", ["pipe"], indirect=True)
 def test_the_question_that_arms_shows_the_collision_thresholds(keyboard):
     keys = {"collision_torque": 8, "collision_force": [15, 15, 10, 5, 5, 5], "floor": -0.02}
-    setup = Setup(vlatune.RobotFile.parse(ROBOT.model_dump() | keys), None, {})
+    setup = RobotSetup(vlatune.RobotFile.parse(ROBOT.model_dump() | keys), None, {})
     keyboard.answers.append("q\n")
-    assert not Bridge(setup, None, keyboard.operator).home()
+    assert not ControlProcess(setup, None, keyboard.operator).home()
     assert "8 Nm and 15/15/10/5/5/5 N, and the floor is at -2 cm" in keyboard.shown[0]

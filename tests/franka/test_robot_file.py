@@ -5,8 +5,8 @@ import pytest
 
 import vlatune
 from vlatune.robot import file
-from vlatune.robot.franka.collision_model import Body
-from vlatune.robot.franka.limits import Limits
+from vlatune.robot.franka.collision_model import CollisionModel
+from vlatune.robot.franka.limits import JointLimits
 
 ROBOT = vlatune.RobotFile.read("franka-reach")
 OPEN = {"low": [-2, -2, -2], "high": [2, 2, 2]}
@@ -54,8 +54,8 @@ def test_real_surroundings_are_accepted(keys):
 
 
 def test_the_stated_reach_is_the_arms():
-    low, high, *_ = Limits.of(ROBOT)
-    body = Body(ROBOT)
+    low, high, *_ = JointLimits.of(ROBOT)
+    body = CollisionModel(ROBOT)
     tips = [body.tip(pose) for pose in np.random.default_rng(0).uniform(low, high, (3000, 7))]
     furthest = np.linalg.norm(np.subtract(tips, file.SHOULDER), axis=1).max()
     assert file.REACH - 0.02 < furthest < file.REACH

@@ -8,24 +8,24 @@ from franka_safety import Reckless, faults_of_run
 
 import vlatune
 from vlatune.robot.file import Obstacle, RobotFile
-from vlatune.robot.franka.collision_model import CAPSULES, LEVERS, Body
-from vlatune.robot.franka.limits import Limits
+from vlatune.robot.franka.collision_model import CAPSULES, LEVERS, CollisionModel
+from vlatune.robot.franka.limits import JointLimits
 
 ROBOT = RobotFile.read("franka-reach")
 HOME, SPACE = np.array(ROBOT.home), (ROBOT.workspace.low, ROBOT.workspace.high)
 
 
 def poses(count):
-    low, high, *_ = Limits.of(ROBOT)
+    low, high, *_ = JointLimits.of(ROBOT)
     return np.random.default_rng(0).uniform(low, high, (count, 7))
 
 
 def test_the_capsules_enclose_the_meshes_in_any_pose():
-    body, data = Body(ROBOT), mujoco.MjData(model := fr3().compile())
+    body, data = CollisionModel(ROBOT), mujoco.MjData(model := fr3().compile())
     for pose in poses(10):
         data.qpos[:] = *pose, 0.04, 0.04
         mujoco.mj_kinematics(model, data)
-        np.testing.assert_allclose(body.tip(pose), data.site("tip").xpos, atol=1e-5)
+        np.testing.assert_allclose(body.tip(pose), data.executor("tip").xpos, atol=1e-5)
         meshes = np.flatnonzero(model.geom_type == mujoco.mjtGeom.mjGEOM_MESH)
         assert len(meshes) >= 9
         for geom in meshes:
@@ -43,7 +43,7 @@ def test_the_capsules_enclose_the_meshes_in_any_pose():
 
 
 def test_no_part_moves_further_than_the_levers_allow():
-    body = Body(ROBOT)
+    body = CollisionModel(ROBOT)
     for pose in poses(500):
         for turn, lever in zip(np.eye(7) * 1e-3, LEVERS, strict=True):
             assert body.apart(pose, pose + turn) <= lever * 1e-3
@@ -51,7 +51,9 @@ def test_no_part_moves_further_than_the_levers_allow():
 
 def test_links_that_are_left_unchecked_never_meet():
     nowhere = {"low": (-2, -2, -2), "high": (2, 2, 2)}
-    body = Body(RobotFile.parse(ROBOT.model_dump() | {"floor": -0.99, "workspace": nowhere}))
+    body = CollisionModel(
+        RobotFile.parse(ROBOT.model_dump() | {"floor": -0.99, "workspace": nowhere})
+    )
     data, met = mujoco.MjData(model := fr3().compile()), 0
     for pose in poses(20_000):
         data.qpos[:] = *pose, 0.04, 0.04

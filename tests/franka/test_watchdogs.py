@@ -14,8 +14,8 @@ from helpers import wait_for
 import vlatune
 from vlatune.control.setting import Setting
 from vlatune.robot import cameras
-from vlatune.robot.franka.gripper import Hand
-from vlatune.robot.messages import Setup, Trial
+from vlatune.robot.franka.gripper import FrankaGripper
+from vlatune.robot.messages import RobotSetup, Trial
 from vlatune.robot.process_main import Control
 
 TICK_S = 1 / 15
@@ -49,12 +49,12 @@ class Rig:
         theirs, self._heart = os.pipe()
         stack.callback(os.close, theirs)
         stack.callback(os.close, self._heart)
-        monkeypatch.setattr("vlatune.robot.process_main.Feed", lambda *_: self.feed)
+        monkeypatch.setattr("vlatune.robot.process_main.CameraReader", lambda *_: self.feed)
         monkeypatch.setattr("gc.freeze", lambda: None)
         self.control = Control(None, theirs)
         self.control._ask = self._ask
         robot = vlatune.RobotFile.parse(ROBOT | keys)
-        self.control.connect(Setup(robot, SPEC, {"wrist": "wrist"}))
+        self.control.connect(RobotSetup(robot, SPEC, {"wrist": "wrist"}))
 
     def run(self, fault=None):
         """The `fault` happens after the fifth command."""
@@ -163,7 +163,7 @@ def test_the_arm_gets_the_robot_files_collision_thresholds(keys, torques, forces
 
 def test_one_failed_gripper_read_is_retried():
     gripper = FakeGripper()
-    hand = Hand(gripper)
+    hand = FrankaGripper(gripper)
     gripper.failures = 1
     wait_for(lambda: not gripper.failures)
     reads = gripper.reads
@@ -173,7 +173,7 @@ def test_one_failed_gripper_read_is_retried():
 
 def test_a_gripper_that_keeps_failing_stays_failed_until_it_answers_and_is_recovered(monkeypatch):
     gripper = FakeGripper()
-    hand = Hand(gripper)
+    hand = FrankaGripper(gripper)
     gripper.failures = np.inf
     wait_for(lambda: np.isnan(hand.closure))
     with monkeypatch.context() as patch, pytest.raises(vlatune.RunError, match="does not answer"):
@@ -198,6 +198,6 @@ def test_a_camera_that_repeats_its_frame_ages(monkeypatch):
 
     monkeypatch.setattr(cameras, "time", clock)
     monkeypatch.setattr(cameras, "_opencv", frames)
-    feed = cameras.Feed("wrist", vlatune.RobotFile.parse(ROBOT).cameras["wrist"])
+    feed = cameras.CameraReader("wrist", vlatune.RobotFile.parse(ROBOT).cameras["wrist"])
     wait_for(lambda: shown)
     assert feed.age_s == 2

@@ -17,7 +17,7 @@ from helpers import TESTS, run_cli, run_json, stored_episodes
 import vlatune
 from vlatune.commands import check
 from vlatune.envs.libero.protocols import PROTOCOLS
-from vlatune.models.checkpoints.cards import Card
+from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.sweep.options import RunOptions
 
 ARM = f"{TESTS / 'own_env.py'}:Arm"
@@ -186,7 +186,7 @@ def test_every_shipped_card_is_valid_and_its_actions_have_a_meaning():
     assert len(paths) == 8
     for path in paths:
         # A policy that ships states the meaning itself.
-        assert Card.read(path).action_meaning or vlatune.load(path).spec.action_meaning, path
+        assert ModelCard.read(path).action_meaning or vlatune.load(path).spec.action_meaning, path
 
 
 @pytest.mark.usefixtures("libero")
@@ -197,7 +197,7 @@ def test_check_runs_a_lerobot_checkpoint_on_libero_as_it_is(checkpoint):
 
 
 def test_the_groot_card_has_a_checkpoint_for_each_suite():
-    card = Card.read(TESTS.parent / "backends/groot.toml")
+    card = ModelCard.read(TESTS.parent / "backends/groot.toml")
     assert card.checkpoint_for(None) == card.checkpoint_for("libero:long") == card.checkpoint
     assert card.checkpoint_for("libero:goal").endswith("/libero_goal")
     with pytest.raises(vlatune.InputError, match="environment for this card: 'libero:all'"):
@@ -206,8 +206,10 @@ def test_the_groot_card_has_a_checkpoint_for_each_suite():
 
 @pytest.mark.parametrize("name", ["pi0", "pi05", "groot libero"])
 def test_each_family_sweeps_on_libero(libero, checkpoint, monkeypatch, name):
-    brief = dataclasses.replace(PROTOCOLS["openpi"], limits={"long": 9})  # 520 would take minutes
-    monkeypatch.setitem(PROTOCOLS, "openpi", brief)
+    worker_config = dataclasses.replace(
+        PROTOCOLS["openpi"], limits={"long": 9}
+    )  # 520 would take minutes
+    monkeypatch.setitem(PROTOCOLS, "openpi", worker_config)
     options = {"env": "libero:long", "tasks": 2, "s": [5, 8], "N": 2, "episodes": 1, "workers": 1}
     rows = stored_episodes(vlatune.grid(model=checkpoint(name), **options).run)
     assert [row[5:7] for row in rows] == [(9, 2), (9, 2)]

@@ -14,7 +14,7 @@ from vlatune.backends import gpu_memory
 from vlatune.backends.placement import vla_dtype
 from vlatune.models.pytrees import flatten
 from vlatune.models.vla.acceleration import use_graphs
-from vlatune.models.vla.cuda_graphs import Replayed
+from vlatune.models.vla.cuda_graphs import CudaGraphRunner
 from vlatune.ops.float8 import FLOAT8
 from vlatune.workers import executor
 
@@ -38,7 +38,7 @@ class CpuPool:
 
 def test_a_result_outlives_the_next_call_and_shapes_share_their_inputs():
     pool = CpuPool()
-    scaled = Replayed(lambda x, by: x * by, pool, lambda x: len(x) < 9, max_graphs=3)
+    scaled = CudaGraphRunner(lambda x, by: x * by, pool, lambda x: len(x) < 9, max_graphs=3)
     by = torch.tensor([2.0])
     sizes = [9, 4, 3, 4, 8, 4, 3, 2]
     inputs = [torch.randn(size) for size in sizes]
@@ -57,10 +57,14 @@ def test_no_prompt_state_depth_or_solver_captures_after_warm_up(name, checkpoint
     warm = pool.captures
     fields = observation(policy.spec.cameras, size=(90, 90), rows=1)
     noise = np.random.default_rng(0).standard_normal((1, 2, *policy.spec.noise_shape))
-    for words, depth in enumerate([(1, "euler"), (10, "euler"), (3, "heun"), (2, "midpoint")]):
+    for words, solver_config in enumerate(
+        [(1, "euler"), (10, "euler"), (3, "heun"), (2, "midpoint")]
+    ):
         state = fields["state"] * 10 ** (words - 2)
         obs = vlatune.Observation(state, fields["images"], ["a " + "the bowl " * 4 * words])
-        ours, theirs = (one.sample(obs, *depth, noise=noise, samples=2) for one in (policy, direct))
+        ours, theirs = (
+            one.sample(obs, *solver_config, noise=noise, samples=2) for one in (policy, direct)
+        )
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
     assert pool.captures == warm
 
@@ -116,14 +120,14 @@ def test_the_batch_fits_the_free_memory(free_gb, batch, card, checkpoint, monkey
 
 
 def test_workers_that_render_share_what_the_batch_leaves(card, monkeypatch):
-    monkeypatch.setattr(executor, "cores_here", lambda: 16)
+    monkeypatch.setattr(executor, "available_cores", lambda: 16)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=20e9))
     policy = vlatune.load("pusht", "cpu")
     policy.device = card(8, 6, free_gb=5)
     policy.batch_gpu_bytes = 2e9
     env = vlatune.EnvSpec(8, 7, 100, worker_gb=1.0)
-    assert executor.seats_here(policy, env) == 20
+    assert executor.max_local_workers(policy, env) == 20
     env = dataclasses.replace(env, worker_gpu_gb=0.5)
-    assert executor.seats_here(policy, env) == 6
+    assert executor.max_local_workers(policy, env) == 6
     card(8, 7, free_gb=1, is_integrated=True)  # a Jetson: 18 GB for workers of 1.5 GB
-    assert executor.seats_here(policy, env) == 12
+    assert executor.max_local_workers(policy, env) == 12

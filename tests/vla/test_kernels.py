@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from vlatune.models.checkpoints.cards import Card
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.models.checkpoints.cards import ModelCard
+from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.pretrained import load_pretrained
 from vlatune.models.vla.acceleration import distinct_launches
 from vlatune.ops.float8 import FLOAT8
@@ -49,8 +49,8 @@ def full_size(builder, tmp_path_factory):
         return str(builder.save_libero(tmp_path_factory.mktemp(model), model, device="meta"))
 
     def load(model, dtype=torch.bfloat16):
-        card = Card(checkpoint=folder(model))
-        return load_pretrained(Folder(folder(model)), card, torch.device("meta"), dtype)
+        card = ModelCard(checkpoint=folder(model))
+        return load_pretrained(CheckpointFolder(folder(model)), card, torch.device("meta"), dtype)
 
     return load
 

@@ -26,6 +26,8 @@ def test_an_export_agrees_for_any_depth_batch_prompt_and_frame(name, checkpoint,
     noise = np.random.default_rng(1).standard_normal((3, 5, *policy.spec.noise_shape), np.float32)
     theirs = stock.Stock(checkpoint(name)).sample(fields, 10, noise[:, 0])
     assert np.abs(onnx.sample(obs, 10, noise=noise[:, 0]) - theirs).max() < 1e-4
-    for depth in [(1, "euler"), (3, "heun"), (7, "midpoint")]:
-        ours, torchs = (one.sample(obs, *depth, noise=noise, samples=5) for one in (onnx, policy))
+    for solver_config in [(1, "euler"), (3, "heun"), (7, "midpoint")]:
+        ours, torchs = (
+            one.sample(obs, *solver_config, noise=noise, samples=5) for one in (onnx, policy)
+        )
         assert np.abs(ours - torchs).max() < 1e-4

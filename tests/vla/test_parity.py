@@ -11,7 +11,7 @@ from observations import observation
 from safetensors.torch import load_file, save_file
 
 import vlatune
-from vlatune.flow.solvers import Depth
+from vlatune.flow.solvers import SolverConfig
 
 # Each checkpoint's cameras, and its H, s and N.
 EXPECTED = {
@@ -76,19 +76,21 @@ def test_bf16_is_as_close_to_fp32_as_stocks_bf16(name, checkpoint, stock, inputs
 def test_samples_and_depths_share_one_prefix(name, checkpoint, inputs, monkeypatch):
     policy = vlatune.load(checkpoint(name), "cpu")
     _, obs, noise = inputs(policy, samples=(4,))
-    depths = [Depth(2, "heun"), Depth(3, "midpoint"), Depth(2, "heun")]
+    solver_configs = [SolverConfig(2, "heun"), SolverConfig(3, "midpoint"), SolverConfig(2, "heun")]
     expected = [
         [
-            policy.sample(obs.take(np.array([row])), *depth, noise=noise[[row], k])[0]
+            policy.sample(obs.take(np.array([row])), *solver_config, noise=noise[[row], k])[0]
             for k in range(4)
         ]
-        for row, depth in enumerate(depths)
+        for row, solver_config in enumerate(solver_configs)
     ]
     prefixes, encode = [], policy.network.encode
     monkeypatch.setattr(
         policy.network, "encode", lambda *a, **k: prefixes.append(len(a[0])) or encode(*a, **k)
     )
-    np.testing.assert_allclose(policy.draw_chunks(obs, depths, noise).actions, expected, atol=1e-4)
+    np.testing.assert_allclose(
+        policy.draw_chunks(obs, solver_configs, noise).actions, expected, atol=1e-4
+    )
     assert prefixes == [3]
 
 

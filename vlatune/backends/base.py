@@ -12,17 +12,17 @@ import torch
 
 from vlatune.backends.placement import device_name
 from vlatune.control.setting import Setting
-from vlatune.errors import InputError, RunError, arose_in, describe
-from vlatune.flow.guidance import Guide
-from vlatune.flow.solvers import Depth
-from vlatune.machine import cores_here, cpu_name
+from vlatune.errors import InputError, RunError, describe_error, raised_inside
+from vlatune.flow.guidance import RtcTarget
+from vlatune.flow.solvers import SolverConfig
+from vlatune.machine import available_cores, cpu_name
 from vlatune.plugins import source_hash
 from vlatune.spec import Array, Observation, PolicySpec
 
 MAX_SAMPLES = 10_000
-MADE_UP_PROMPT = "wait"
-ON_A_BLANK = "a blank observation", "Check its spec's state_dim and cameras"
-USUAL_STATE_DIM = 5  # Push-T's, where a policy that names no environment runs
+PLACEHOLDER_PROMPT = "wait"
+BLANK_OBSERVATION_HINTS = "a blank observation", "Check its spec's state_dim and cameras"
+DEFAULT_STATE_DIM = 5  # Push-T's, where a policy that names no environment runs
 
 
 class Chunks(NamedTuple):
@@ -48,43 +48,56 @@ class Backend(ABC):
     origins: Mapping[str, str] = {}  # where H, s and N came from
     training: Mapping[str, Any] = {}  # what is known of it, for reports
     is_streaming = False
-    is_opaque = False  # its weights and its noise are out of sight, on a server
-    is_exact_on_a_server = False  # which gives the same bits for a full batch, whatever it holds
+    is_black_box = False  # its weights and its noise are out of sight, on a server
+    is_batch_invariant_server = (
+        False  # which gives the same bits for a full batch, whatever it holds
+    )
     batch: int | None = None  # the chunks to ask for at once, where that is not vlatune's choice
     batch_gpu_bytes = 0  # the GPU memory that such a batch takes, where it has been measured
 
     @abstractmethod
     def draw_chunks(
-        self, obs: Observation, depths: Sequence[Depth], noise: Array, guide: Guide | None = None
+        self,
+        obs: Observation,
+        solver_configs: Sequence[SolverConfig],
+        noise: Array,
+        rtc_target: RtcTarget | None = None,
     ) -> Chunks:
         """Sample row b of `obs` at `depths[b]`, once for each draw in `noise` [B, K, ...]."""
 
-    def draw_at_each(self, obs: Observation, depths: Sequence[Depth], noise: Array) -> list[Chunks]:
-        """All of `obs` at each of `depths`, from the same noise."""
-        return [self.draw_chunks(obs, [depth] * len(obs), noise) for depth in depths]
+    def draw_at_each(
+        self, obs: Observation, solver_configs: Sequence[SolverConfig], noise: Array
+    ) -> list[Chunks]:
+        """All of `obs` at each of `solver_configs`, from the same noise."""
+        return [
+            self.draw_chunks(obs, [solver_config] * len(obs), noise)
+            for solver_config in solver_configs
+        ]
 
-    def fixed_knobs(self) -> Mapping[str, str]:
+    def unsupported_knobs(self) -> Mapping[str, str]:
         """The reason why, for each knob that means nothing here. "rtc" stands for that join."""
         return self.spec.fixed
 
-    def refuse_fixed(self, asked: Mapping[str, Sequence[Any] | None]) -> None:
+    def refuse_unsupported(self, asked: Mapping[str, Sequence[Any] | None]) -> None:
         """`asked` holds the values that the user gave for each knob."""
         idle = {"noise": ["fresh"], "K": [1]}
-        for knob, reason in self.fixed_knobs().items():
+        for knob, reason in self.unsupported_knobs().items():
             if knob == "rtc" and "rtc" in (asked.get("join") or ()):
                 raise InputError(f"This policy cannot join by rtc: {reason}. Try blend or splice.")
             if (values := asked.get(knob)) and list(values) != idle.get(knob):
                 raise InputError(f"This policy has no {knob} to set: {reason}. Leave out --{knob}.")
 
-    def require_possible(self, depth: Depth, is_guided: bool = False) -> None:
-        usual = Depth(self.spec.N, "euler")._asdict()
-        changed = {knob: [value] for knob, value in depth._asdict().items() if value != usual[knob]}
-        self.refuse_fixed(changed | {"join": ["rtc"] * is_guided})
+    def require_possible(self, solver_config: SolverConfig, is_guided: bool = False) -> None:
+        usual = SolverConfig(self.spec.N, "euler")._asdict()
+        changed = {
+            knob: [value] for knob, value in solver_config._asdict().items() if value != usual[knob]
+        }
+        self.refuse_unsupported(changed | {"join": ["rtc"] * is_guided})
 
     def require_runnable(self, setting: Setting) -> None:
         setting.require_fit(self.spec)
-        for stage in setting.stages:
-            self.require_possible(stage.call.depth, stage.call.is_guided)
+        for phase_setting in setting.phase_settings:
+            self.require_possible(phase_setting.call.solver_config, phase_setting.call.is_guided)
 
     def device_kind(self) -> str:
         return torch.device(self.device).type
@@ -93,7 +106,7 @@ class Backend(ABC):
         """What its timings hold for. Only a large policy is spread over a CPU's cores."""
         if torch.device(self.device).type != "cpu":
             return device_name(self.device)
-        return f"{cpu_name()}, {cores_here()} cores" if self.spec.large else cpu_name()
+        return f"{cpu_name()}, {available_cores()} cores" if self.spec.large else cpu_name()
 
     def engine_name(self) -> str | None:
         """What runs a VLA's network: "fused", "plain" or "onnx"."""
@@ -104,14 +117,14 @@ class Backend(ABC):
         y, x = np.indices(size)
         lines = (x % 80 < 4) | (y % 80 < 4)
         frame = (255 * np.stack([x / size[1], y / size[0], lines], axis=2)).astype(np.uint8)
-        state = np.zeros((1, self.spec.state_dim or USUAL_STATE_DIM))
+        state = np.zeros((1, self.spec.state_dim or DEFAULT_STATE_DIM))
         if self.spec.reads_language and not prompt:
-            prompt = MADE_UP_PROMPT
+            prompt = PLACEHOLDER_PROMPT
         return Observation(state, dict.fromkeys(self.spec.cameras, frame[None]), [prompt])
 
-    def evaluations(self, depth: Depth) -> int | None:
+    def evaluations(self, solver_config: SolverConfig) -> int | None:
         """Of the network, for one chunk; None if that cannot be known."""
-        return depth.nfe
+        return solver_config.nfe
 
     def sample(
         self,
@@ -127,9 +140,9 @@ class Backend(ABC):
         `noise` is [B, *spec.noise_shape], or [B, samples, *spec.noise_shape]. Without it, the
         noise comes from torch's global generator.
         """
-        depth, draws = self.prepare(obs, N, solver, noise, samples)
-        actions = self.draw_chunks(obs, [depth] * len(obs), draws).actions
-        require_finite(actions, [depth] * len(obs))
+        solver_config, draws = self.prepare(obs, N, solver, noise, samples)
+        actions = self.draw_chunks(obs, [solver_config] * len(obs), draws).actions
+        require_finite(actions, [solver_config] * len(obs))
         return actions if samples else actions[:, 0]
 
     def stream(
@@ -140,9 +153,11 @@ class Backend(ABC):
 
     def prepare(
         self, obs: Observation, N: int | None, solver: str, noise: Any, samples: int | None
-    ) -> tuple[Depth, Array]:
+    ) -> tuple[SolverConfig, Array]:
         """Check `sample`'s arguments, and give its depth and its draws [B, K, *noise_shape]."""
-        self.require_possible(depth := Depth.parse(self.spec.N if N is None else N, solver))
+        self.require_possible(
+            solver_config := SolverConfig.parse(self.spec.N if N is None else N, solver)
+        )
         self.check_observation(obs)
         self.spec.require_instruction(obs, "the observation has none. Give it as prompt=[...].")
         if samples is not None and not (
@@ -151,7 +166,7 @@ class Backend(ABC):
             raise InputError(f"samples must be from 1 to {MAX_SAMPLES}, not {samples!r}.")
         shape = (len(obs), *([samples] if samples else []), *self.spec.noise_shape)
         draws = torch.randn(shape).numpy() if noise is None else _given_noise(noise, shape)
-        return depth, draws if samples else draws[:, None]
+        return solver_config, draws if samples else draws[:, None]
 
     def checkpoint_hash(self) -> str:
         """SHA-256 of the class's source, and of the modules, tensors and arrays that it holds."""
@@ -202,7 +217,7 @@ class Backend(ABC):
 
 
 @contextlib.contextmanager
-def first_contact(
+def as_input_error(
     seen: str = "these observations", fix: str = "Fix it, or choose another --env"
 ) -> Iterator[None]:
     """A policy that raises at its first observations does not fit them, which is bad input."""
@@ -213,28 +228,30 @@ def first_contact(
     except (MemoryError, torch.OutOfMemoryError):
         raise RunError("There is too little memory for the policy at this batch size.") from None
     except Exception as error:
-        if arose_in(error, "models", "ops"):
+        if raised_inside(error, "models", "ops"):
             raise  # vlatune's own network, whose inputs were checked
-        raise InputError(f"The policy does not run on {seen}: {describe(error)}. {fix}.") from error
+        raise InputError(
+            f"The policy does not run on {seen}: {describe_error(error)}. {fix}."
+        ) from error
 
 
-def require_finite(actions: Array, depths: Sequence[Depth]) -> None:
+def require_finite(actions: Array, solver_configs: Sequence[SolverConfig]) -> None:
     """Stop at NaN or infinite actions, before they reach a simulator or a robot."""
     sound = np.isfinite(actions).reshape(len(actions), -1).all(axis=1)
     if not sound.all():
-        N, solver = depths[int(sound.argmin())]
+        N, solver = solver_configs[int(sound.argmin())]
         raise RunError(
             f"The policy gave NaN or infinite actions at N={N} with {solver}. Check its weights, "
             "its statistics, and that its velocity is finite for every t from 1 to 0."
         )
 
 
-def _weights_hash(held: object, depth: int = 4) -> bytes:
+def _weights_hash(held: object, solver_config: int = 4) -> bytes:
     if isinstance(held, torch.nn.Module):
         held = held.state_dict()
-    if isinstance(held, dict | list | tuple) and depth:
+    if isinstance(held, dict | list | tuple) and solver_config:
         parts = held.values() if isinstance(held, dict) else held
-        return b"".join(_weights_hash(part, depth - 1) for part in parts)
+        return b"".join(_weights_hash(part, solver_config - 1) for part in parts)
     if isinstance(held, torch.Tensor):
         held = held.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
     if isinstance(held, np.ndarray) and not held.dtype.hasobject:

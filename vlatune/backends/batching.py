@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from vlatune.backends.base import Backend, Chunks, require_finite
-from vlatune.control.requests import Request, batch_rows
-from vlatune.flow.guidance import Guide
+from vlatune.control.requests import InferenceRequest, observations_per_batch
+from vlatune.flow.guidance import RtcTarget
 from vlatune.spec import Array, Observation
 
 GPU_BATCH = 32
@@ -24,25 +24,25 @@ Ticket = TypeVar("Ticket")
 class Batcher(Protocol):
     size: int  # the most chunks in one call of the policy, unless one observation asks for more
 
-    def answer(self, requests: Sequence[Request]) -> list[Array]:
+    def answer(self, requests: Sequence[InferenceRequest]) -> list[Array]:
         """Chunks [B, K, H, A] for each request. Every worker's thread calls this."""
 
 
-def is_exact(policy: Backend) -> bool:
+def is_batch_invariant(policy: Backend) -> bool:
     """Whether an episode gives the same bits whatever else is running."""
     return policy.device_kind() == "cpu" and not policy.spec.large and not policy.batch
 
 
 def batch_size(policy: Backend) -> int:
-    if is_exact(policy):
+    if is_batch_invariant(policy):
         return 8 if policy.spec.cameras else 64
     return policy.batch or (4 if policy.device_kind() == "cpu" else GPU_BATCH)
 
 
 @contextlib.contextmanager
-def batching(policy: Backend) -> Iterator[Batcher]:
+def open_batcher(policy: Backend) -> Iterator[Batcher]:
     """The batcher that suits `policy`, with torch set up for it."""
-    if not is_exact(policy):
+    if not is_batch_invariant(policy):
         with ThreadPoolExecutor(1) as thread:
             yield SharedBatcher(policy, thread)
         return
@@ -56,9 +56,9 @@ def batching(policy: Backend) -> Iterator[Batcher]:
 
 
 @contextlib.contextmanager
-def for_one_arm(policy: Backend) -> Iterator[None]:
+def single_robot_batching(policy: Backend) -> Iterator[None]:
     """No batch above 1 will be asked for, so none is warmed up."""
-    with batching(policy):
+    with open_batcher(policy):
         policy.batch, usual = 1, policy.batch
         try:
             yield
@@ -74,12 +74,12 @@ class PaddedBatcher:
         self._policy = policy
         self._local = threading.local()
 
-    def answer(self, requests: Sequence[Request]) -> list[Array]:
+    def answer(self, requests: Sequence[InferenceRequest]) -> list[Array]:
         if not hasattr(self._local, "policy"):
             # The weights stay shared; what `encode` leaves on `self` does not.
             self._local.policy = copy.copy(self._policy)
         policy = self._local.policy
-        return [sample_together(policy, [one])[0].actions for one in _repeatably(requests)]
+        return [sample_batch(policy, [one])[0].actions for one in _repeatably(requests)]
 
 
 class SharedBatcher:
@@ -92,9 +92,9 @@ class SharedBatcher:
         self.size = batch_size(policy)
         self._policy = policy
         self._thread = thread
-        self._pending: list[tuple[Request, Future[Array]]] = []
+        self._pending: list[tuple[InferenceRequest, Future[Array]]] = []
 
-    def answer(self, requests: Sequence[Request]) -> list[Array]:
+    def answer(self, requests: Sequence[InferenceRequest]) -> list[Array]:
         futures: list[Future[Array]] = [Future() for _ in requests]
         self._pending.extend(list(zip(_repeatably(requests), futures, strict=True)))
         for future in futures:
@@ -105,7 +105,7 @@ class SharedBatcher:
         while not wanted.done():
             requests, futures = zip(*pop_batch(self._policy, self._pending), strict=True)
             try:
-                answers = sample_together(self._policy, requests)
+                answers = sample_batch(self._policy, requests)
             except BaseException as error:
                 for future in futures:
                     future.set_exception(error)
@@ -115,11 +115,11 @@ class SharedBatcher:
 
 
 def pop_batch(
-    policy: Backend, pending: list[tuple[Request, Ticket]]
-) -> list[tuple[Request, Ticket]]:
+    policy: Backend, pending: list[tuple[InferenceRequest, Ticket]]
+) -> list[tuple[InferenceRequest, Ticket]]:
     """The oldest request, and the others that fit one call with it. Others may append meanwhile."""
     oldest = pending[0][0]
-    kind, room = _kind(policy, oldest), batch_rows(batch_size(policy), oldest.call.K)
+    kind, room = _kind(policy, oldest), observations_per_batch(batch_size(policy), oldest.call.K)
     places: list[int] = []
     for place, (request, _) in enumerate(pending[:]):
         if not places or (len(request.obs) <= room and _kind(policy, request) == kind):
@@ -128,38 +128,42 @@ def pop_batch(
     return [pending.pop(place) for place in reversed(places)][::-1]
 
 
-def sample_together(policy: Backend, requests: Sequence[Request]) -> list[Chunks]:
+def sample_batch(policy: Backend, requests: Sequence[InferenceRequest]) -> list[Chunks]:
     """One call of the policy, for requests of one kind."""
-    depths = [request.depth for request in requests for _ in request.noise]
-    count, batch = len(depths), _joined(requests)
-    if _is_padded(policy, batch) and count < (rows := batch_rows(batch_size(policy), batch.call.K)):
-        batch, depths = batch.take(np.arange(rows) % count), [batch.depth] * rows
-    chunks = policy.draw_chunks(batch.obs, depths, batch.noise, batch.guide)
-    require_finite(chunks.actions[:count], depths)
+    solver_configs = [request.solver_config for request in requests for _ in request.noise]
+    count, batch = len(solver_configs), _joined(requests)
+    if _is_padded(policy, batch) and count < (
+        rows := observations_per_batch(batch_size(policy), batch.call.K)
+    ):
+        batch, solver_configs = batch.take(np.arange(rows) % count), [batch.solver_config] * rows
+    chunks = policy.draw_chunks(batch.obs, solver_configs, batch.noise, batch.rtc_target)
+    require_finite(chunks.actions[:count], solver_configs)
     edges = itertools.accumulate((len(request.obs) for request in requests), initial=0)
     return [Chunks(*(part[a:b] for part in chunks)) for a, b in itertools.pairwise(edges)]
 
 
-def _repeatably(requests: Sequence[Request]) -> list[Request]:
-    return [request._replace(must_repeat=True) for request in requests]
+def _repeatably(requests: Sequence[InferenceRequest]) -> list[InferenceRequest]:
+    return [request._replace(deterministic=True) for request in requests]
 
 
-def _is_padded(policy: Backend, request: Request) -> bool:
+def _is_padded(policy: Backend, request: InferenceRequest) -> bool:
     """Rounding depends on the batch's size, and contact amplifies it into another outcome."""
-    return request.must_repeat and (is_exact(policy) or policy.is_exact_on_a_server)
+    return request.deterministic and (
+        is_batch_invariant(policy) or policy.is_batch_invariant_server
+    )
 
 
-def _kind(policy: Backend, request: Request) -> Hashable:
+def _kind(policy: Backend, request: InferenceRequest) -> Hashable:
     """Equal for requests that can share a call. Depths can, unless that would change its size."""
-    depth, *rest = request.call
-    return depth if _is_padded(policy, request) else None, *rest, request.obs.shapes()
+    solver_config, *rest = request.call
+    return solver_config if _is_padded(policy, request) else None, *rest, request.obs.shapes()
 
 
-def _joined(requests: Sequence[Request]) -> Request:
+def _joined(requests: Sequence[InferenceRequest]) -> InferenceRequest:
     if len(requests) == 1:
         return requests[0]
-    _, parts, noises, guides, _ = zip(*requests, strict=True)
-    guide = guides[0] and Guide(*map(np.concatenate, zip(*guides, strict=True)))
+    _, parts, noises, rtc_targets, _ = zip(*requests, strict=True)
+    rtc_target = rtc_targets[0] and RtcTarget(*map(np.concatenate, zip(*rtc_targets, strict=True)))
     return requests[0]._replace(
-        obs=Observation.join(parts), noise=np.concatenate(noises), guide=guide
+        obs=Observation.join(parts), noise=np.concatenate(noises), rtc_target=rtc_target
     )

@@ -9,7 +9,7 @@ import torch
 SECONDS = 1.0  # the counter moves only every tenth of a second or so
 
 
-def joules_a_call(call: Callable[[], object], device: str | torch.device) -> float | None:
+def joules_per_call(call: Callable[[], object], device: str | torch.device) -> float | None:
     """Over calls made back to back. None where there is no such counter."""
     if torch.device(device).type != "cuda":
         return None

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from vlatune.backends.sampler import Sampler, checked
-from vlatune.flow.guidance import Steer
-from vlatune.flow.solvers import Depth, integrate
+from vlatune.flow.guidance import GuidanceFn
+from vlatune.flow.solvers import SolverConfig, integrate
 
 
 class FlowBackend(Sampler):
@@ -21,8 +21,10 @@ class FlowBackend(Sampler):
         """`velocity` at one time for all rows. A network that caches by time overrides this."""
         return self.velocity(context, x, x.new_full(x.shape[:1], t))
 
-    def solve(self, context: Any, x: Tensor, depth: Depth, steer: Steer) -> Tensor:
+    def solve(
+        self, context: Any, x: Tensor, solver_config: SolverConfig, guidance: GuidanceFn
+    ) -> Tensor:
         def velocity(x: Tensor, t: float) -> Tensor:
-            return steer(checked("velocity", self.velocity_at(context, x, t), x.shape), x, t)
+            return guidance(checked("velocity", self.velocity_at(context, x, t), x.shape), x, t)
 
-        return integrate(velocity, x, depth)
+        return integrate(velocity, x, solver_config)

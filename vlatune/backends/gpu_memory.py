@@ -6,7 +6,7 @@ import torch
 from vlatune.backends.base import Backend
 from vlatune.backends.batching import GPU_BATCH
 from vlatune.backends.staged import typical_prompt
-from vlatune.machine import free_bytes_here
+from vlatune.machine import available_memory_bytes
 
 BATCH_SHARE = 1 / 3  # of the free memory; simulators that render on the GPU need the rest
 TRIAL_ROWS = 4
@@ -21,7 +21,7 @@ def shares_host_memory(device: str | torch.device) -> bool:
 
 def free_bytes(device: str | torch.device) -> int:
     if shares_host_memory(device):  # CUDA would count the page cache as taken
-        return free_bytes_here()
+        return available_memory_bytes()
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from vlatune.backends.base import Backend
-from vlatune.backends.batching import sample_together
-from vlatune.control.requests import Request, trial_request
-from vlatune.control.setting import Call, Setting
+from vlatune.backends.batching import sample_batch
+from vlatune.control.requests import InferenceRequest, dummy_request
+from vlatune.control.setting import BatchKey, Setting
 from vlatune.errors import InputError
-from vlatune.machine import seconds_without_a_core
+from vlatune.machine import cpu_wait_seconds
 from vlatune.spec import Observation, PolicySpec
 
 MIN_CALLS = 3
@@ -23,7 +23,7 @@ ENOUGH_CALLS = 60
 MAX_CALLS = 100
 MIN_SECONDS = 0.1  # for each kind of call, unless MAX_CALLS come first
 MAX_SECONDS = 6.0  # likewise, unless MIN_CALLS take longer
-CALLS_FOR_A_P95 = 19  # on average, the slowest of so many covers 95% of later calls
+MIN_CALLS_FOR_P95 = 19  # on average, the slowest of so many covers 95% of later calls
 FEW_CALLS_MARGIN = 0.25  # added to the slowest of fewer
 
 ATTEMPTS = 3
@@ -39,22 +39,24 @@ log = logging.getLogger("vlatune")
 
 
 class Timings(NamedTuple):
-    ms: Mapping[Call, Sequence[float]]  # of each timed call
+    ms: Mapping[BatchKey, Sequence[float]]  # of each timed call
     disturbance: str | None = None  # why they are not to be trusted
 
     def of_slowest(self, setting: Setting) -> Sequence[float]:
-        return max((self.ms[stage.call] for stage in setting.stages), key=p95_ms)
+        return max(
+            (self.ms[phase_setting.call] for phase_setting in setting.phase_settings), key=p95_ms
+        )
 
 
 def time_calls(
-    ask: Callable[[Request], object],
+    ask: Callable[[InferenceRequest], object],
     policy: PolicySpec,
     obs: Observation,
-    calls: Sequence[Call],
+    calls: Sequence[BatchKey],
 ) -> Timings:
     """A disturbed measurement is repeated. If all of them are, the fastest is given."""
     singles = [obs.take(np.array([row])) for row in range(len(obs))]
-    requests = [trial_request(call, singles[0], policy) for call in calls]
+    requests = [dummy_request(call, singles[0], policy) for call in calls]
     for request in requests:
         ask(request)
     attempts: list[Timings] = []
@@ -68,12 +70,10 @@ def time_calls(
     return min(attempts, key=lambda one: sum(map(statistics.fmean, one.ms.values())))
 
 
-def time_served(policy: Backend, obs: Observation, setting: Setting) -> Sequence[float]:
+def time_setting(policy: Backend, obs: Observation, setting: Setting) -> Sequence[float]:
     """The milliseconds of the setting's slowest call."""
-    calls = list(dict.fromkeys(stage.call for stage in setting.stages))
-    timings = time_calls(
-        lambda request: sample_together(policy, [request]), policy.spec, obs, calls
-    )
+    calls = list(dict.fromkeys(phase_setting.call for phase_setting in setting.phase_settings))
+    timings = time_calls(lambda request: sample_batch(policy, [request]), policy.spec, obs, calls)
     if timings.disturbance:
         log.warning("The latency may be overstated: %s.", timings.disturbance)
     return timings.of_slowest(setting)
@@ -85,22 +85,22 @@ def p95_ms(timings_ms: Sequence[float]) -> float:
     A later call is equally likely to fall in each of the n + 1 gaps that n timings leave.
     """
     ordered = sorted(timings_ms)
-    if len(ordered) < CALLS_FOR_A_P95:
+    if len(ordered) < MIN_CALLS_FOR_P95:
         return ordered[-1] * (1 + FEW_CALLS_MARGIN)
     return ordered[math.ceil(19 * (len(ordered) + 1) / 20) - 1]
 
 
-def steps_of_delay(timings_ms: Sequence[float], rate_hz: float) -> int:
+def delay_in_steps(timings_ms: Sequence[float], rate_hz: float) -> int:
     """The whole control steps within which 19 calls in 20 finish."""
     return math.ceil(p95_ms(timings_ms) / 1000 * rate_hz)
 
 
-def keeps_delay(
+def meets_delay(
     delay: int, rate_hz: float, timings_ms: Sequence[float], waiting: float | None = None
 ) -> bool:
     """False once it is clear that over 1 call in 20 is late.
 
-    This is more lenient than `steps_of_delay`, so that a second measurement does not overturn the
+    This is more lenient than `delay_in_steps`, so that a second measurement does not overturn the
     first by chance. With no delay a client waits for each chunk, which is harmless for one step.
     An arm can wait only for `waiting` of a step, and tolerates nothing beyond its delay.
     """
@@ -119,25 +119,27 @@ def require_delay(
     timings_ms: Sequence[float],
     waiting: float | None = None,
 ) -> None:
-    """`waiting` is as for `keeps_delay`."""
+    """`waiting` is as for `meets_delay`."""
     if rate_hz is None:
         if setting.delay:
             raise InputError("A delay counts control steps, so give the client's rate with --rate.")
-    elif not keeps_delay(setting.delay, rate_hz, timings_ms, waiting):
+    elif not meets_delay(setting.delay, rate_hz, timings_ms, waiting):
         how = "with --delay measured" if waiting else "without --delay, which measures it"
         raise InputError(
             f"This machine cannot keep a delay of {setting.delay} steps at {rate_hz:g} Hz: a call "
             f"takes up to {p95_ms(timings_ms):.0f} ms, which needs "
-            f"{steps_of_delay(timings_ms, rate_hz)}. Tune here {how}; or check the rate."
+            f"{delay_in_steps(timings_ms, rate_hz)}. Tune here {how}; or check the rate."
         )
 
 
 def _time_in_turns(
-    ask: Callable[[Request], object], requests: Sequence[Request], singles: Sequence[Observation]
+    ask: Callable[[InferenceRequest], object],
+    requests: Sequence[InferenceRequest],
+    singles: Sequence[Observation],
 ) -> Timings:
     """The kinds of call take turns, so that drift touches all alike."""
-    ms: dict[Call, list[float]] = {request.call: [] for request in requests}
-    waited = seconds_without_a_core()
+    ms: dict[BatchKey, list[float]] = {request.call: [] for request in requests}
+    waited = cpu_wait_seconds()
     started = time.perf_counter()
     for turn in range(MAX_CALLS):
         seconds_allowed = MAX_SECONDS if turn < ENOUGH_CALLS else MIN_SECONDS
@@ -148,20 +150,26 @@ def _time_in_turns(
             start = time.perf_counter()
             ask(request)
             ms[request.call].append((time.perf_counter() - start) * 1000)
-    waiting_share = (seconds_without_a_core() - waited) / (time.perf_counter() - started)
+    waiting_share = (cpu_wait_seconds() - waited) / (time.perf_counter() - started)
     return Timings(ms, _disturbance(ms, waiting_share))
 
 
-def _disturbance(ms: Mapping[Call, Sequence[float]], waiting_share: float) -> str | None:
+def _disturbance(ms: Mapping[BatchKey, Sequence[float]], waiting_share: float) -> str | None:
     if waiting_share > MAX_WAITING_SHARE:
         return (
             f"the machine is busy, and the policy waited for a core {waiting_share:.0%} of the time"
         )
     for shallow, deep in itertools.permutations(ms, 2):
-        is_shallower = shallow.depth.nfe < deep.depth.nfe and shallow[1:] == deep[1:]
+        is_shallower = (
+            shallow.solver_config.nfe < deep.solver_config.nfe and shallow[1:] == deep[1:]
+        )
         ratio = statistics.fmean(ms[shallow]) / statistics.fmean(ms[deep])
-        if is_shallower and shallow.depth.solver == deep.depth.solver and ratio > MAX_INVERSION:
-            return f"N={shallow.depth.N} took longer than N={deep.depth.N}"
+        if (
+            is_shallower
+            and shallow.solver_config.solver == deep.solver_config.solver
+            and ratio > MAX_INVERSION
+        ):
+            return f"N={shallow.solver_config.N} took longer than N={deep.solver_config.N}"
     for timings in ms.values():
         faster, slower = sorted(half.mean() for half in np.array_split(timings, 2))
         if slower > faster * MAX_DRIFT:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlatune.errors import InputError, choose
+from vlatune.errors import InputError, match_choice
 from vlatune.ops.float8 import FLOAT8
 from vlatune.ops.tiles import Gpu
 from vlatune.spec import Array
@@ -24,7 +24,7 @@ def pick_device(name: str | torch.device) -> torch.device:
 
 
 def pick_dtype(name: str) -> torch.dtype:
-    return DTYPES[choose("dtype", name, DTYPES)]
+    return DTYPES[match_choice("dtype", name, DTYPES)]
 
 
 def vla_dtype(device: torch.device, asked: torch.dtype | None) -> torch.dtype:
@@ -48,7 +48,7 @@ def device_name(device: str | torch.device) -> str:
     return torch.cuda.get_device_name(device) if kind == "cuda" else kind
 
 
-def upload(values: Array, device: torch.device) -> Tensor:
+def to_tensor(values: Array, device: torch.device) -> Tensor:
     """To CUDA it goes through pinned memory, so that the host need not wait for the copy."""
     dtype = torch.from_numpy(np.empty(0, values.dtype)).dtype
     host = torch.empty(values.shape, dtype=dtype, pin_memory=device.type == "cuda")

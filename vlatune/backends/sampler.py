@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vlatune.backends.base import Backend, Chunks
-from vlatune.backends.placement import upload
+from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError
-from vlatune.flow.guidance import Guide, Steer, guided
-from vlatune.flow.solvers import Depth
+from vlatune.flow.guidance import GuidanceFn, RtcTarget, guided_velocity
+from vlatune.flow.solvers import SolverConfig
 from vlatune.spec import Array, Observation
 
 
@@ -23,7 +23,9 @@ class Sampler(Backend):
         """The context of each observation: a tensor or a tuple of tensors, batch first."""
 
     @abstractmethod
-    def solve(self, context: Any, x: Tensor, depth: Depth, steer: Steer) -> Tensor:
+    def solve(
+        self, context: Any, x: Tensor, solver_config: SolverConfig, guidance: GuidanceFn
+    ) -> Tensor:
         """From noise x [B, *noise_shape] to a chunk of that shape, in the model's units."""
 
     def decode(self, context: Any, x: Tensor) -> Tensor:
@@ -34,7 +36,7 @@ class Sampler(Backend):
         """The inverse of `decode`, on [B, H, A]. Only real-time chunking needs it."""
         return actions
 
-    def fixed_knobs(self) -> Mapping[str, str]:
+    def unsupported_knobs(self) -> Mapping[str, str]:
         kind = type(self)
         if kind.decode is Sampler.decode or kind.normalise is not Sampler.normalise:
             return self.spec.fixed
@@ -43,29 +45,35 @@ class Sampler(Backend):
 
     @torch.inference_mode()
     def draw_chunks(
-        self, obs: Observation, depths: Sequence[Depth], noise: Array, guide: Guide | None = None
+        self,
+        obs: Observation,
+        solver_configs: Sequence[SolverConfig],
+        noise: Array,
+        rtc_target: RtcTarget | None = None,
     ) -> Chunks:
         batch, K = noise.shape[:2]
         shape = (batch, K, self.spec.horizon, self.spec.action_dim)
         chunks = Chunks(np.empty(shape, np.float32), np.empty(shape, np.float32))
         context = self.encode(obs)  # once, whatever the depths and the number of samples
-        pull = guide and self._pull(context, guide)
-        for depth in dict.fromkeys(depths):
-            rows = [row for row in range(batch) if depths[row] == depth]
+        pull = rtc_target and self._pull(context, rtc_target)
+        for solver_config in dict.fromkeys(solver_configs):
+            rows = [row for row in range(batch) if solver_configs[row] == solver_config]
             own = context
             if K > 1 or len(rows) < batch:
                 own = self.select_context(context, rows, K)
             own_pull = [self._take(part, rows, K) for part in pull or ()]
             for out, part in zip(
-                chunks, self._draw(own, noise[rows], depth, own_pull), strict=True
+                chunks, self._draw(own, noise[rows], solver_config, own_pull), strict=True
             ):
                 out[rows] = part
         return chunks
 
     @torch.inference_mode()
-    def draw_at_each(self, obs: Observation, depths: Sequence[Depth], noise: Array) -> list[Chunks]:
+    def draw_at_each(
+        self, obs: Observation, solver_configs: Sequence[SolverConfig], noise: Array
+    ) -> list[Chunks]:
         context = self.select_context(self.encode(obs), list(range(len(obs))), noise.shape[1])
-        return [self._draw(context, noise, depth, []) for depth in depths]
+        return [self._draw(context, noise, solver_config, []) for solver_config in solver_configs]
 
     def select_context(self, context: Any, rows: list[int], K: int) -> Any:
         """The context of `rows`, each repeated K times in a row."""
@@ -81,11 +89,11 @@ class Sampler(Backend):
         return getattr(context, "_make", tuple)(parts)  # a named tuple keeps its names
 
     def _take(self, tensor: Tensor, rows: list[int], K: int) -> Tensor:
-        return tensor[upload(np.repeat(rows, K), tensor.device)]
+        return tensor[to_tensor(np.repeat(rows, K), tensor.device)]
 
-    def _pull(self, context: Any, guide: Guide) -> tuple[Tensor, Tensor]:
+    def _pull(self, context: Any, rtc_target: RtcTarget) -> tuple[Tensor, Tensor]:
         """The guide's target and weights, each [B, *noise_shape] in the model's units."""
-        actions, weights = map(self._on_device, guide)
+        actions, weights = map(self._on_device, rtc_target)
         target = checked("normalise", self.normalise(context, actions), actions.shape)
         # A dimension that never varied in training has no finite place in the model's units.
         weights = weights[..., None] * target.isfinite()
@@ -93,11 +101,13 @@ class Sampler(Backend):
         padding = (0, columns, 0, rows)
         return F.pad(target.where(weights > 0, 0), padding), F.pad(weights, padding)
 
-    def _draw(self, context: Any, noise: Array, depth: Depth, pull: Sequence[Tensor]) -> Chunks:
-        def steer(dx: Tensor, x: Tensor, t: float) -> Tensor:
-            return guided(dx, x, t, depth.N, *pull) if pull else dx
+    def _draw(
+        self, context: Any, noise: Array, solver_config: SolverConfig, pull: Sequence[Tensor]
+    ) -> Chunks:
+        def guidance(dx: Tensor, x: Tensor, t: float) -> Tensor:
+            return guided_velocity(dx, x, t, solver_config.N, *pull) if pull else dx
 
-        x = self.solve(context, self._on_device(noise).flatten(0, 1), depth, steer)
+        x = self.solve(context, self._on_device(noise).flatten(0, 1), solver_config, guidance)
         real = x[:, : self.spec.horizon, : self.spec.action_dim]
         normalised = real.clone()  # decode may work in place
         actions = checked("decode", self.decode(context, x), real.shape).cpu().numpy()
@@ -106,7 +116,7 @@ class Sampler(Backend):
 
     def _on_device(self, values: Array) -> Tensor:
         """A copy. The host does not wait for it, so it can queue the steps behind the prefix."""
-        return upload(values, torch.device(self.device))
+        return to_tensor(values, torch.device(self.device))
 
 
 def checked(method: str, result: Tensor, shape: torch.Size) -> Tensor:

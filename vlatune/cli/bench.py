@@ -1,7 +1,7 @@
 """`vlatune bench`."""
 
 from vlatune.cli.console import command, print_result
-from vlatune.cli.options import MODEL, Json, stated, takes
+from vlatune.cli.options import MODEL, Json, drop_unset, takes
 
 
 @takes(
@@ -19,4 +19,4 @@ def bench(as_json: Json = False, **given: str | None) -> None:
         from vlatune.commands.bench import BenchOptions, run_bench
         from vlatune.report.terminal import print_bench
 
-        print_result(run_bench(BenchOptions.parse(stated(given))), as_json, print_bench, output)
+        print_result(run_bench(BenchOptions.parse(drop_unset(given))), as_json, print_bench, output)

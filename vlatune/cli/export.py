@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from vlatune.cli.console import command
-from vlatune.cli.options import Json, stated, takes
+from vlatune.cli.options import Json, drop_unset, takes
 
 
 @takes(
@@ -16,14 +16,14 @@ from vlatune.cli.options import Json, stated, takes
 def export(as_json: Json = False, **given: str | None) -> None:
     """Write a policy as ONNX graphs, and check them against it."""
     with command("Nothing is kept.") as output:
-        from vlatune.config import Settings
+        from vlatune.config import StrictModel
 
-        class Options(Settings):
+        class Options(StrictModel):
             model: str = "pusht"
             env: str | None = None
             out: str
 
-        options = Options.parse(stated(given))
+        options = Options.parse(drop_unset(given))
 
         from vlatune.commands.export import export
         from vlatune.envs.registry import canonical_name

@@ -122,7 +122,7 @@ def takes(*shared: str, **own: Help) -> Callable[[Command], Command]:
     return add_options
 
 
-def stated(given: dict[str, Any]) -> dict[str, Any]:
+def drop_unset(given: dict[str, Any]) -> dict[str, Any]:
     """Without the options and flags that were left out."""
     return {key: value for key, value in given.items() if value is not None and value is not False}
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from vlatune.cli.console import command
-from vlatune.cli.options import MODEL, Json, Sim, stated, takes
+from vlatune.cli.options import MODEL, Json, Sim, drop_unset, takes
 
 CUT_HELP = "Send stock clients only the first s actions of each chunk. The default with --profile."
 NO_CUT_HELP = "Send stock clients the whole chunk, even with --profile. They must run only s of it."
@@ -53,7 +53,7 @@ def serve(
         from vlatune.serve.options import ServeOptions
 
         flags = {"cut": cut, "no_cut": no_cut, "no_auth": no_auth, "sim": sim, "shadow": shadow}
-        options = ServeOptions.parse(stated(given | flags))
+        options = ServeOptions.parse(drop_unset(given | flags))
         if options.robot:
             from vlatune.serve.robot import drive
 

@@ -4,7 +4,7 @@ import json
 import shlex
 
 from vlatune.cli.console import command
-from vlatune.cli.options import Json, stated, takes
+from vlatune.cli.options import Json, drop_unset, takes
 
 
 @takes(
@@ -23,7 +23,7 @@ def train(as_json: Json = False, **given: str | None) -> None:
     with command("The same command resumes.") as output:
         from vlatune.train.options import TrainOptions
 
-        options = TrainOptions.parse(stated(given))
+        options = TrainOptions.parse(drop_unset(given))
 
         from vlatune.report.progress import progress_bar
         from vlatune.train import run

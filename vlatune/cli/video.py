@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from vlatune.cli.console import command
-from vlatune.cli.options import KNOBS, Json, stated, takes
+from vlatune.cli.options import KNOBS, Json, drop_unset, takes
 
 
 @takes(
@@ -29,7 +29,7 @@ def video(
         from vlatune.commands.video import VideoOptions, make_videos
         from vlatune.report.progress import counting_bar
 
-        options = VideoOptions.parse({"run": run, **stated(given)})
+        options = VideoOptions.parse({"run": run, **drop_unset(given)})
         with counting_bar("videos") as progress:
             paths = make_videos(options, progress)
         refresh_report(paths[0].parent.parent)

@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from vlatune.backends.base import ON_A_BLANK, Backend, first_contact
-from vlatune.backends.batching import batching
-from vlatune.backends.energy import joules_a_call
+from vlatune.backends.base import BLANK_OBSERVATION_HINTS, Backend, as_input_error
+from vlatune.backends.batching import open_batcher
+from vlatune.backends.energy import joules_per_call
 from vlatune.backends.placement import device_name, dtype_name
 from vlatune.backends.sampler import Sampler
 from vlatune.backends.staged import Staged, typical_prompt
-from vlatune.config import Distinct, Listed, Settings, Text, whole
+from vlatune.config import CommaList, Deduplicated, PathText, StrictModel, int_range
 from vlatune.control import knobs
-from vlatune.flow.solvers import Depth
+from vlatune.flow.solvers import SolverConfig
 from vlatune.models.loading import load
 from vlatune.models.onnx.backend import OnnxNetwork, OnnxSmall
 from vlatune.spec import Array, Observation
@@ -30,14 +30,16 @@ from vlatune.spec import Array, Observation
 LEAST_CALLS = 3
 
 
-class BenchOptions(Settings):
-    model: Text = "pusht"
+class BenchOptions(StrictModel):
+    model: PathText = "pusht"
     device: str | None = None
     dtype: str | None = None
-    N: Annotated[tuple[knobs.Steps, ...], Listed, Distinct] | None = None
-    solver: Annotated[tuple[knobs.SolverName, ...], Listed, Distinct] | None = None
-    batch: Annotated[tuple[Annotated[int, whole(1, 1024)], ...], Listed, Distinct] | None = None
-    size: Annotated[tuple[Annotated[int, whole(16, 4096)], ...], Listed] = Field(
+    N: Annotated[tuple[knobs.Steps, ...], CommaList, Deduplicated] | None = None
+    solver: Annotated[tuple[knobs.SolverName, ...], CommaList, Deduplicated] | None = None
+    batch: (
+        Annotated[tuple[Annotated[int, int_range(1, 1024)], ...], CommaList, Deduplicated] | None
+    ) = None
+    size: Annotated[tuple[Annotated[int, int_range(16, 4096)], ...], CommaList] = Field(
         (256, 256), max_length=2
     )
     prompt: str | None = Field(None, max_length=10_000)
@@ -83,10 +85,12 @@ class BenchResult:
 
 def run_bench(options: BenchOptions, loaded: Backend | None = None) -> BenchResult:
     policy = load(loaded or options.model, options.device, options.dtype)
-    policy.refuse_fixed(options.model_dump())
+    policy.refuse_unsupported(options.model_dump())
     spec, is_gpu = policy.spec, policy.device_kind() == "cuda"
     steps = sorted(options.N or ({spec.N} if "N" in spec.fixed else {2, spec.N}))
-    depths = list(itertools.starmap(Depth, itertools.product(steps, options.solver or ["euler"])))
+    solver_configs = list(
+        itertools.starmap(SolverConfig, itertools.product(steps, options.solver or ["euler"]))
+    )
     batches = options.batch or ((1, 2) if spec.large and not is_gpu else (1, 8, 32))
     obs, bench = (
         policy.example(
@@ -94,9 +98,9 @@ def run_bench(options: BenchOptions, loaded: Backend | None = None) -> BenchResu
         ),
         Bench(policy, options),
     )
-    with batching(policy), first_contact(*ON_A_BLANK):
-        rows = tuple(bench.latency(obs, depth) for depth in depths)
-        deepest = Depth(steps[-1], depths[0].solver)
+    with open_batcher(policy), as_input_error(*BLANK_OBSERVATION_HINTS):
+        rows = tuple(bench.latency(obs, solver_config) for solver_config in solver_configs)
+        deepest = SolverConfig(steps[-1], solver_configs[0].solver)
         rates = tuple(bench.throughput(obs, deepest, batch) for batch in batches)
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
         1e9 if sys.platform == "darwin" else 1e9 / 1024
@@ -119,43 +123,43 @@ class Bench:
     def __init__(self, policy: Backend, options: BenchOptions) -> None:
         self._policy, self._seconds = policy, options.seconds
 
-    def latency(self, obs: Observation, depth: Depth) -> Latency:
+    def latency(self, obs: Observation, solver_config: SolverConfig) -> Latency:
         policy = self._policy
-        call = self._call(obs, depth)
+        call = self._call(obs, solver_config)
         ms, parts = self._repeat(lambda: [self._timed(call)[1]])[:, 0], [None] * 3
         if isinstance(policy, Sampler):
             parts = np.median(
-                self._repeat(lambda: self._parts(policy, obs, depth), 0.3), 0
+                self._repeat(lambda: self._parts(policy, obs, solver_config), 0.3), 0
             ).tolist()
             parts[0] = parts[0] if isinstance(policy, Staged) else None
         N, solver = (
-            None if knob in policy.spec.fixed else v for knob, v in depth._asdict().items()
+            None if knob in policy.spec.fixed else v for knob, v in solver_config._asdict().items()
         )
         p50, p99 = np.percentile(ms, [50, 99]).tolist()
-        (before, prefix, step), joules = parts, joules_a_call(call, policy.device)
+        (before, prefix, step), joules = parts, joules_per_call(call, policy.device)
         return Latency(N, solver, len(ms), p50, p99, before, prefix, step, joules)
 
-    def throughput(self, obs: Observation, depth: Depth, batch: int) -> Throughput:
-        call = self._call(obs.take(np.zeros(batch, int)), depth)
+    def throughput(self, obs: Observation, solver_config: SolverConfig, batch: int) -> Throughput:
+        call = self._call(obs.take(np.zeros(batch, int)), solver_config)
         ms = float(np.median(self._repeat(lambda: [self._timed(call)[1]], 0.3)))
-        N = None if "N" in self._policy.spec.fixed else depth.N
+        N = None if "N" in self._policy.spec.fixed else solver_config.N
         return Throughput(batch, N, ms, batch / ms * 1000)
 
-    def _call(self, obs: Observation, depth: Depth) -> Callable[[], Array]:
+    def _call(self, obs: Observation, solver_config: SolverConfig) -> Callable[[], Array]:
         """One that has run once, and so is warm."""
-        (call := functools.partial(self._policy.sample, obs, *depth))()
+        (call := functools.partial(self._policy.sample, obs, *solver_config))()
         return call
 
     @torch.inference_mode()
-    def _parts(self, policy: Sampler, obs: Observation, depth: Depth) -> list[float]:
+    def _parts(self, policy: Sampler, obs: Observation, solver_config: SolverConfig) -> list[float]:
         if isinstance(policy, Staged):
             inputs, preprocessing = self._timed(policy.preprocess, obs)
             context, prefix = self._timed(policy.prefix, inputs)
         else:
             (context, prefix), preprocessing = self._timed(policy.encode, obs), 0.0
         x = torch.randn(1, *policy.spec.noise_shape, device=policy.device)
-        _, solving = self._timed(policy.solve, context, x, depth, lambda dx, x, t: dx)
-        return [preprocessing, prefix, solving / (policy.evaluations(depth) or 1)]
+        _, solving = self._timed(policy.solve, context, x, solver_config, lambda dx, x, t: dx)
+        return [preprocessing, prefix, solving / (policy.evaluations(solver_config) or 1)]
 
     def _timed(self, call: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
         start, result = time.perf_counter(), call(*arguments)

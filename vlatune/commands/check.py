@@ -7,21 +7,21 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from vlatune.backends.base import Backend, first_contact
+from vlatune.backends.base import Backend, as_input_error
 from vlatune.backends.placement import device_name, dtype_name
 from vlatune.commands.video_replay import side_by_side
 from vlatune.control.setting import Setting
 from vlatune.envs.base import task_named
 from vlatune.errors import InputError, RunError
 from vlatune.robot.operator import Operator
-from vlatune.runs.episodes import Job
+from vlatune.runs.episodes import EpisodeJob
 from vlatune.spec import Array, Observation
-from vlatune.sweep.initial_states import Starts
-from vlatune.sweep.on_robot import bridge_to
+from vlatune.sweep.initial_states import InitialStates
+from vlatune.sweep.on_robot import start_control_process
 from vlatune.sweep.options import RunOptions
 from vlatune.sweep.protocol import file_label
-from vlatune.sweep.setup import load_policy, pair
-from vlatune.workers.pool import Crew
+from vlatune.sweep.setup import load_policy, load_setup
+from vlatune.workers.pool import WorkerPool
 from vlatune.workers.process import Worker, WorkerLostError
 
 Finding = tuple[str, str]
@@ -38,23 +38,23 @@ def check(options: RunOptions) -> Iterator[Finding]:
         yield from _try_policy(policy, obs, options)
         return
 
-    pairing = pair(options, policy)
-    env = pairing.env
+    setup = load_setup(options, policy)
+    env = setup.env
     if env.robot:
-        with bridge_to(pairing, Operator(is_present=False)) as bridge:
-            obs, nearest = bridge.look(pairing.prompt or next(iter(env.robot.tasks.values()), ""))
+        with start_control_process(setup, Operator(is_present=False)) as bridge:
+            obs, nearest = bridge.look(setup.prompt or next(iter(env.robot.tasks.values()), ""))
         yield "robot", f"it answers, and was not moved; {nearest}"
         yield from _try_policy(policy, obs, options)
         return
     task, *_ = (task_named(name, env.spec) for name in options.tasks or env.spec.tasks)
-    brief, starts = pairing.brief(), Starts(env.spec, options.seed, {})
-    with Crew(lambda _: Worker(brief, env.spec.timeout_s), 1) as crew:
-        starts.extend(crew, task, 1)
-        job = Job(Setting(policy.spec.s, policy.spec.N), starts.episode(task, 0))
-        worker = crew.worker(0)
+    worker_config, starts = setup.worker_config(), InitialStates(env.spec, options.seed, {})
+    with WorkerPool(lambda _: Worker(worker_config, env.spec.timeout_s), 1) as pool:
+        starts.extend(pool, task, 1)
+        job = EpisodeJob(Setting(policy.spec.s, policy.spec.N), starts.episode(task, 0))
+        worker = pool.worker(0)
         try:
             (request,) = worker.advance([], [job]).requests
-            pairing.warn_of_an_unused_prompt(request.obs)
+            setup.warn_of_an_unused_prompt(request.obs)
             chunk = yield from _try_policy(policy, request.obs, options)
             worker.advance([chunk[:, None]], [])
         except WorkerLostError as lost:
@@ -83,7 +83,7 @@ def _describe(policy: Backend) -> Iterator[Finding]:
 def _try_policy(
     policy: Backend, obs: Observation, options: RunOptions
 ) -> Generator[Finding, None, Array]:
-    with first_contact():
+    with as_input_error():
         start = time.perf_counter()
         chunk = policy.sample(obs)
         seconds = time.perf_counter() - start

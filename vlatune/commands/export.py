@@ -17,11 +17,11 @@ import torch
 
 from vlatune.backends.staged import Staged
 from vlatune.errors import InputError, RunError
-from vlatune.flow.solvers import Depth
+from vlatune.flow.solvers import SolverConfig
 from vlatune.models.checkpoints.cards import SPEC_KEYS
 from vlatune.models.loading import load
 from vlatune.models.onnx.backend import FORMAT, GRAPHS, MANIFEST, PATCHES, require_runtime
-from vlatune.models.onnx.graph import Graph, arguments_of, write_graph
+from vlatune.models.onnx.graph import OnnxGraph, arguments_of, write_graph
 from vlatune.models.small import backend
 from vlatune.models.vla.backend import VlaBackend
 from vlatune.models.vla.serialize import TOKENIZER, to_plain
@@ -84,15 +84,17 @@ def _exportable(model: str | Path, env: str | None, is_export: bool = False) -> 
             "Only pi0, pi0.5, GR00T and the flow policies of vlatune train can be exported: the "
             "graphs are a flow's prefix and its velocity."
         )
-    if isinstance(policy.network.encode, Graph) != is_export:
+    if isinstance(policy.network.encode, OnnxGraph) != is_export:
         raise InputError(f"{model} is an export already.")
     return policy
 
 
 def _answers(policy: Staged, trials: Sequence[tuple[Observation, Array]]) -> Array:
     """In the model's units."""
-    depths = [Depth(2, "euler"), Depth(2, "midpoint")]
-    chunks = (one for obs, noise in trials for one in policy.draw_at_each(obs, depths, noise))
+    solver_configs = [SolverConfig(2, "euler"), SolverConfig(2, "midpoint")]
+    chunks = (
+        one for obs, noise in trials for one in policy.draw_at_each(obs, solver_configs, noise)
+    )
     return np.concatenate([one.normalised.ravel() for one in chunks])
 
 

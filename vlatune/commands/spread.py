@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlatune.backends.base import Backend, Chunks, first_contact, require_finite
-from vlatune.commands.spread_observations import Sighting, find_sightings
+from vlatune.backends.base import Backend, Chunks, as_input_error, require_finite
+from vlatune.commands.spread_observations import ObservationBatch, observation_source
 from vlatune.errors import InputError
-from vlatune.flow.solvers import Depth
+from vlatune.flow.solvers import SolverConfig
 from vlatune.spec import Array, PolicySpec
 from vlatune.stats import spread as measures
 from vlatune.stats.intervals import Bootstrap
@@ -70,7 +70,7 @@ class SpreadResult:
         return {**dataclasses.asdict(self), "folder": str(self.folder)}
 
 
-class Fan(NamedTuple):
+class SampledTrajectories(NamedTuple):
     """One observation's sampled paths [K, n, A] at each depth, for drawing."""
 
     state: Array
@@ -81,37 +81,47 @@ class Fan(NamedTuple):
 
 def run_spread(
     options: SpreadOptions, loaded: Backend | None, progress: Callable[[int, int], None]
-) -> tuple[SpreadResult, list[Fan]]:
-    source = find_sightings(options, loaded)
+) -> tuple[SpreadResult, list[SampledTrajectories]]:
+    source = observation_source(options, loaded)
     policy, spec = source.policy, source.policy.spec
-    depths = _depths(options, policy)
-    reference = Depth(max(depth.N for depth in depths), "euler")
-    s, K = options.s or spec.s, options.samples or measures.usual_samples(spec)
+    solver_configs = _depths(options, policy)
+    reference = SolverConfig(max(solver_config.N for solver_config in solver_configs), "euler")
+    s, K = options.s or spec.s, options.samples or measures.default_sample_count(spec)
     if s > spec.horizon:
         raise InputError(f"s={s} is longer than the policy's chunk. Choose 1 to {spec.horizon}.")
     generator, seen = np.random.default_rng(options.seed), 0
-    figures: dict[Depth, list[dict[str, Array]]] = {depth: [] for depth in depths}
+    figures: dict[SolverConfig, list[dict[str, Array]]] = {
+        solver_config: [] for solver_config in solver_configs
+    }
     episodes, fans = [], []
     count, sightings = source.gather(rows_a_call=max(256 // K, 1))
     drawn_at = np.linspace(0, count - 1, FANS, endpoint=False).astype(int)
     log.info("%s: %d samples at each of %d observations, over s=%d", options.model, K, count, s)
-    for sighting in sightings:
+    for batch_of_obs in sightings:
         progress(seen, count)
-        noise = measures.centred_noise(generator, (len(sighting.obs), K, *spec.noise_shape))
-        spec.require_instruction(sighting.obs, "the data has none. Give it with --prompt.")
-        with first_contact():
-            policy.check_observation(sighting.obs)
-            drawn = dict(zip(depths, policy.draw_at_each(sighting.obs, depths, noise), strict=True))
-        for depth, chunks in drawn.items():
-            require_finite(chunks.actions, [depth] * len(noise))
-        batch = _Batch(spec, s, sighting, drawn[reference], noise, reference)
-        for depth, chunks in drawn.items():
-            figures[depth].append(batch.figures(depth, chunks))
+        noise = measures.centered_noise(generator, (len(batch_of_obs.obs), K, *spec.noise_shape))
+        spec.require_instruction(batch_of_obs.obs, "the data has none. Give it with --prompt.")
+        with as_input_error():
+            policy.check_observation(batch_of_obs.obs)
+            drawn = dict(
+                zip(
+                    solver_configs,
+                    policy.draw_at_each(batch_of_obs.obs, solver_configs, noise),
+                    strict=True,
+                )
+            )
+        for solver_config, chunks in drawn.items():
+            require_finite(chunks.actions, [solver_config] * len(noise))
+        batch = _Batch(spec, s, batch_of_obs, drawn[reference], noise, reference)
+        for solver_config, chunks in drawn.items():
+            figures[solver_config].append(batch.figures(solver_config, chunks))
         for row in np.flatnonzero(np.isin(seen + np.arange(len(noise)), drawn_at)):
             arms = [_arm(spec, chunks.actions)[row, :PATHS_A_FAN] for chunks in drawn.values()]
             paths = [measures.paths(arm, spec.action_kind) for arm in arms]
-            fans.append(Fan(sighting.obs.state[row], paths, spec.horizon, source.scene))
-        episodes.append(sighting.episodes)
+            fans.append(
+                SampledTrajectories(batch_of_obs.obs.state[row], paths, spec.horizon, source.scene)
+            )
+        episodes.append(batch_of_obs.episodes)
         seen += len(noise)
     progress(count, count)
     bootstrap = Bootstrap(np.concatenate(episodes))
@@ -125,27 +135,35 @@ class _Batch:
     """A few observations at the reference depth, which the other depths are held against."""
 
     def __init__(
-        self, spec: PolicySpec, s: int, seen: Sighting, chunks: Chunks, noise: Array, depth: Depth
+        self,
+        spec: PolicySpec,
+        s: int,
+        seen: ObservationBatch,
+        chunks: Chunks,
+        noise: Array,
+        solver_config: SolverConfig,
     ) -> None:
         self._spec, self._s, self._seen = spec, s, seen
         self._reference = _arm(spec, chunks.normalised)
         self._fit = None
-        if depth.N > 1 and not spec.fixed:  # one Euler step leaves a Gaussian no spread to scale
+        if (
+            solver_config.N > 1 and not spec.fixed
+        ):  # one Euler step leaves a Gaussian no spread to scale
             noise = _arm(spec, noise[:, :, : spec.horizon, : spec.action_dim])
             actions = _arm(spec, chunks.actions)
-            self._fit = measures.GaussianFit(self._reference, actions, noise, depth)
+            self._fit = measures.GaussianFit(self._reference, actions, noise, solver_config)
 
-    def figures(self, depth: Depth, chunks: Chunks) -> dict[str, Array]:
+    def figures(self, solver_config: SolverConfig, chunks: Chunks) -> dict[str, Array]:
         """A value for each observation."""
         spec, seen = self._spec, self._seen
         arm, actions = _arm(spec, chunks.normalised), _arm(spec, chunks.actions)
         found = self._scatter(arm, actions) | {
-            "center_shift": measures.centre_shift(arm, self._reference),
+            "center_shift": measures.center_shift(arm, self._reference),
             "reference_radius": measures.radius(self._reference),
             "reference_norm": measures.typical_norm(self._reference),
         }
         if self._fit:
-            predicted = self._scatter(*self._fit.chunks(depth))
+            predicted = self._scatter(*self._fit.chunks(solver_config))
             found |= {f"gaussian_{name}": values for name, values in predicted.items()}
         if spec.gripper:
             found["gripper_radius"] = measures.radius(chunks.normalised[..., list(spec.gripper)])
@@ -181,14 +199,16 @@ def _row(
     return SpreadRow(*(found.get(field.name) for field in dataclasses.fields(SpreadRow)))  # type: ignore[arg-type]
 
 
-def _depths(options: SpreadOptions, policy: Backend) -> list[Depth]:
-    policy.refuse_fixed(options.model_dump(include={"N", "solver"}))
+def _depths(options: SpreadOptions, policy: Backend) -> list[SolverConfig]:
+    policy.refuse_unsupported(options.model_dump(include={"N", "solver"}))
     spec = policy.spec
     steps = sorted(options.N or ({spec.N} if "N" in spec.fixed else {1, 2, spec.N}))
-    depths = [Depth(N, solver) for solver in options.solver or ["euler"] for N in steps]
-    if len(depths) > MAX_CELLS:
+    solver_configs = [
+        SolverConfig(N, solver) for solver in options.solver or ["euler"] for N in steps
+    ]
+    if len(solver_configs) > MAX_CELLS:
         raise InputError(f"That is over the limit of {MAX_CELLS:,} rows. Give fewer values.")
-    return list(dict.fromkeys([*depths, Depth(steps[-1], "euler")]))
+    return list(dict.fromkeys([*solver_configs, SolverConfig(steps[-1], "euler")]))
 
 
 def _arm(spec: PolicySpec, chunks: Array) -> Array:

@@ -12,18 +12,18 @@ from vlatune.envs.base import EnvSpec, NamedEnv, task_named
 from vlatune.envs.fit import require_fit
 from vlatune.errors import InputError
 from vlatune.spec import Array, Observation
-from vlatune.sweep.initial_states import Starts
+from vlatune.sweep.initial_states import InitialStates
 from vlatune.sweep.options import SpreadOptions
-from vlatune.sweep.probe import gather
-from vlatune.sweep.setup import Pairing, load_policy, pair
-from vlatune.workers.executor import this_machine
-from vlatune.workers.runner import Runner
+from vlatune.sweep.probe import collect_observations
+from vlatune.sweep.setup import EvalSetup, load_policy, load_setup
+from vlatune.workers.executor import local_executor
+from vlatune.workers.runner import EpisodeRunner
 
 OBSERVATIONS, LARGE_OBSERVATIONS = 128, 32
 OBSERVATIONS_AN_EPISODE = 4
 
 
-class Sighting(NamedTuple):
+class ObservationBatch(NamedTuple):
     """A batch of observations."""
 
     obs: Observation
@@ -32,9 +32,9 @@ class Sighting(NamedTuple):
     steps_left: Array  # [B], of those, before the episode ended
 
 
-def find_sightings(options: SpreadOptions, loaded: Backend | None) -> "Rollouts | Recording":
+def observation_source(options: SpreadOptions, loaded: Backend | None) -> "Rollouts | Recording":
     if options.data is None:
-        return Rollouts(pair(options, loaded), options)
+        return Rollouts(load_setup(options, loaded), options)
     if options.tasks:
         raise InputError("--tasks is for rollouts, and --data takes their place. Leave one out.")
     demos = read_demos(options.data)  # before a model loads
@@ -48,29 +48,33 @@ def _wanted(options: SpreadOptions, policy: Backend) -> int:
 class Rollouts:
     """What the policy meets at its default setting, across the tasks."""
 
-    def __init__(self, pairing: Pairing, options: SpreadOptions) -> None:
-        if pairing.env.robot:
+    def __init__(self, setup: EvalSetup, options: SpreadOptions) -> None:
+        if setup.env.robot:
             raise InputError("spread moves no arm. Give --data, such as `serve --record` keeps.")
-        self.policy, self.scene = pairing.policy, pairing.env.name
-        self._pairing, self._options = pairing, options
-        env = pairing.env.spec
+        self.policy, self.scene = setup.policy, setup.env.name
+        self._setup, self._options = setup, options
+        env = setup.env.spec
         self._tasks = [task_named(name, env) for name in options.tasks or env.tasks]
 
-    def gather(self, rows_a_call: int) -> tuple[int, Iterator[Sighting]]:
-        env, wanted = self._pairing.env.spec, _wanted(self._options, self.policy)
+    def gather(self, rows_a_call: int) -> tuple[int, Iterator[ObservationBatch]]:
+        env, wanted = self._setup.env.spec, _wanted(self._options, self.policy)
         count = -(-wanted // OBSERVATIONS_AN_EPISODE)
         tasks = [self._tasks[n * len(self._tasks) // count] for n in range(count)]
-        starts, episodes = Starts(env, self._options.seed, {}), []
+        starts, episodes = InitialStates(env, self._options.seed, {}), []
         with (
-            this_machine(self.policy, env, self._pairing.brief()) as site,
-            site.crew(env, self._options.workers, count) as crew,
+            local_executor(self.policy, env, self._setup.worker_config()) as executor,
+            executor.pool(env, self._options.workers, count) as pool,
         ):
             for task in dict.fromkeys(tasks):
-                starts.extend(crew, task, tasks.count(task))
+                starts.extend(pool, task, tasks.count(task))
                 episodes += [starts.episode(task, index) for index in range(tasks.count(task))]
-            obs, origins, _ = gather(self.policy, Runner(crew, env, site.batcher), episodes, wanted)
+            obs, origins, _ = collect_observations(
+                self.policy, EpisodeRunner(pool, env, executor.batcher), episodes, wanted
+            )
         batches = _batches(np.arange(len(obs)), rows_a_call)
-        return len(obs), (Sighting(obs.take(rows), origins[rows], None, rows) for rows in batches)
+        return len(obs), (
+            ObservationBatch(obs.take(rows), origins[rows], None, rows) for rows in batches
+        )
 
 
 class Recording:
@@ -84,13 +88,13 @@ class Recording:
         described = NamedEnv(f"the data in {options.data}", spec, lambda: NotImplemented)
         self._cameras: Mapping[str, str] = require_fit(policy.spec, described, options.camera)
 
-    def gather(self, rows_a_call: int) -> tuple[int, Iterator[Sighting]]:
+    def gather(self, rows_a_call: int) -> tuple[int, Iterator[ObservationBatch]]:
         steps = self._demos.steps_seen_by(list(self._cameras.values()))
         count = min(_wanted(self._options, self.policy), len(steps))
         chosen = np.random.default_rng(self._options.seed).choice(steps, count, replace=False)
         return count, self._sightings(np.sort(chosen), rows_a_call)
 
-    def _sightings(self, steps: Array, rows_a_call: int) -> Iterator[Sighting]:
+    def _sightings(self, steps: Array, rows_a_call: int) -> Iterator[ObservationBatch]:
         demos, spec, batches = self._demos, self.policy.spec, _batches(steps, rows_a_call)
         moments = [
             demos.observations(demos.earlier(steps, lag), self._cameras, list(map(len, batches)))
@@ -99,7 +103,7 @@ class Recording:
         for rows, *past, now in zip(batches, *moments, strict=True):
             prompts = [prompt or self._options.prompt or "" for prompt in now.prompt or ()]
             acted = demos.past_actions(rows, spec.past_actions) if demos.action.size else None
-            yield Sighting(
+            yield ObservationBatch(
                 Observation(
                     now.state, now.images, prompts, past, acted if spec.past_actions else None
                 ),

@@ -18,9 +18,9 @@ from vlatune.control.knobs import MEASURED
 from vlatune.control.profile import Profile
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
-from vlatune.models.loading import lasting_name
+from vlatune.models.loading import absolute_model_ref
 from vlatune.runs.coverage import seen_by_grids
-from vlatune.runs.results import Ledger
+from vlatune.runs.results import RunResults
 from vlatune.spec import ROBOT_FACTS, Array
 from vlatune.stats.confirmation import UNSURE, Confirmation, confirm
 from vlatune.stats.interaction import edge_note
@@ -28,7 +28,7 @@ from vlatune.stats.race import RACE_SHARE, is_for_the_race, race
 from vlatune.sweep.options import Axes, TuneOptions
 from vlatune.sweep.plan import Plan, cells_of
 from vlatune.sweep.session import Progress, Session, open_session
-from vlatune.sweep.setup import pair
+from vlatune.sweep.setup import load_setup
 
 MOST_HALVINGS = 10  # later looks add under 0.003% each to the chance of a false claim
 PROFILE = "tuned.toml"
@@ -39,7 +39,7 @@ log = logging.getLogger("vlatune")
 
 
 @dataclass(frozen=True)
-class Entrant:
+class RaceResult:
     """A cell's part in the race. The winner's rate flatters it, since it was picked for it."""
 
     setting: Mapping[str, Any]
@@ -60,7 +60,7 @@ class TuneResult:
     default_ms_per_step: float
     confirmation: Confirmation | None  # of the race's winner; None if that was the default
     episodes_used: int
-    race: tuple[Entrant, ...]
+    race: tuple[RaceResult, ...]
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -74,12 +74,12 @@ def run_tune(
         raise InputError("The delay is the robot's, and not a choice to tune. Give one --delay.")
     if options.episodes:
         log.info("episodes is for a grid; here --budget decides")
-    pairing = pair(options, loaded)
-    policy = pairing.policy
-    plan = Plan.make(options.model_copy(update={"episodes": 1}), policy, pairing.env)
+    setup = load_setup(options, loaded)
+    policy = setup.policy
+    plan = Plan.make(options.model_copy(update={"episodes": 1}), policy, setup.env)
     own_N = None if "N" in policy.spec.fixed else policy.spec.N
     own_s, first = policy.spec.s, plan.cells[0]
-    if pairing.env.robot:  # which runs only an s that was given
+    if setup.env.robot:  # which runs only an s that was given
         own_s = min((cell.s for cell in plan.cells), key=lambda s: abs(s - policy.spec.s))
     delay = MEASURED if first.is_measured else first.delay
     join = first.join if len(options.join or ()) == 1 else None  # a lone one is the client's need
@@ -91,14 +91,14 @@ def run_tune(
             f"A budget of {options.budget:,} cannot try {len(plan.cells)} cells on "
             f"{len(plan.tasks)} tasks and confirm one. Give --budget {least:,} or far more."
         )
-    with open_session(options, pairing, plan, options.budget, loaded) as session:
+    with open_session(options, setup, plan, options.budget, loaded) as session:
         entered = [default, *plan.cells]
-        if options.delay is None and policy.spec.rate_hz and not pairing.env.robot:
+        if options.delay is None and policy.spec.rate_hz and not setup.env.robot:
             default, *cells = _as_served(session, entered, options)
         else:
             default, *cells = session.measured(entered)
         tuner = Tuner(session, options, progress)
-        result = tuner.tune(cells, default, None if loaded else lasting_name(options.model))
+        result = tuner.tune(cells, default, None if loaded else absolute_model_ref(options.model))
         session.store.put_fact("tune", {"command": session.command, **result.to_dict()})
         return result
 
@@ -117,11 +117,11 @@ def _as_served(
         dataclasses.replace(cell, join=join, is_measured=True)
         for cell, join in zip(cells, joins, strict=True)
     ]
-    session.stopwatch.measure(cells)
-    delays = [session.stopwatch.delay(cell, may_be_zero=True) for cell in delayed]
+    session.latency_meter.measure(cells)
+    delays = [session.latency_meter.delay(cell, may_be_zero=True) for cell in delayed]
     if not any(delays):
         return session.measured(cells)
-    spec = session.pairing.policy.spec
+    spec = session.setup.policy.spec
     if "wait" in joins and spec.action_dim > PLANAR_ACTIONS and might_drop_grip(spec):
         raise InputError(
             "The robot must stand still while a call runs, and nothing says which actions are the "
@@ -132,7 +132,7 @@ def _as_served(
         "  a call takes up to %d control steps at %g Hz here, so each cell runs at its own "
         "measured delay, joined by %s. To tune for another machine, give its --delay",
         max(delays),
-        session.pairing.policy.spec.rate_hz,
+        session.setup.policy.spec.rate_hz,
         ", ".join(dict.fromkeys(joins)),
     )
     return session.measured(delayed, may_be_zero=True)
@@ -147,7 +147,7 @@ class Tuner:
         self._session, self._options, self._progress = session, options, progress
         self._tasks, self._used = len(session.tasks), 0
         self._racing = int(options.budget * RACE_SHARE) // self._tasks
-        self._starts = session.pairing.env.spec.starts
+        self._starts = session.setup.env.spec.starts
         self._race_indices = self._indices(0, for_the_race=True)
 
     def tune(self, cells: Sequence[Setting], default: Setting, model: str | None) -> TuneResult:
@@ -160,26 +160,26 @@ class Tuner:
                 f"{min(map(costs.__getitem__, cells)):.3g}. Try a longer --s or a smaller --N."
             )
         self._warn_of_stalls(entrants)
-        self._session.announce(dict.fromkeys(entrants, self._options.budget // len(entrants)))
+        self._session.log_eta(dict.fromkeys(entrants, self._options.budget // len(entrants)))
         winner, raced = self._race(entrants, costs, margin)
         is_cheaper = costs[winner] < costs[default]
         found = None if winner == default else self._confirm(winner, default, is_cheaper, margin)
         is_proven = found is not None and found.supports_a_change
         chosen = winner if is_proven or costs[default] > limit else default
-        horizon = self._session.pairing.policy.spec.horizon
+        horizon = self._session.setup.policy.spec.horizon
         sentences = [
             _finding(winner, default, found),
             _decision(chosen, default, is_proven),
             edge_note(winner, cells, horizon),
         ]
         self._progress(Progress(self._used, self._used, 1.0))
-        knobs, folder = self._ledger().knobs, self._session.store.folder
+        knobs, folder = self._run_results().knobs, self._session.store.folder
         result = TuneResult(
             *(folder, folder / PROFILE, knobs(chosen), knobs(default)),
             found.verdict if found else DEFAULT_WINS,
             " ".join(filter(None, sentences)),
             *(costs[chosen], costs[default], found, self._used),
-            tuple(Entrant(knobs(cell), costs[cell], *raced.get(cell, ())) for cell in cells),
+            tuple(RaceResult(knobs(cell), costs[cell], *raced.get(cell, ())) for cell in cells),
         )
         self._write_profile(chosen, result, model)
         return result
@@ -192,12 +192,12 @@ class Tuner:
 
     def _warn_of_stalls(self, cells: Sequence[Setting]) -> None:
         """A delay that was given may be another machine's, so it is not refused."""
-        rate_hz = self._session.pairing.policy.spec.rate_hz
+        rate_hz = self._session.setup.policy.spec.rate_hz
         for cell in cells:
             if cell.is_measured or not rate_hz:
                 continue
             try:
-                require_delay(cell, rate_hz, self._session.stopwatch.timings_ms(cell))
+                require_delay(cell, rate_hz, self._session.latency_meter.timings_ms(cell))
             except InputError as error:
                 log.warning("`vlatune serve` would refuse %s here. %s", cell, error)
                 return
@@ -226,7 +226,7 @@ class Tuner:
         unseen = self._indices(max(seen.values(), default=0), for_the_race=False)
         fresh = unseen[: (self._options.budget - self._used) // self._tasks // 2]
         ours, theirs = self._play({winner: fresh, default: fresh}, spent=self._used)
-        starts = self._ledger(fresh[-1] + 1).starts[:, fresh].ravel()
+        starts = self._run_results(fresh[-1] + 1).starts[:, fresh].ravel()
         store, look = self._session.store, [winner.stored(), default.stored(), ours.size]
         earlier_cells = 0
         if seen:
@@ -254,28 +254,28 @@ class Tuner:
                     Progress(before + done, budget, min((before + part * to_run) / budget, 0.99))
                 ),
             )
-        ledger = self._ledger(max(indices[-1] for indices in dealt.values()) + 1)
-        return [ledger.outcomes(cell).success[:, indices] for cell, indices in dealt.items()]
+        run_results = self._run_results(max(indices[-1] for indices in dealt.values()) + 1)
+        return [run_results.outcomes(cell).success[:, indices] for cell, indices in dealt.items()]
 
     def _cost(self, cell: Setting) -> float:
         """Its amortized latency. With phases that depends on their shares, so an episode runs."""
         if not cell.phases:
-            return self._ledger().cost(cell).ms_per_step
+            return self._run_results().cost(cell).ms_per_step
         self._play({cell: self._race_indices[:1]}, spent=0)
-        return self._ledger().cost(cell, self._ledger().tallies(cell)).ms_per_step
+        return self._run_results().cost(cell, self._run_results().tallies(cell)).ms_per_step
 
-    def _ledger(self, episodes: int = 1) -> Ledger:
-        return Ledger(self._session.store, self._session.tasks, int(episodes))
+    def _run_results(self, episodes: int = 1) -> RunResults:
+        return RunResults(self._session.store, self._session.tasks, int(episodes))
 
     def _prompt(self) -> str:
         """A robot file's tasks have their own. Of several, none stands for all."""
-        pairing, tasks = self._session.pairing, self._session.tasks
-        if (robot := pairing.env.robot) and robot.tasks:
+        setup, tasks = self._session.setup, self._session.tasks
+        if (robot := setup.env.robot) and robot.tasks:
             return robot.tasks[tasks[0]] if len(tasks) == 1 else ""
-        return pairing.prompt
+        return setup.prompt
 
     def _write_profile(self, chosen: Setting, result: TuneResult, model: str | None) -> None:
-        protocol, policy = self._session.store.fact("protocol"), self._session.pairing.policy.spec
+        protocol, policy = self._session.store.fact("protocol"), self._session.setup.policy.spec
         found = dataclasses.asdict(result.confirmation) if result.confirmation else {}
         evidence = {
             **found,
@@ -290,7 +290,7 @@ class Tuner:
         profile = Profile.of(
             chosen,
             model=model,
-            env=self._session.pairing.env_arguments["name"],
+            env=self._session.setup.env_arguments["name"],
             **{key: protocol[key] for key in ("checkpoint", "device", "dtype")},
             prompt=self._prompt(),
             **{key: getattr(policy, key) for key in ROBOT_FACTS},

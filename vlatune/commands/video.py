@@ -8,22 +8,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from vlatune.commands.video_replay import Take, film
-from vlatune.config import Distinct, Listed, Text, one_of, whole
+from vlatune.commands.video_replay import ReplayJob, render_video
+from vlatune.config import CommaList, Deduplicated, PathText, int_range, one_of
 from vlatune.control.knobs import MEASURED
 from vlatune.control.setting import Setting
 from vlatune.envs.base import NamedEnv, task_named
 from vlatune.envs.registry import find_env
-from vlatune.errors import InputError, choose
-from vlatune.plugins import from_anywhere, names_class
+from vlatune.errors import InputError, match_choice
+from vlatune.plugins import absolute_code_ref, is_code_ref
 from vlatune.runs.store import Store, read_store
-from vlatune.spec import camera_among
-from vlatune.sweep.initial_states import Starts
+from vlatune.spec import resolve_camera_alias
+from vlatune.sweep.initial_states import InitialStates
 from vlatune.sweep.options import Axes, Tasks, Workers
-from vlatune.workers.executor import seats_here
-from vlatune.workers.pool import Crew
+from vlatune.workers.executor import max_local_workers
+from vlatune.workers.pool import WorkerPool
 from vlatune.workers.process import Worker
-from vlatune.workers.rollout import Brief
+from vlatune.workers.rollout import WorkerConfig
 
 FOLDER = "videos"
 OUTCOMES = {"failed": (False,), "solved": (True,), "any": (False, True)}
@@ -33,12 +33,12 @@ log = logging.getLogger("vlatune")
 
 
 class VideoOptions(Axes):
-    run: Text
+    run: PathText
     tasks: Tasks = None
-    episodes: Annotated[tuple[Annotated[int, whole(0, 10**6)], ...], Listed] | None = None
+    episodes: Annotated[tuple[Annotated[int, int_range(0, 10**6)], ...], CommaList] | None = None
     outcome: Annotated[str, one_of("outcome", OUTCOMES)] | None = None
-    limit: Annotated[int, whole(1, 10_000)] = 8
-    camera: Annotated[tuple[str, ...], Listed, Distinct] | None = None
+    limit: Annotated[int, int_range(1, 10_000)] = 8
+    camera: Annotated[tuple[str, ...], CommaList, Deduplicated] | None = None
     workers: Workers = None
 
 
@@ -52,7 +52,9 @@ def make_videos(options: VideoOptions, progress: Callable[[int, int], None]) -> 
             raise InputError(f"{env.name} has no camera to film with.")
         names = options.camera or env.spec.cameras[:1]
         offered = env.spec.cameras
-        cameras = tuple(choose("camera", camera_among(name, offered), offered) for name in names)
+        cameras = tuple(
+            match_choice("camera", resolve_camera_alias(name, offered), offered) for name in names
+        )
         found = list(itertools.islice(_takes(store, env, options, cameras), options.limit + 1))
     takes = found[: options.limit]
     if len(found) > len(takes):
@@ -65,12 +67,12 @@ def make_videos(options: VideoOptions, progress: Callable[[int, int], None]) -> 
         takes[0].path.parent.mkdir(exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write to {options.run}: {error.strerror}.") from None
-    workers = min(options.workers or seats_here(None, env.spec), len(takes))
+    workers = min(options.workers or max_local_workers(None, env.spec), len(takes))
     timeout_s = env.spec.timeout_s * REPLAY_TIMEOUTS
     progress(0, len(takes))
-    with Crew(lambda _: Worker(Brief(env.make), timeout_s), workers) as crew:
+    with WorkerPool(lambda _: Worker(WorkerConfig(env.make), timeout_s), workers) as pool:
         by_task = sorted(takes, key=lambda take: take.episode.task)
-        for done, _ in enumerate(crew.each(film, by_task), start=1):
+        for done, _ in enumerate(pool.map(render_video, by_task), start=1):
             progress(done, len(takes))
     return [take.path for take in takes]
 
@@ -81,7 +83,7 @@ def stored_env(store: Store) -> NamedEnv:
     for key, value in env.protocol().items():
         if key != "renderer" and protocol.get(key) != value:
             change = f"its {key} was {protocol.get(key)!r}, and is now {value!r}"
-            if key == "env" and names_class(env.name):
+            if key == "env" and is_code_ref(env.name):
                 change = f"{env.name}, or a file that it imports, has changed since"
             raise InputError(f"{store.folder} cannot be replayed here: {change}.")
     return env
@@ -89,11 +91,11 @@ def stored_env(store: Store) -> NamedEnv:
 
 def _takes(
     store: Store, env: NamedEnv, options: VideoOptions, cameras: tuple[str, ...]
-) -> Iterator[Take]:
+) -> Iterator[ReplayJob]:
     """The earliest episodes first, so that a few videos cover many cells and tasks."""
     outcomes = OUTCOMES[options.outcome or ("any" if options.episodes else "failed")]
     tasks = [task_named(name, env.spec) for name in options.tasks or env.spec.tasks]
-    starts = Starts.stored(env.spec, store)
+    starts = InitialStates.stored(env.spec, store)
     for cell, task, index, success in store.listing():
         if (
             success in outcomes
@@ -103,7 +105,7 @@ def _takes(
         ):
             name = f"{_label(str(cell))} {_label(task)} {index} {'solved' if success else 'failed'}"
             path = store.folder.absolute() / FOLDER / (name.replace(" ", "_") + ".mp4")
-            yield Take(
+            yield ReplayJob(
                 starts.episode(task, index),
                 *store.traces(cell, task, index),
                 success,
@@ -116,9 +118,9 @@ def _matches(cell: Setting, options: VideoOptions) -> bool:
     names = {knob: {value} for knob, value in cell.knobs().items()}
     names["delay"] |= {MEASURED} if cell.is_measured else set()
     asked: dict[str, Any] = options.model_dump(include=set(names), exclude_none=True) | {
-        "select": [from_anywhere(name) for name in options.select or [cell.select]],
+        "select": [absolute_code_ref(name) for name in options.select or [cell.select]],
         "correct": [
-            None if name.lower() == "none" else from_anywhere(name)
+            None if name.lower() == "none" else absolute_code_ref(name)
             for name in options.correct or ()
         ],
         "phases": [

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from vlatune.data.video import write_video
-from vlatune.envs.base import Environment, Episode, Step, snapshot
+from vlatune.envs.base import Environment, Episode, Step, checked_copy
 from vlatune.errors import InputError
 from vlatune.spec import Array
 
 USUAL_RATE_HZ = 20.0  # where the environment states none
 
 
-class Take(NamedTuple):
+class ReplayJob(NamedTuple):
     episode: Episode
     actions: bytes  # float32 [steps, A]
     rewards: bytes  # float64 [steps]
@@ -26,16 +26,16 @@ class Take(NamedTuple):
         return f"The video {self.path.name}"
 
 
-def film(env: Environment, take: Take) -> None:
+def render_video(env: Environment, take: ReplayJob) -> None:
     write_video(take.path, _frames(env, take), env.spec.rate_hz or USUAL_RATE_HZ)
 
 
-def _frames(env: Environment, take: Take) -> Iterator[Array]:
+def _frames(env: Environment, take: ReplayJob) -> Iterator[Array]:
     rewards = np.frombuffer(take.rewards, "<f8")
     actions = np.frombuffer(take.actions, "<f4").reshape(len(rewards), -1).copy()
 
     def seen(step: Step) -> Array:
-        return side_by_side(list(snapshot(step, env.spec, take.cameras).images.values()))
+        return side_by_side(list(checked_copy(step, env.spec, take.cameras).images.values()))
 
     yield seen(env.reset(take.episode, take.cameras))
     for count, (action, reward) in enumerate(zip(actions, rewards, strict=True), start=1):

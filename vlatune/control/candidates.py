@@ -11,7 +11,7 @@ from vlatune.spec import Array
 Score = Callable[[Array, Array, Array], Array]
 
 
-def built_in(name: str, gripper: Sequence[int]) -> Score:
+def built_in_score(name: str, gripper: Sequence[int]) -> Score:
     def arm(actions: Array) -> Array:
         return np.delete(actions, gripper, axis=-1) if len(gripper) < actions.shape[-1] else actions
 
@@ -29,7 +29,7 @@ def built_in(name: str, gripper: Sequence[int]) -> Score:
     return {"first": first, "medoid": medoid, "closest": closest}[name]
 
 
-def rank(score: Score, candidates: Array, state: Array, plan: Array) -> Array:
+def rank_candidates(score: Score, candidates: Array, state: Array, plan: Array) -> Array:
     """The candidates' indices, best first. Ties keep their order."""
     scores = np.asarray(score(candidates.copy(), state.copy(), plan.copy()), np.float64)
     if scores.shape != (len(candidates),) or np.isnan(scores).any():
@@ -40,7 +40,9 @@ def rank(score: Score, candidates: Array, state: Array, plan: Array) -> Array:
     return np.argsort(-scores, kind="stable")
 
 
-def corrected(correct: Callable[[Array, Array], Array], candidates: Array, state: Array) -> Array:
+def apply_correction(
+    correct: Callable[[Array, Array], Array], candidates: Array, state: Array
+) -> Array:
     changed = np.asarray(correct(candidates.copy(), state.copy()), np.float32)
     if changed.shape != candidates.shape or not np.isfinite(changed).all():
         raise InputError(

@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import Field
 
-from vlatune.config import Settings
+from vlatune.config import StrictModel
 
 
-class Fingerprint(Settings):
+class Fingerprint(StrictModel):
     """Plain data, so that a difference can be named. What it leaves out is not compared."""
 
     weights: str | None = None  # the checkpoint's hash

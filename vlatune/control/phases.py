@@ -5,16 +5,16 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from vlatune.config import Settings, whole
+from vlatune.config import StrictModel, int_range
 from vlatune.control.knobs import Horizon, SolverName, Steps
 from vlatune.spec import Array
 
-Tick = Annotated[int, whole(0, 10**9)]
+Tick = Annotated[int, int_range(0, 10**9)]
 MAX_PHASES = 32
 
 
-class StateRule(Settings):
-    index: Annotated[int, whole(0, 100_000)]
+class StateRule(StrictModel):
+    index: Annotated[int, int_range(0, 100_000)]
     above: float | None = None
     below: float | None = None
 
@@ -33,7 +33,7 @@ class StateRule(Settings):
         )
 
 
-class Phase(Settings):
+class Phase(StrictModel):
     """A knob that is left out keeps its usual value. With no rule, it is chosen only by name."""
 
     name: str
@@ -43,7 +43,7 @@ class Phase(Settings):
     from_step: Tick | None = None
     until_step: Tick | None = None
     state: tuple[StateRule, ...] = ()
-    gripper_within: Annotated[int, whole(1, 100_000)] | None = None  # steps
+    gripper_within: Annotated[int, int_range(1, 100_000)] | None = None  # steps
     gripper_change: float = Field(0.5, gt=0)  # in the action's units
 
     @model_validator(mode="after")
@@ -76,7 +76,7 @@ class Phase(Settings):
         return max(int(changed.argmax()) + 1 - self.gripper_within, 0)
 
 
-class Phases(Settings):
+class Phases(StrictModel):
     label: str
     phases: tuple[Phase, ...] = Field(max_length=MAX_PHASES)
     function: str | None = None  # file.py:name, which is asked before the rules

@@ -6,13 +6,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from vlatune.config import beside, code_beside, read_toml, whole
+from vlatune.config import int_range, read_toml, resolve_code_ref, resolve_model_ref
 from vlatune.control.fingerprint import Fingerprint
 from vlatune.control.knobs import ActionKind, Knobs
 from vlatune.control.phases import MAX_PHASES, Phase, Phases
 from vlatune.control.setting import KNOBS, Setting
 from vlatune.errors import InputError
-from vlatune.plugins import from_anywhere
+from vlatune.plugins import absolute_code_ref
 from vlatune.spec import PolicySpec
 
 FORMAT = 1
@@ -27,10 +27,10 @@ class Profile(Knobs):
     prompt: str = Field("", max_length=10_000)
     device: str | None = None
     dtype: str | None = None
-    state_dim: Annotated[int, whole(1, 100_000)] | None = None
+    state_dim: Annotated[int, int_range(1, 100_000)] | None = None
     rate_hz: float | None = Field(None, gt=0)
     action_kind: ActionKind | None = None
-    gripper: tuple[Annotated[int, whole(0, 100_000)], ...] | None = None
+    gripper: tuple[Annotated[int, int_range(0, 100_000)], ...] | None = None
     phase_function: str | None = None
     phases: tuple[Phase, ...] = Field((), max_length=MAX_PHASES)
     fingerprint: Fingerprint | None = None
@@ -56,8 +56,8 @@ class Profile(Knobs):
             include={"model", "select", "correct", "phase_function"}, exclude_none=True
         )
         for key, name in places.items():
-            find = beside if key == "model" else code_beside
-            places[key] = from_anywhere(find(path, name.strip()))
+            find = resolve_model_ref if key == "model" else resolve_code_ref
+            places[key] = absolute_code_ref(find(path, name.strip()))
         return profile.model_copy(update=places)
 
     @classmethod

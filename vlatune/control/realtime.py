@@ -9,23 +9,27 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from vlatune.control.requests import Request, request_for
+from vlatune.control.requests import InferenceRequest, build_request
 from vlatune.control.scheduler import Scheduler
 from vlatune.errors import RunError
 from vlatune.spec import Array, Observation
 
 # It must be done with the request's arrays when it returns. The answer is [1, K, H, A].
-Ask = Callable[[Request, float], Future[Array]]  # also given the seconds that it may take
+RequestFn = Callable[
+    [InferenceRequest, float], Future[Array]
+]  # also given the seconds that it may take
 
 
-class Pilot:
+class RealTimeScheduler:
     """A chunk takes over exactly the setting's delay after its observation, as in a sweep.
 
     If it is late, the old chunk runs on, then the robot holds still, and after `timeout_s` there
     is a `RunError`. After any error the episode is over.
     """
 
-    def __init__(self, scheduler: Scheduler, ask: Ask, period_s: float, timeout_s: float) -> None:
+    def __init__(
+        self, scheduler: Scheduler, ask: RequestFn, period_s: float, timeout_s: float
+    ) -> None:
         self.scheduler, self.timeout_s, self._ask, self._period_s = (
             scheduler,
             timeout_s,
@@ -56,7 +60,7 @@ class Pilot:
         scheduler, now = self.scheduler, time.monotonic()
         if self._past:
             obs = dataclasses.replace(obs, past=list(self._past))
-        request = request_for(obs, [scheduler.replan(obs.state[0], phase)])
+        request = build_request(obs, [scheduler.replan(obs.state[0], phase)])
         delay_s = scheduler.delay * self._period_s
         self._due_step, self._due_time = scheduler.step + scheduler.delay, now + delay_s
         self._shape = (1, request.call.K, scheduler.policy.horizon, scheduler.policy.action_dim)

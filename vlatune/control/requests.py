@@ -7,46 +7,50 @@ from typing import NamedTuple
 import numpy as np
 
 from vlatune.control.scheduler import Replan
-from vlatune.control.setting import Call
-from vlatune.flow.guidance import Guide, guide_from
-from vlatune.flow.solvers import Depth
+from vlatune.control.setting import BatchKey
+from vlatune.flow.guidance import RtcTarget, make_rtc_target
+from vlatune.flow.solvers import SolverConfig
 from vlatune.spec import Array, Observation, PolicySpec
 
 
-class Request(NamedTuple):
+class InferenceRequest(NamedTuple):
     """Observations that wait for chunks, all at one depth."""
 
-    depth: Depth
+    solver_config: SolverConfig
     obs: Observation
     noise: Array  # [B, K, *noise_shape]
-    guide: Guide | None = None
-    must_repeat: bool = False  # to the bit, if the policy can, at the cost of a padded batch
+    rtc_target: RtcTarget | None = None
+    deterministic: bool = False  # to the bit, if the policy can, at the cost of a padded batch
 
     @property
-    def call(self) -> Call:
-        return Call(self.depth, self.noise.shape[1], self.guide is not None)
+    def call(self) -> BatchKey:
+        return BatchKey(self.solver_config, self.noise.shape[1], self.rtc_target is not None)
 
-    def take(self, rows: Array) -> "Request":
-        guide = self.guide and Guide(*(part[rows] for part in self.guide))
-        return self._replace(obs=self.obs.take(rows), noise=self.noise[rows], guide=guide)
+    def take(self, rows: Array) -> "InferenceRequest":
+        rtc_target = self.rtc_target and RtcTarget(*(part[rows] for part in self.rtc_target))
+        return self._replace(obs=self.obs.take(rows), noise=self.noise[rows], rtc_target=rtc_target)
 
 
-def request_for(obs: Observation, replans: Sequence[Replan]) -> Request:
+def build_request(obs: Observation, replans: Sequence[Replan]) -> InferenceRequest:
     """One row for each of `replans`, which share their call."""
-    guides = [replan.guide for replan in replans if replan.guide]
-    guide = Guide(*map(np.array, zip(*guides, strict=True))) if guides else None
+    rtc_targets = [replan.rtc_target for replan in replans if replan.rtc_target]
+    rtc_target = RtcTarget(*map(np.array, zip(*rtc_targets, strict=True))) if rtc_targets else None
     if replans[0].past_actions is not None:
         obs = dataclasses.replace(obs, past_actions=np.array([r.past_actions for r in replans]))
-    return Request(replans[0].call.depth, obs, np.array([r.noise for r in replans]), guide)
+    return InferenceRequest(
+        replans[0].call.solver_config, obs, np.array([r.noise for r in replans]), rtc_target
+    )
 
 
-def trial_request(call: Call, obs: Observation, policy: PolicySpec) -> Request:
+def dummy_request(call: BatchKey, obs: Observation, policy: PolicySpec) -> InferenceRequest:
     """One that costs what a scheduler's would, for warming up and timing."""
     noise = np.random.default_rng(0).standard_normal((call.K, *policy.noise_shape), np.float32)
-    guide = guide_from(np.empty(0), 0, (policy.horizon, policy.action_dim))
-    return request_for(obs, [Replan(call, noise, guide if call.is_guided else None)] * len(obs))
+    rtc_target = make_rtc_target(np.empty(0), 0, (policy.horizon, policy.action_dim))
+    return build_request(
+        obs, [Replan(call, noise, rtc_target if call.is_guided else None)] * len(obs)
+    )
 
 
-def batch_rows(chunks: int, K: int) -> int:
+def observations_per_batch(chunks: int, K: int) -> int:
     """The observations in a batch of about so many chunks."""
     return max(chunks // K, 1)

@@ -11,12 +11,12 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from vlatune.control.candidates import Score, built_in, corrected, rank
+from vlatune.control.candidates import Score, apply_correction, built_in_score, rank_candidates
 from vlatune.control.holding import standing_still
 from vlatune.control.knobs import SELECTORS
-from vlatune.control.setting import Call, Setting, Stage
-from vlatune.errors import unknown
-from vlatune.flow.guidance import Guide, guide_from
+from vlatune.control.setting import BatchKey, PhaseSetting, Setting
+from vlatune.errors import unknown_name_error
+from vlatune.flow.guidance import RtcTarget, make_rtc_target
 from vlatune.plugins import import_function, source_hash
 from vlatune.spec import Array, PolicySpec
 
@@ -30,7 +30,7 @@ ChoosePhase = Callable[[int, Array, Array], str | None]
 Correct = Callable[[Array, Array], Array]
 
 
-class Guard(Protocol):
+class SafetyFilter(Protocol):
     """A safety layer. Its own targets are what gets executed."""
 
     tallies: Counter[str]
@@ -65,9 +65,9 @@ class Hooks(NamedTuple):
 class Replan(NamedTuple):
     """Chunks to sample from the present observation."""
 
-    call: Call
+    call: BatchKey
     noise: Array  # [K, *noise_shape]
-    guide: Guide | None
+    rtc_target: RtcTarget | None
     past_actions: Array | None = None  # [spec.past_actions, A]
 
 
@@ -80,13 +80,13 @@ class Scheduler:
         policy: PolicySpec,
         episode: tuple[int, str, int],
         hooks: Hooks,
-        guard: Guard | None = None,
+        safety_filter: SafetyFilter | None = None,
     ) -> None:
         """`episode` is the seed, the task and the index, which decide the noise."""
         self._setting, self.policy, self._choose_phase = setting, policy, hooks.choose_phase
-        self._correct, self.guard = hooks.correct, guard
+        self._correct, self.safety_filter = hooks.correct, safety_filter
         self._noise = setting.noise_mode.draws((setting.K, *policy.noise_shape), *episode)
-        self._score = hooks.score or built_in(setting.select, policy.gripper)
+        self._score = hooks.score or built_in_score(setting.select, policy.gripper)
         self._chunk: Array = np.empty((0, policy.action_dim), np.float32)
         self._last: Array = self._chunk  # the latest action, once there is one: [1, A]
         self._acted: Array = np.full((policy.past_actions, policy.action_dim), np.nan, np.float32)
@@ -115,17 +115,22 @@ class Scheduler:
 
     def replan(self, state: Array, phase: str | None = None) -> Replan:
         """What to ask of the policy. `phase` overrules the setting's own choice."""
-        self._stage = stage = self._choose_stage(state, phase)
+        self._stage = phase_setting = self._choose_stage(state, phase)
         self._state, self._asked_at, self.is_waiting = state, self._position, True
-        self.replans[stage.phase] += 1
-        guide = None
-        if stage.call.is_guided:
+        self.replans[phase_setting.phase] += 1
+        rtc_target = None
+        if phase_setting.call.is_guided:
             shape = self.policy.horizon, self.policy.action_dim
-            guide = guide_from(
-                self._chunk[self._position :][: self.delay + _fade(stage.s)], self.delay, shape
+            rtc_target = make_rtc_target(
+                self._chunk[self._position :][: self.delay + _fade(phase_setting.s)],
+                self.delay,
+                shape,
             )
         return Replan(
-            stage.call, next(self._noise), guide, self._acted if len(self._acted) else None
+            phase_setting.call,
+            next(self._noise),
+            rtc_target,
+            self._acted if len(self._acted) else None,
         )
 
     def receive(self, candidates: Array) -> None:
@@ -133,18 +138,20 @@ class Scheduler:
         consumed, plan = self._position - self._asked_at, self._chunk[self._position :]
         s, state = self._stage.s, np.asarray(self._state, np.float32)
         if self._correct:
-            candidates = corrected(self._correct, candidates, state)
+            candidates = apply_correction(self._correct, candidates, state)
         order: Array = np.zeros(1, int)
         if len(candidates) > 1:
             window = candidates[:, consumed : consumed + max(s, consumed)]
-            order = rank(self._score, window, state, plan if len(plan) else self._last)
-        chunks = candidates[order if self.guard else order[:1]]
+            order = rank_candidates(self._score, window, state, plan if len(plan) else self._last)
+        chunks = candidates[order if self.safety_filter else order[:1]]
         if self._setting.join == "blend":
             self._blend(plan[: _fade(s)], chunks[:, consumed:])
         chunk = chunks[0]
-        if self.guard:
+        if self.safety_filter:
             runs_on = self._setting.delay * (self._setting.join != "wait")  # into the next delay
-            best, ticks = self.guard.choose(chunks[:, consumed : max(s, consumed) + runs_on])
+            best, ticks = self.safety_filter.choose(
+                chunks[:, consumed : max(s, consumed) + runs_on]
+            )
             chunk = chunks[best, : consumed + max(ticks, 1)]  # a stop, too, takes a tick
         self._chunk, self._position, self._due_at = chunk, consumed, min(s, len(chunk))
         self._chunks_received += 1
@@ -167,7 +174,11 @@ class Scheduler:
         self.step += len(actions)
         if kept := len(self._acted):
             self._acted = np.concatenate([self._acted, actions])[-kept:]
-        return self.guard.advance(len(actions)).astype(np.float32) if self.guard else actions
+        return (
+            self.safety_filter.advance(len(actions)).astype(np.float32)
+            if self.safety_filter
+            else actions
+        )
 
     def _blend(self, old: Array, chunks: Array) -> None:
         """Fade each in from `old`, in place. A gripper is open or shut, and is never averaged."""
@@ -177,20 +188,24 @@ class Scheduler:
         share[:, list(self.policy.gripper)] = 0
         new += share * (old[:count] - new)
 
-    def _choose_stage(self, state: Array, name: str | None) -> Stage:
-        phases, stages = self._setting.phases, self._setting.stages
+    def _choose_stage(self, state: Array, name: str | None) -> PhaseSetting:
+        phases, phase_settings = self._setting.phases, self._setting.phase_settings
         if name is None and phases is None:
-            return stages[0]
+            return phase_settings[0]
         if name is None and self._choose_phase:
             plan = self._chunk[self._position :].copy()
             name = self._choose_phase(self.step, np.array(state, np.float32), plan)
         if name is None and phases:
             gripper = self._gripper_plan()
             name = next((p.name for p in phases.phases if p.holds(self.step, state, gripper)), None)
-        for stage in stages:
-            if stage.phase == name:
-                return stage
-        raise unknown("phase", str(name), [stage.phase for stage in stages if stage.phase])
+        for phase_setting in phase_settings:
+            if phase_setting.phase == name:
+                return phase_setting
+        raise unknown_name_error(
+            "phase",
+            str(name),
+            [phase_setting.phase for phase_setting in phase_settings if phase_setting.phase],
+        )
 
     def _look_before_gripping(self) -> None:
         """Cut the chunk short where a phase on the gripper would begin, or s could jump past it."""

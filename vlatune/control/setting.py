@@ -10,32 +10,32 @@ from typing import Any, NamedTuple, Self
 from vlatune.control.phases import Phases
 from vlatune.errors import InputError
 from vlatune.flow.noise import Noise
-from vlatune.flow.solvers import Depth
+from vlatune.flow.solvers import SolverConfig
 from vlatune.spec import PolicySpec
 
 KNOBS = ("s", "N", "solver", "noise", "delay", "join", "K", "select", "correct", "phases")
 ALWAYS_STORED = KNOBS[:4]
 
 
-def briefly(value: Any) -> Any:
+def short_name(value: Any) -> Any:
     """A function's name without its folder, and any other knob's value as it is."""
     return Path(value).name if ".py:" in str(value) else value
 
 
-class Call(NamedTuple):
+class BatchKey(NamedTuple):
     """What decides the cost of asking the policy, and so which requests can share a batch."""
 
-    depth: Depth
+    solver_config: SolverConfig
     K: int = 1
     is_guided: bool = False
 
 
-class Stage(NamedTuple):
+class PhaseSetting(NamedTuple):
     """The knobs in force for one chunk."""
 
     phase: str | None
     s: int
-    call: Call
+    call: BatchKey
 
 
 @dataclass(frozen=True)
@@ -84,21 +84,25 @@ class Setting:
         """s and N, and each other knob that is not at its default."""
         usual = Setting(0, 0).knobs()
         knobs = self.knobs().items()
-        return " ".join(f"{knob}={briefly(value)}" for knob, value in knobs if value != usual[knob])
+        return " ".join(
+            f"{knob}={short_name(value)}" for knob, value in knobs if value != usual[knob]
+        )
 
     @cached_property
-    def depth(self) -> Depth:
-        return Depth(self.N, self.solver)
+    def solver_config(self) -> SolverConfig:
+        return SolverConfig(self.N, self.solver)
 
     @cached_property
-    def stages(self) -> tuple[Stage, ...]:
+    def phase_settings(self) -> tuple[PhaseSetting, ...]:
         """The usual one, then each phase's."""
-        usual = Stage(None, self.s, Call(self.depth, self.K, self.join == "rtc"))
+        usual = PhaseSetting(None, self.s, BatchKey(self.solver_config, self.K, self.join == "rtc"))
         others = [
-            Stage(
+            PhaseSetting(
                 phase.name,
                 phase.s or self.s,
-                usual.call._replace(depth=Depth(phase.N or self.N, phase.solver or self.solver)),
+                usual.call._replace(
+                    solver_config=SolverConfig(phase.N or self.N, phase.solver or self.solver)
+                ),
             )
             for phase in (self.phases.phases if self.phases else ())
         ]
@@ -110,7 +114,7 @@ class Setting:
 
     @property
     def nfe_per_step(self) -> float:
-        return self.depth.nfe / self.steps_between_calls(self.s)
+        return self.solver_config.nfe / self.steps_between_calls(self.s)
 
     @property
     def unusual_knobs(self) -> int:
@@ -124,7 +128,7 @@ class Setting:
 
     def require_fit(self, policy: PolicySpec) -> None:
         """Refuse what could not run as stated."""
-        H, longest = policy.horizon, max(stage.s for stage in self.stages)
+        H, longest = policy.horizon, max(phase_setting.s for phase_setting in self.phase_settings)
         if longest > H:
             raise InputError(
                 f"s={longest} is longer than the policy's chunk of H={H} actions. "

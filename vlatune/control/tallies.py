@@ -27,12 +27,12 @@ def phase_key(phase: str | None) -> str:
 def episode_tallies(scheduler: Scheduler, actions: Array) -> dict[str, float]:
     """`actions` are those that were executed."""
     policy, found = scheduler.policy, dict[str, float]()
-    if scheduler.guard:  # they are its joint targets, whatever the policy's actions were
+    if scheduler.safety_filter:  # they are its joint targets, whatever the policy's actions were
         size, gripper = actions.shape[1], (actions.shape[1] - 1,) * bool(policy.gripper)
         policy = dataclasses.replace(
             policy, action_dim=size, gripper=gripper, action_kind="position"
         )
-        found |= scheduler.guard.tallies
+        found |= scheduler.safety_filter.tallies
     found |= {phase_key(phase): count for phase, count in scheduler.replans.items() if phase}
     return found | motion_tallies(actions, scheduler.sources, policy)
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlatune.control.scheduler import Guard
-from vlatune.errors import InputError, choose
+from vlatune.control.scheduler import SafetyFilter
+from vlatune.errors import InputError, match_choice
 from vlatune.robot.file import RobotFile
-from vlatune.spec import Array, require_names, require_whole
+from vlatune.spec import Array, require_int_field, require_name_tuple
 
 STARTS_PER_SEED = 1_000_000
 
@@ -76,9 +76,9 @@ class EnvSpec:
     def __post_init__(self) -> None:
         least = {"state_dim": 0, "action_dim": 1, "max_steps": 1, "episodes": 1, "lanes": 1}
         for name, floor in least.items():
-            require_whole(self, name, floor)
+            require_int_field(self, name, floor)
         for name in ("cameras", "tasks", "packages"):
-            require_names(self, name)
+            require_name_tuple(self, name)
         if not self.tasks:
             raise InputError("EnvSpec's tasks must name at least one.")
 
@@ -87,7 +87,9 @@ class Environment(ABC):
     """A simulator, constructed without arguments. An episode must not depend on earlier ones."""
 
     spec: EnvSpec
-    guard: Guard | None = None  # this episode's safety layer, through which every action passes
+    safety_filter: SafetyFilter | None = (
+        None  # this episode's safety layer, through which every action passes
+    )
 
     @abstractmethod
     def reset(self, episode: Episode, cameras: Sequence[str]) -> Step:
@@ -119,7 +121,7 @@ class Environment(ABC):
         """Release the simulator. A sweep calls this once for each instance, as its worker ends."""
 
 
-def snapshot(step: Step, spec: EnvSpec, cameras: Sequence[str]) -> Step:
+def checked_copy(step: Step, spec: EnvSpec, cameras: Sequence[str]) -> Step:
     """Checked, and copied: a simulator may write its next state and frames over these."""
     state = np.array(_as_step(step, "reset").state)
     if state.shape != (spec.state_dim,):
@@ -137,7 +139,7 @@ def snapshot(step: Step, spec: EnvSpec, cameras: Sequence[str]) -> Step:
     )
 
 
-def outline(step: Step) -> dict[str, Any]:
+def summarize_reset(step: Step) -> dict[str, Any]:
     """Enough of a reset to tell later whether it has changed, and fit for JSON."""
     shades = [frame.mean(axis=(0, 1)).tolist() for frame in step.images.values()]
     return {"state": step.state.tolist(), "prompt": step.prompt, "shades": shades}
@@ -176,4 +178,4 @@ class NamedEnv:
 def task_named(name: str, env: EnvSpec) -> str:
     if name not in env.tasks and name.isdecimal() and int(name[:30]) < len(env.tasks):
         return env.tasks[int(name)]
-    return choose("task", name, env.tasks, f"; or an index up to {len(env.tasks) - 1}")
+    return match_choice("task", name, env.tasks, f"; or an index up to {len(env.tasks) - 1}")

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from vlatune.errors import is_users
+from vlatune.errors import is_user_file
 
 SYSTEM_FOLDERS = ("/dev/", "/etc/", "/proc/", "/run/", "/sys/", "/usr/lib", "/usr/share/")
 CODE_SUFFIXES = (".py", ".pyc")  # source_hash covers these
@@ -41,7 +41,7 @@ class DataFiles:
 
 def _could_be_data(path: str) -> bool:
     return (
-        is_users(path)
+        is_user_file(path)
         and not path.startswith(SYSTEM_FOLDERS)
         and not path.endswith(CODE_SUFFIXES)
         and not any(part in path for part in NOT_DATA)

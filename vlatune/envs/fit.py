@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 
 from vlatune.envs.base import EnvSpec, NamedEnv
-from vlatune.errors import InputError, unknown
-from vlatune.spec import ROBOT_FACTS, PolicySpec, camera_among
+from vlatune.errors import InputError, unknown_name_error
+from vlatune.spec import ROBOT_FACTS, PolicySpec, resolve_camera_alias
 
 FACTS = {
     "action_dim": "action size",
@@ -20,9 +20,11 @@ def require_fit(policy: PolicySpec, env: NamedEnv, renames: Mapping[str, str]) -
     """The environment's name for each of the policy's cameras, or an error with each misfit."""
     for camera in renames:
         if camera not in policy.cameras:
-            raise unknown("camera of the policy", camera, policy.cameras, " (--camera POLICY=ENV)")
+            raise unknown_name_error(
+                "camera of the policy", camera, policy.cameras, " (--camera POLICY=ENV)"
+            )
     wanted = {camera: renames.get(camera, camera) for camera in policy.cameras}
-    cameras = {ours: camera_among(name, env.spec.cameras) for ours, name in wanted.items()}
+    cameras = {ours: resolve_camera_alias(name, env.spec.cameras) for ours, name in wanted.items()}
     faults = [
         f"its {fact} is {theirs!r} and the environment's is {ours!r}"
         for key, fact in FACTS.items()
@@ -56,7 +58,7 @@ def with_action_kind(policy: PolicySpec, kind: str | None) -> PolicySpec:
     return dataclasses.replace(policy, action_kind=kind)
 
 
-def completed(policy: PolicySpec, env: EnvSpec) -> PolicySpec:
+def with_env_defaults(policy: PolicySpec, env: EnvSpec) -> PolicySpec:
     """With the environment's facts wherever the policy states none."""
     unstated = [key for key in ROBOT_FACTS if not getattr(policy, key)]
     return dataclasses.replace(policy, **{key: getattr(env, key) for key in unstated})

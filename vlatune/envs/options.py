@@ -2,14 +2,14 @@
 
 from typing import Annotated
 
-from vlatune.config import Settings, Text, one_of
+from vlatune.config import PathText, StrictModel, one_of
 
 
-class EnvOptions(Settings):
+class EnvOptions(StrictModel):
     protocol: str | None = None
-    assets: Text | None = None
-    checkout: Text | None = None
-    python: Text | None = None
-    robot: Text | None = None
+    assets: PathText | None = None
+    checkout: PathText | None = None
+    python: PathText | None = None
+    robot: PathText | None = None
     safety: Annotated[str, one_of("safety", ["on", "off"])] | None = None
     sim: bool | None = None

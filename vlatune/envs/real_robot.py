@@ -9,7 +9,7 @@ from vlatune.control.setting import Setting
 from vlatune.envs.base import Environment, EnvSpec, NamedEnv
 from vlatune.errors import InputError
 from vlatune.robot.file import RobotFile
-from vlatune.robot.franka.collision_model import Body
+from vlatune.robot.franka.collision_model import CollisionModel
 from vlatune.robot.safety import fault_at
 from vlatune.spec import PolicySpec
 
@@ -38,7 +38,7 @@ def franka_env(file: str | None, is_rehearsal: bool) -> NamedEnv:
         raise InputError(f"{file} has no `address`, and there is no default. Add it, or --sim.")
     if "reach" in robot.state and robot.goal is None:
         raise InputError(f'{file}: the state "reach" needs a `goal`.')
-    if fault := fault_at(robot, Body(robot), np.array(robot.home)):
+    if fault := fault_at(robot, CollisionModel(robot), np.array(robot.home)):
         raise InputError(f"{file}: the arm cannot stand at `home`: {fault}.")
     steps, tasks = math.ceil(robot.trial_s * robot.rate_hz), tuple(robot.tasks) or ("default",)
     spec = spec_for(
@@ -48,7 +48,7 @@ def franka_env(file: str | None, is_rehearsal: bool) -> NamedEnv:
     return NamedEnv("franka", spec, _cannot_be_made, identity, robot, robot.facts())
 
 
-def require_stated(policy: PolicySpec) -> None:
+def check_robot_fields(policy: PolicySpec) -> None:
     """In a simulator a wrong guess costs an episode. Here it would move a real arm."""
     for key in ("action_meaning", "rate_hz", "state_dim"):
         if getattr(policy, key) is None:
@@ -57,9 +57,12 @@ def require_stated(policy: PolicySpec) -> None:
             )
 
 
-def require_sight(robot: RobotFile, setting: Setting) -> None:
+def check_open_loop_time(robot: RobotFile, setting: Setting) -> None:
     """The last action of a chunk runs this long after the observation that it answers."""
-    steps = max(*(stage.s for stage in setting.stages), setting.delay) + setting.delay
+    steps = (
+        max(*(phase_setting.s for phase_setting in setting.phase_settings), setting.delay)
+        + setting.delay
+    )
     if (seconds := steps / robot.rate_hz) > robot.max_blind_s:
         raise InputError(
             f"At {setting} the arm would run blind for {seconds:.2f} s, and the robot file's "

@@ -12,8 +12,14 @@ from vlatune.envs.pusht.env import PushT
 from vlatune.envs.reach.env import reach_env
 from vlatune.envs.real_robot import franka_env
 from vlatune.envs.robotwin.setup import robotwin_env
-from vlatune.errors import InputError, choose
-from vlatune.plugins import from_anywhere, import_class, installed_version, names_class, source_hash
+from vlatune.errors import InputError, match_choice
+from vlatune.plugins import (
+    absolute_code_ref,
+    import_class,
+    installed_version,
+    is_code_ref,
+    source_hash,
+)
 
 BUILT_IN = (
     "pusht",
@@ -32,8 +38,8 @@ KEYS_BY_BENCHMARK = {
 
 def canonical_name(name: str) -> str:
     name = name.strip()
-    is_own = names_class(name) and not name.lower().startswith(("libero:", "robotwin:"))
-    return name if is_own else choose("environment", name, BUILT_IN, "; or give file.py:Name")
+    is_own = is_code_ref(name) and not name.lower().startswith(("libero:", "robotwin:"))
+    return name if is_own else match_choice("environment", name, BUILT_IN, "; or give file.py:Name")
 
 
 def benchmark(name: str) -> str:
@@ -68,7 +74,7 @@ def find_env(name: str, **options: Any) -> NamedEnv:
     identity = {"env": f"{own.__name__} {source_hash(own)}"}  # by its text, wherever it lies
     if issubclass(own, GymEnvironment):
         identity["gymnasium"] = installed_version("gymnasium")
-    return NamedEnv(name, own.spec, functools.partial(_make_own, from_anywhere(name)), identity)
+    return NamedEnv(name, own.spec, functools.partial(_make_own, absolute_code_ref(name)), identity)
 
 
 def make_env(name: str, **options: Any) -> Environment:

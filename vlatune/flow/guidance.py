@@ -18,27 +18,31 @@ if TYPE_CHECKING:  # schedulers make guides without loading torch
     from torch import Tensor
 
 MAX_STRENGTH = 10.0
-Steer = Callable[["Tensor", "Tensor", float], "Tensor"]  # (dx, x, t) -> dx, guided or as it was
+GuidanceFn = Callable[
+    ["Tensor", "Tensor", float], "Tensor"
+]  # (dx, x, t) -> dx, guided or as it was
 
 
-class Guide(NamedTuple):
+class RtcTarget(NamedTuple):
     actions: Array  # [..., H, A] in the robot's units
     weights: Array  # [..., H], from 1 (will have been executed) to 0 (free)
 
 
-def guide_from(leftover: Array, delay: int, shape: tuple[int, int]) -> Guide:
+def make_rtc_target(leftover: Array, delay: int, shape: tuple[int, int]) -> RtcTarget:
     """Full weight during the delay, then the paper's exponential decay over the overlap."""
-    guide = Guide(np.zeros(shape, np.float32), np.zeros(shape[0], np.float32))
+    rtc_target = RtcTarget(np.zeros(shape, np.float32), np.zeros(shape[0], np.float32))
     if overlap := len(leftover):
-        guide.actions[:overlap], guide.actions[overlap:] = leftover, leftover[-1]
+        rtc_target.actions[:overlap], rtc_target.actions[overlap:] = leftover, leftover[-1]
         frozen = min(delay, overlap)
         fading = np.linspace(1, 0, overlap - frozen + 2)[1:-1]
-        guide.weights[:frozen] = 1
-        guide.weights[frozen:overlap] = fading * np.expm1(fading) / (math.e - 1)
-    return guide
+        rtc_target.weights[:frozen] = 1
+        rtc_target.weights[frozen:overlap] = fading * np.expm1(fading) / (math.e - 1)
+    return rtc_target
 
 
-def guided(dx: Tensor, x: Tensor, t: float, N: int, target: Tensor, weights: Tensor) -> Tensor:
+def guided_velocity(
+    dx: Tensor, x: Tensor, t: float, N: int, target: Tensor, weights: Tensor
+) -> Tensor:
     """`dx` at `x`, corrected toward `target`. All four tensors have one shape."""
     most = min(MAX_STRENGTH, N)  # any stronger, and a step of 1/N would overshoot the target
     strength = min((t**2 + (1 - t) ** 2) / (t * (1 - t)), most) if 0 < t < 1 else most

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from vlatune.errors import InputError, choose
+from vlatune.errors import InputError, match_choice
 from vlatune.spec import Array
 
 MAX_SCALE = 10.0
@@ -22,7 +22,7 @@ class Noise(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Self:
         name, colon, factor = text.partition(":")
-        kind = choose("noise", name, ("fresh", "frozen", "scaled"))
+        kind = match_choice("noise", name, ("fresh", "frozen", "scaled"))
         if kind != "scaled":
             if colon:
                 raise InputError(f"Only scaled noise takes a factor: write {kind}, not {text!r}.")

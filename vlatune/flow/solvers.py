@@ -6,7 +6,7 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import TYPE_CHECKING, NamedTuple
 
-from vlatune.errors import InputError, choose
+from vlatune.errors import InputError, match_choice
 
 if TYPE_CHECKING:  # workers name solvers without loading torch
     from torch import Tensor
@@ -38,17 +38,17 @@ class Solver(NamedTuple):
 SOLVERS = {"euler": Solver(_euler, 1), "midpoint": Solver(_midpoint, 2), "heun": Solver(_heun, 2)}
 
 
-class Depth(NamedTuple):
+class SolverConfig(NamedTuple):
     """How a chunk is integrated."""
 
     N: int
     solver: str
 
     @classmethod
-    def parse(cls, N: int, solver: str) -> Depth:
+    def parse(cls, N: int, solver: str) -> SolverConfig:
         if isinstance(N, bool) or not isinstance(N, Integral) or not 1 <= N <= MAX_N:
             raise InputError(f"N must be a whole number from 1 to {MAX_N}, not {N!r}.")
-        return cls(int(N), choose("solver", str(solver), SOLVERS))
+        return cls(int(N), match_choice("solver", str(solver), SOLVERS))
 
     @property
     def nfe(self) -> int:
@@ -56,8 +56,8 @@ class Depth(NamedTuple):
         return self.N * SOLVERS[self.solver].evaluations
 
 
-def integrate(velocity: Velocity, x: Tensor, depth: Depth) -> Tensor:
-    step, N = SOLVERS[depth.solver].step, depth.N
+def integrate(velocity: Velocity, x: Tensor, solver_config: SolverConfig) -> Tensor:
+    step, N = SOLVERS[solver_config.solver].step, solver_config.N
     for remaining in range(N, 0, -1):
         x = step(velocity, x, remaining / N, (remaining - 1) / N)
     return x

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from vlatune.errors import InputError
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.models.checkpoints.folder import CheckpointFolder
 
 Layout = Literal["lerobot pi", "lerobot groot", "lerobot diffusion", "native groot", "openpi"]
 OLD_GROOT = re.compile(r"gr00t[-_]?n1[._d]?([56])", re.IGNORECASE)
 
 
-def detect(folder: Folder) -> tuple[Layout, Mapping[str, Any]]:
+def detect(folder: CheckpointFolder) -> tuple[Layout, Mapping[str, Any]]:
     """The layout and its config.json, or an error that says what this is and what to do."""
     config = folder.json("config.json") if folder.has("config.json") else {}
     _refuse_old_groot(folder, config)
@@ -61,7 +61,7 @@ def detect(folder: Folder) -> tuple[Layout, Mapping[str, Any]]:
     raise InputError(f"It is not a checkpoint: it has no config.json or policy.json. {hint}.")
 
 
-def _refuse_old_groot(folder: Folder, config: Mapping[str, Any]) -> None:
+def _refuse_old_groot(folder: CheckpointFolder, config: Mapping[str, Any]) -> None:
     clues = str([config.get(key) for key in ("model_type", "architectures")])
     if config.get("type") == "groot":
         steps = json.dumps(folder.json("policy_preprocessor.json"))

@@ -8,7 +8,7 @@ from typing import Any
 from vlatune.backends.base import Backend
 from vlatune.control.fingerprint import Fingerprint
 from vlatune.models.vla.backend import VlaBackend
-from vlatune.models.vla.recipe import PiRecipe
+from vlatune.models.vla.recipe import PiProcessorConfig
 from vlatune.models.vla.serialize import to_plain
 from vlatune.spec import ROBOT_FACTS
 
@@ -25,7 +25,7 @@ def fingerprint_of(policy: Backend, checkpoint: str) -> Fingerprint:
         hardware=policy.hardware_name(),
         preprocessing=_preprocessing(policy) if isinstance(policy, VlaBackend) else {},
         actions={key: _as_data(value) for key, value in stated.items() if value},
-        cameras=None if policy.is_opaque else policy.spec.cameras,
+        cameras=None if policy.is_black_box else policy.spec.cameras,
     )
 
 
@@ -39,7 +39,7 @@ def _preprocessing(policy: VlaBackend) -> dict[str, Any]:
         "statistics": hashlib.sha256(numbers.encode()).hexdigest()[:16],
         "tokenizer": " ".join(map(str, tokens)),
     }
-    if isinstance(recipe, PiRecipe):
+    if isinstance(recipe, PiProcessorConfig):
         found["prompt"] = dataclasses.asdict(recipe.prompt)
     return found
 

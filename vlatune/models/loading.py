@@ -10,15 +10,15 @@ from vlatune.addresses import is_server, without_secrets
 from vlatune.backends.base import Backend
 from vlatune.backends.flow import FlowBackend
 from vlatune.backends.placement import dtype_name, pick_device, pick_dtype
-from vlatune.config import shipped, spelled
-from vlatune.errors import InputError, choose, describe
-from vlatune.models.checkpoints.cards import Card
-from vlatune.models.checkpoints.folder import Folder, is_hub_id
+from vlatune.config import path_to_str, shipped_files
+from vlatune.errors import InputError, describe_error, match_choice
+from vlatune.models.checkpoints.cards import ModelCard
+from vlatune.models.checkpoints.folder import CheckpointFolder, is_hub_id
 from vlatune.models.onnx import backend
 from vlatune.models.pretrained import load_pretrained, require_extra
 from vlatune.models.remote import connect
 from vlatune.models.small.backend import MANIFEST, TrainedPolicy
-from vlatune.plugins import from_anywhere, import_class, names_class
+from vlatune.plugins import absolute_code_ref, import_class, is_code_ref
 from vlatune.spec import PolicySpec
 
 
@@ -37,11 +37,11 @@ def load(
     wanted_dtype = None if dtype is None else pick_dtype(dtype)
     if isinstance(model, Backend):
         return _checked_own(model, wanted_device, wanted_dtype)
-    name = spelled(model).strip()
+    name = path_to_str(model).strip()
     if is_server(name):
         return connect(name, None)
     name = without_secrets(name)  # a mistyped address must not reach a message whole
-    if names_class(name):
+    if is_code_ref(name):
         return _checked_own(_construct(name), wanted_device, wanted_dtype)
     card = _find_card(name)
     checkpoint = card.checkpoint_for(env)
@@ -49,7 +49,7 @@ def load(
         require_extra()  # before anything downloads
     elif card.revision and Path(checkpoint).is_dir():
         raise InputError(f"{name}: a revision is for a hub id, and {checkpoint} is a folder.")
-    folder = Folder(checkpoint, card.revision)
+    folder = CheckpointFolder(checkpoint, card.revision)
     policy: Backend
     if folder.has(backend.MANIFEST):
         card.allow("an export")
@@ -68,26 +68,26 @@ def load(
     return policy
 
 
-def lasting_name(model: str) -> str:
+def absolute_model_ref(model: str) -> str:
     """The same model's name, whatever the working folder."""
-    is_path = model not in shipped("backends") and Path(model).expanduser().exists()
-    return str(Path(model).expanduser().absolute()) if is_path else from_anywhere(model)
+    is_path = model not in shipped_files("backends") and Path(model).expanduser().exists()
+    return str(Path(model).expanduser().absolute()) if is_path else absolute_code_ref(model)
 
 
-def _find_card(name: str) -> Card:
-    cards, path = shipped("backends"), Path(name).expanduser()
+def _find_card(name: str) -> ModelCard:
+    cards, path = shipped_files("backends"), Path(name).expanduser()
     if name in cards:  # `./name` reaches a folder of the same name
-        return Card.read(cards[name])
+        return ModelCard.read(cards[name])
     if name and path.is_dir():
-        return Card(checkpoint=str(path))
+        return ModelCard(checkpoint=str(path))
     if path.suffix.lower() == ".toml":
-        return Card.read(path)
+        return ModelCard.read(path)
     if path.suffix == ".py":
         raise InputError(f"Name the class in the file too, as in {name}:Policy.")
     if "/" in name:
-        return Card(checkpoint=name)
+        return ModelCard(checkpoint=name)
     others = "; or give a card file, a checkpoint folder, a hub id or file.py:Name"
-    return Card.read(cards[choose("model", name, cards, others)])
+    return ModelCard.read(cards[match_choice("model", name, cards, others)])
 
 
 def _construct(name: str) -> Backend:
@@ -95,7 +95,7 @@ def _construct(name: str) -> Backend:
     try:
         return cls()
     except Exception as error:
-        raise InputError(f"Constructing {name} failed with {describe(error)}") from error
+        raise InputError(f"Constructing {name} failed with {describe_error(error)}") from error
 
 
 def _checked_own(

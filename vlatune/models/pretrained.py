@@ -7,8 +7,8 @@ from vlatune.backends.base import Backend
 from vlatune.backends.placement import vla_dtype
 from vlatune.errors import InputError
 from vlatune.models.checkpoints import lora
-from vlatune.models.checkpoints.cards import Card
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.models.checkpoints.cards import ModelCard
+from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.checkpoints.weights import Weights
 from vlatune.models.detect import detect
 from vlatune.models.diffusion_policy.backend import LerobotDiffusion
@@ -20,9 +20,9 @@ from vlatune.models.pi.network import PiNetwork
 from vlatune.models.pi.processor import PiBackend
 from vlatune.models.vla.acceleration import accelerate
 from vlatune.models.vla.backend import VlaBackend
-from vlatune.models.vla.parts import Loader
-from vlatune.models.vla.recipe import GrootRecipe, PiRecipe
-from vlatune.plugins import installed_version, missing
+from vlatune.models.vla.parts import LayerLoader
+from vlatune.models.vla.recipe import GrootProcessorConfig, PiProcessorConfig
+from vlatune.plugins import installed_version, missing_extra_error
 
 OLDEST_TRANSFORMERS = Version("5.4")
 
@@ -31,7 +31,7 @@ def require_extra() -> None:
     """Only tokenizers and configs come from transformers, so any recent version will do."""
     found = installed_version("transformers")
     if not found[0].isdigit() or Version(found) < OLDEST_TRANSFORMERS:
-        raise missing(
+        raise missing_extra_error(
             f"pi0, pi0.5 and GR00T need transformers {OLDEST_TRANSFORMERS} or later "
             f"(found: {found})",
             "vla",
@@ -39,7 +39,10 @@ def require_extra() -> None:
 
 
 def load_pretrained(
-    folder: Folder, card: Card, device: torch.device | None, dtype: torch.dtype | None
+    folder: CheckpointFolder,
+    card: ModelCard,
+    device: torch.device | None,
+    dtype: torch.dtype | None,
 ) -> Backend:
     device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -50,15 +53,15 @@ def load_pretrained(
         dtype = vla_dtype(device, dtype)
         base = _lora_base(folder, card) if folder.has(lora.CONFIG) else None
         if base is not None:
-            card = Card.parse(card.model_dump(exclude={"base"}, exclude_unset=True))
+            card = ModelCard.parse(card.model_dump(exclude={"base"}, exclude_unset=True))
         recipe = _read_recipe(folder if base is None or folder.has("config.json") else base, card)
         if base is None:
             weights, sources = Weights(folder.name, Weights.files_in(folder)), [folder]
         else:
             weights, sources = lora.MergedWeights(base, folder), [folder, base]
-        loader = Loader.at_precision(weights, device, dtype)
+        loader = LayerLoader.at_precision(weights, device, dtype)
         policy: VlaBackend
-        if isinstance(recipe, PiRecipe):
+        if isinstance(recipe, PiProcessorConfig):
             horizon, periods = recipe.knobs["H"][0], recipe.periods
             policy = PiBackend(recipe, lambda: PiNetwork(loader, horizon, periods), sources)
         else:
@@ -72,7 +75,9 @@ def load_pretrained(
     return policy
 
 
-def _read_recipe(folder: Folder, card: Card) -> PiRecipe | GrootRecipe:
+def _read_recipe(
+    folder: CheckpointFolder, card: ModelCard
+) -> PiProcessorConfig | GrootProcessorConfig:
     layout, config = detect(folder)
     require_extra()
     if layout == "openpi":
@@ -84,10 +89,10 @@ def _read_recipe(folder: Folder, card: Card) -> PiRecipe | GrootRecipe:
     )
 
 
-def _lora_base(adapter: Folder, card: Card) -> Folder:
+def _lora_base(adapter: CheckpointFolder, card: ModelCard) -> CheckpointFolder:
     config = lora.read_config(adapter)
     if card.base:
-        return Folder(card.base)
+        return CheckpointFolder(card.base)
     try:
         return adapter.beside(
             config.get("base_model_name_or_path") or "(none)", config.get("revision")

@@ -11,15 +11,15 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from vlatune.addresses import without_secrets
-from vlatune.backends.base import MADE_UP_PROMPT, Backend, Chunks
+from vlatune.backends.base import PLACEHOLDER_PROMPT, Backend, Chunks
 from vlatune.backends.placement import pick_dtype
 from vlatune.control.knobs import MAX_K
-from vlatune.control.requests import Request
+from vlatune.control.requests import InferenceRequest
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
-from vlatune.flow.guidance import Guide
-from vlatune.flow.solvers import Depth
-from vlatune.spec import Array, Groups, Observation, PolicySpec
+from vlatune.flow.guidance import RtcTarget
+from vlatune.flow.solvers import SolverConfig
+from vlatune.spec import Array, ModalityGroups, Observation, PolicySpec
 from vlatune.wire import codecs, groot, openpi
 from vlatune.wire.connections import SECONDS_TO_CONNECT, Websocket, ZeroMq
 from vlatune.wire.fields import MAX_ROWS
@@ -28,18 +28,21 @@ SECONDS_A_CALL = 600  # a server may compile at its first request
 OUT_OF_REACH = "only a vlatune server without a profile lets its client set that"
 
 
-class Example(NamedTuple):
+class ObservationShape(NamedTuple):
     """What the environment will send to a server that does not describe itself."""
 
     cameras: tuple[str, ...]
     state_dim: int
 
 
-def connect(address: str, example: Example | None) -> Backend:
+def connect(address: str, example: ObservationShape | None) -> Backend:
     try:
         if not (address := address.strip()).lower().startswith("tcp://"):
             link = Websocket(address)
-            if openpi.OURS in link.metadata and not link.metadata[openpi.OURS]["is_pinned"]:
+            if (
+                openpi.EXTENSION_KEY in link.metadata
+                and not link.metadata[openpi.EXTENSION_KEY]["is_pinned"]
+            ):
                 return VlatuneServer(link)
             return _openpi_server(link, _required(example, link))
         zero = ZeroMq(address)
@@ -73,16 +76,20 @@ def _hardware_behind(address: str, about: Mapping[str, Any]) -> str:
 
 class VlatuneServer(Backend):
     def __init__(self, link: Websocket) -> None:
-        self._link, self._about = link, link.metadata[openpi.OURS]
+        self._link, self._about = link, link.metadata[openpi.EXTENSION_KEY]
         self.spec = dataclasses.replace(
             openpi.read_spec(self._about["spec"]), reads_language=_needs_instruction(self._about)
         )
         self.dtype, self.batch = pick_dtype(self._about["dtype"]), self._about["batch"]
-        self.is_exact_on_a_server = self._about["is_exact"]
+        self.is_batch_invariant_server = self._about["is_exact"]
         self.origins = dict.fromkeys("HsN", "the server")
 
     def draw_chunks(
-        self, obs: Observation, depths: Sequence[Depth], noise: Array, guide: Guide | None = None
+        self,
+        obs: Observation,
+        solver_configs: Sequence[SolverConfig],
+        noise: Array,
+        rtc_target: RtcTarget | None = None,
     ) -> Chunks:
         shape = (*noise.shape[:2], self.spec.horizon, self.spec.action_dim)
         chunks = Chunks(np.empty(shape, np.float32), np.empty(shape, np.float32))
@@ -90,13 +97,17 @@ class VlatuneServer(Backend):
             sum(values[0].nbytes for values in obs.arrays().values()) + noise[0, :MAX_K].nbytes
         )
         most = min(max(codecs.MAX_MESSAGE_BYTES // 2 // row_bytes, 1), MAX_ROWS)
-        for depth, first in itertools.product(dict.fromkeys(depths), range(0, shape[1], MAX_K)):
+        for solver_config, first in itertools.product(
+            dict.fromkeys(solver_configs), range(0, shape[1], MAX_K)
+        ):
             alike, draws = (
-                np.flatnonzero([one == depth for one in depths]),
+                np.flatnonzero([one == solver_config for one in solver_configs]),
                 slice(first, first + MAX_K),
             )
             for rows in np.array_split(alike, -(-len(alike) // most)):
-                request = Request(depth, obs, noise[:, draws], guide).take(rows)
+                request = InferenceRequest(solver_config, obs, noise[:, draws], rtc_target).take(
+                    rows
+                )
                 packed = codecs.pack(openpi.write_request(request, wants_normalised=True))
                 reply = self._link.ask(packed, SECONDS_A_CALL)
                 for name, out in chunks._asdict().items():
@@ -116,17 +127,17 @@ class VlatuneServer(Backend):
         return {"kind": f"a vlatune server, on {self._about['device']}"}
 
 
-class OtherServer(Backend):
+class BlackBoxServer(Backend):
     """Its noise, solver and units are its own, so only s and the scheduling can be swept."""
 
-    is_opaque, batch = True, 1
+    is_black_box, batch = True, 1
 
     def __init__(
         self,
         kind: str,
         address: str,
         ask: Callable[[Observation], Array],
-        example: Example,
+        example: ObservationShape,
         about: Mapping[str, Any] | None = None,
         reads_language: bool = False,
     ) -> None:
@@ -135,7 +146,7 @@ class OtherServer(Backend):
         self._about = about
         self.stated_hash: str = about["checkpoint"] if about else address_hash(address)
         # A server of vlatune's may know only certain instructions. Another's may insist on one.
-        prompt = MADE_UP_PROMPT if reads_language or not about else ""
+        prompt = PLACEHOLDER_PROMPT if reads_language or not about else ""
         blank = dict.fromkeys(example.cameras, np.zeros((1, 224, 224, 3), np.uint8))
         H, A = self._chunk(Observation(np.zeros((1, example.state_dim)), blank, [prompt])).shape
         fixed = dict.fromkeys(("N", "solver", "noise", "rtc"), OUT_OF_REACH)
@@ -152,7 +163,11 @@ class OtherServer(Backend):
         self.origins = {"H": "the server's answer", "s": "openpi's LIBERO client"}
 
     def draw_chunks(
-        self, obs: Observation, depths: Sequence[Depth], noise: Array, guide: Guide | None = None
+        self,
+        obs: Observation,
+        solver_configs: Sequence[SolverConfig],
+        noise: Array,
+        rtc_target: RtcTarget | None = None,
     ) -> Chunks:
         rows = np.arange(len(obs)).repeat(noise.shape[1])
         actions = [self._chunk(obs.take(row[None])) for row in rows]
@@ -162,7 +177,7 @@ class OtherServer(Backend):
         stacked = np.reshape(actions, (*noise.shape[:2], *shape))
         return Chunks(stacked, stacked)
 
-    def evaluations(self, depth: Depth) -> None:
+    def evaluations(self, solver_config: SolverConfig) -> None:
         return None
 
     def hardware_name(self) -> str:
@@ -193,8 +208,8 @@ class OtherServer(Backend):
         return chunk
 
 
-def _openpi_server(link: Websocket, example: Example) -> Backend:
-    about = link.metadata.get(openpi.OURS)
+def _openpi_server(link: Websocket, example: ObservationShape) -> Backend:
+    about = link.metadata.get(openpi.EXTENSION_KEY)
     reads_language = _needs_instruction(about) if about else False  # openpi may have a default
     extras = {openpi.WHOLE_CHUNK: True} if about else {}
 
@@ -202,17 +217,17 @@ def _openpi_server(link: Websocket, example: Example) -> Backend:
         request = openpi.write_stock(obs, 0) | extras
         return link.ask(codecs.pack(request), SECONDS_A_CALL)["actions"]
 
-    return OtherServer("an openpi", link.address, ask, example, about, reads_language)
+    return BlackBoxServer("an openpi", link.address, ask, example, about, reads_language)
 
 
-def _groot_server(link: ZeroMq, example: Example) -> Backend:
+def _groot_server(link: ZeroMq, example: ObservationShape) -> Backend:
     stated = link.ask("get_modality_config", None, SECONDS_TO_CONNECT)
     config = {kind: _plain(entry["as_json"]) for kind, entry in stated.items()}
     state, action = (config[kind]["modality_keys"] for kind in ("state", "action"))
     if state == list(groot.LIBERO.state) and example.state_dim == 8:
         groups = groot.LIBERO
     elif len(state) == 1:
-        groups = Groups({state[0]: example.state_dim}, dict.fromkeys(action, 0))
+        groups = ModalityGroups({state[0]: example.state_dim}, dict.fromkeys(action, 0))
     else:
         raise InputError(
             f"{link.address} takes its state as {', '.join(state)}, and does not say their sizes. "
@@ -229,7 +244,7 @@ def _groot_server(link: ZeroMq, example: Example) -> Backend:
             return groot.read_actions(actions, groups, is_flat)[0]
 
         try:
-            return OtherServer("a GR00T", link.address, ask, example, reads_language=True)
+            return BlackBoxServer("a GR00T", link.address, ask, example, reads_language=True)
         except RunError as error:
             refusals.append(error)
     raise refusals[0]
@@ -239,7 +254,7 @@ def _plain(config: Any) -> Mapping[str, Any]:
     return json.loads(config) if isinstance(config, str | bytes) else config
 
 
-def _required(example: Example | None, link: Websocket | ZeroMq) -> Example:
+def _required(example: ObservationShape | None, link: Websocket | ZeroMq) -> ObservationShape:
     if example is None:
         link.close()
         raise InputError(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vlatune.control.setting import KNOBS, briefly
+from vlatune.control.setting import KNOBS, short_name
 from vlatune.runs.results import CellResult
 
 ABSENT = "–"
@@ -21,7 +21,9 @@ def interval(edges: Sequence[float], form: str = ".1f") -> str:
 def knob_columns(settings: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
     """s, N, and each other knob that varies."""
     varied = [k for k in KNOBS if k in "sN" or len({setting[k] for setting in settings}) > 1]
-    return [{knob: number(briefly(setting[knob]), "") for knob in varied} for setting in settings]
+    return [
+        {knob: number(short_name(setting[knob]), "") for knob in varied} for setting in settings
+    ]
 
 
 def paired_rows(paired: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from vlatune.report.findings import Entry, RunFindings, protocol_differences
+from vlatune.report.findings import CellRow, RunReport, protocol_differences
 from vlatune.report.standings import paired
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def as_json(runs: Sequence[RunFindings]) -> dict[str, Any]:
+def as_json(runs: Sequence[RunReport]) -> dict[str, Any]:
     return {
         "runs": [
             {
@@ -28,7 +28,7 @@ def as_json(runs: Sequence[RunFindings]) -> dict[str, Any]:
                 "interaction": run.interaction and dataclasses.asdict(run.interaction),
                 "tune": run.tuned,
                 "protocol": run.protocol,
-                "fingerprint": run.ledger.store.fact("fingerprint"),
+                "fingerprint": run.run_results.store.fact("fingerprint"),
                 "commands": run.commands,
             }
             for run in runs
@@ -38,20 +38,20 @@ def as_json(runs: Sequence[RunFindings]) -> dict[str, Any]:
     }
 
 
-def write_csvs(folder: Path, runs: Sequence[RunFindings]) -> None:
+def write_csvs(folder: Path, runs: Sequence[RunReport]) -> None:
     for name, rows in {"cells": _cell, "tasks": _tasks, "episodes": _episodes}.items():
         with (folder / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
             writer, is_first = csv.writer(file), True
             for run in runs:
                 for entry in run.entries:
-                    cell = {"run": str(run.folder), **run.ledger.knobs(entry.cell)}
+                    cell = {"run": str(run.folder), **run.run_results.knobs(entry.cell)}
                     header, values = rows(entry)
                     writer.writerows([[*cell, *header]] * is_first)
                     start, is_first = list(map(_inert, cell.values())), False
                     writer.writerows([*start, *row] for row in values)
 
 
-def _cell(entry: Entry) -> tuple[Sequence[str], Iterable[Sequence[Any]]]:
+def _cell(entry: CellRow) -> tuple[Sequence[str], Iterable[Sequence[Any]]]:
     figures: dict[str, Any] = {}
     for key, value in (vars(entry.result) | _difference(entry)).items():
         if key.endswith("_ci"):
@@ -62,15 +62,15 @@ def _cell(entry: Entry) -> tuple[Sequence[str], Iterable[Sequence[Any]]]:
     return list(figures), [list(figures.values())]
 
 
-def _tasks(entry: Entry) -> tuple[Sequence[str], Iterable[Sequence[Any]]]:
+def _tasks(entry: CellRow) -> tuple[Sequence[str], Iterable[Sequence[Any]]]:
     tasks = [vars(task) for task in entry.result.tasks]
     return list(tasks[0]), [list(map(_inert, task.values())) for task in tasks]
 
 
-def _episodes(entry: Entry) -> tuple[Sequence[str], Iterator[Sequence[Any]]]:
-    stored, success, reward, steps = entry.ledger.outcomes(entry.cell)
+def _episodes(entry: CellRow) -> tuple[Sequence[str], Iterator[Sequence[Any]]]:
+    stored, success, reward, steps = entry.run_results.outcomes(entry.cell)
     rows, indices = np.nonzero(stored)
-    names = list(map(_inert, entry.ledger.tasks))
+    names = list(map(_inert, entry.run_results.tasks))
     columns = (
         part.tolist() for part in (indices, success[stored] * 1, reward[stored], steps[stored])
     )
@@ -78,7 +78,7 @@ def _episodes(entry: Entry) -> tuple[Sequence[str], Iterator[Sequence[Any]]]:
     return header, zip((names[row] for row in rows), *columns, strict=True)
 
 
-def _difference(entry: Entry) -> dict[str, Any]:
+def _difference(entry: CellRow) -> dict[str, Any]:
     keys = ("gain", "gain_ci", "tasks_worse", "tasks_better", "gain_across_tasks_ci")
     if not (found := entry.difference):
         return dict.fromkeys(keys)

@@ -11,7 +11,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle, Polygon
 
-from vlatune.commands.spread import Fan, SpreadResult
+from vlatune.commands.spread import SampledTrajectories, SpreadResult
 from vlatune.errors import InputError
 from vlatune.spec import Array
 
@@ -21,7 +21,7 @@ TEE = np.array([[-60, 0], [60, 0], [60, 30], [15, 30], [15, 120], [-15, 120], [-
 GOAL, AGENT_RADIUS = (256, 256, math.pi / 4), 15  # Push-T's, in pixels
 
 
-def save_spread(result: SpreadResult, fans: Sequence[Fan]) -> None:
+def save_spread(result: SpreadResult, fans: Sequence[SampledTrajectories]) -> None:
     columns = min(len(result.rows), MOST_COLUMNS)
     knobs = [{"N": row.N, "solver": row.solver} for row in result.rows]
     reference = knobs.index(dict(result.reference))

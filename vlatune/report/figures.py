@@ -4,25 +4,25 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from vlatune.report import plots
-from vlatune.report.findings import Entry, RunFindings
+from vlatune.report.findings import CellRow, RunReport
 from vlatune.report.plots import COLOURS, GREY, Series, svg
 
 MOST_DIFFERENCES = 24
 
 
-class Card(NamedTuple):
+class FigurePanel(NamedTuple):
     title: str
     caption: str
     svg: str
     legend: Sequence[Series] = ()
 
 
-def coloured(entries: Sequence[Entry], names: Sequence[str]) -> list[Series]:
+def coloured(entries: Sequence[CellRow], names: Sequence[str]) -> list[Series]:
     colours = (COLOURS[number % len(COLOURS)] for number in range(len(entries)))
     return list(map(Series, names, colours, entries))
 
 
-def run_cards(run: RunFindings) -> Iterator[Card]:
+def run_cards(run: RunReport) -> Iterator[FigurePanel]:
     shown = coloured(run.shown, [entry.name for entry in run.shown])
     colour = {series.entry.cell: series.colour for series in shown}
     everything = [Series(one.name, colour.get(one.cell, GREY), one) for one in run.entries]
@@ -32,8 +32,8 @@ def run_cards(run: RunFindings) -> Iterator[Card]:
     yield _frontier(everything, shown)
     best = [entry for entry in run.ranked if entry.difference][:MOST_DIFFERENCES]
     if compared := [series for series in everything if series.entry in best]:
-        baselines = "; ".join(str(contest.baseline) for contest in run.contests)
-        yield Card(
+        baselines = "; ".join(str(delay_group.baseline) for delay_group in run.delay_groups)
+        yield FigurePanel(
             "Paired differences",
             f"From {baselines}, on the same episodes. The 95% intervals all hold at once.",
             svg(plots.differences, compared, rows=len(compared)),
@@ -42,7 +42,7 @@ def run_cards(run: RunFindings) -> Iterator[Card]:
     yield from _training([shown[0]._replace(name=run.about.model)])
 
 
-def comparison_cards(runs: Sequence[RunFindings], names: Sequence[str]) -> Iterator[Card]:
+def comparison_cards(runs: Sequence[RunReport], names: Sequence[str]) -> Iterator[FigurePanel]:
     """Each run is shown by its recommended cell, except on the frontier."""
     shown = coloured([run.recommended for run in runs], names)
     everything = [
@@ -59,13 +59,13 @@ def comparison_cards(runs: Sequence[RunFindings], names: Sequence[str]) -> Itera
     yield from _training(shown)
 
 
-def _training(shown: Sequence[Series]) -> Iterator[Card]:
-    if trained := [one for one in shown if one.entry.ledger.about.training.get("losses")]:
+def _training(shown: Sequence[Series]) -> Iterator[FigurePanel]:
+    if trained := [one for one in shown if one.entry.run_results.about.training.get("losses")]:
         caption = "Each family has a loss of its own, so compare their shapes and not their levels."
-        yield Card("Training loss", caption, svg(plots.losses, trained), trained)
+        yield FigurePanel("Training loss", caption, svg(plots.losses, trained), trained)
 
 
-def _interaction(run: RunFindings, family: Sequence[Entry]) -> Card:
+def _interaction(run: RunReport, family: Sequence[CellRow]) -> FigurePanel:
     steps = sorted({entry.cell.N for entry in family})
     steps = steps if len(steps) <= len(COLOURS) else [*steps[: len(COLOURS) - 1], steps[-1]]
     lines = [
@@ -80,27 +80,35 @@ def _interaction(run: RunFindings, family: Sequence[Entry]) -> Card:
             f"s={short}, is {found.estimate * 100:+.1f} pp "
             f"(95% interval {low * 100:+.1f} to {high * 100:+.1f})."
         )
-    return Card("Interaction", caption, svg(plots.interaction, lines), [line[0] for line in lines])
+    return FigurePanel(
+        "Interaction", caption, svg(plots.interaction, lines), [line[0] for line in lines]
+    )
 
 
-def _frontier(everything: Sequence[Series], legend: Sequence[Series]) -> Card:
+def _frontier(everything: Sequence[Series], legend: Sequence[Series]) -> FigurePanel:
     caption = "The grey line is the frontier: the best success seen at each cost or less."
-    return Card("Success against latency", caption, svg(plots.frontier, everything), legend)
+    return FigurePanel("Success against latency", caption, svg(plots.frontier, everything), legend)
 
 
-def _cell_cards(shown: Sequence[Series]) -> Iterator[Card]:
+def _cell_cards(shown: Sequence[Series]) -> Iterator[FigurePanel]:
     entries, rows = [series.entry for series in shown], len(shown)
     box = "The median, the middle half, and the 5th to the 95th percentile."
     rewards = svg(plots.curves, shown, [one.reward_by_step for one in entries], "Mean best reward")
-    yield Card("Reward over steps", "Each episode's best reward so far, averaged.", rewards, shown)
+    yield FigurePanel(
+        "Reward over steps", "Each episode's best reward so far, averaged.", rewards, shown
+    )
     solved = svg(plots.curves, shown, [one.solved_by_step for one in entries], "Solved")
-    yield Card("Time to success", "The success that a shorter limit would give.", solved, shown)
+    yield FigurePanel(
+        "Time to success", "The success that a shorter limit would give.", solved, shown
+    )
     spread = svg(plots.distributions, shown)
-    yield Card("Distribution of maximum reward", "Lower and to the right is better.", spread, shown)
+    yield FigurePanel(
+        "Distribution of maximum reward", "Lower and to the right is better.", spread, shown
+    )
     maxima = svg(plots.boxes, shown, [one.maxima for one in entries], "Maximum reward", rows=rows)
-    yield Card("Maximum reward", box, maxima)
+    yield FigurePanel("Maximum reward", box, maxima)
     timings = svg(plots.boxes, shown, [one.timings_ms for one in entries], "ms a call", rows=rows)
-    yield Card("Latency", f"Warm calls at batch 1. {box}", timings)
+    yield FigurePanel("Latency", f"Warm calls at batch 1. {box}", timings)
     for figure in (
         (
             "seam_jump",
@@ -120,6 +128,6 @@ def _cell_cards(shown: Sequence[Series]) -> Iterator[Card]:
             yield _bars(known, *figure)
 
 
-def _bars(shown: Sequence[Series], field: str, title: str, unit: str, caption: str) -> Card:
+def _bars(shown: Sequence[Series], field: str, title: str, unit: str, caption: str) -> FigurePanel:
     values = [getattr(series.entry.result, field) for series in shown]
-    return Card(title, caption, svg(plots.bars, shown, values, unit, rows=len(shown)))
+    return FigurePanel(title, caption, svg(plots.bars, shown, values, unit, rows=len(shown)))

@@ -14,8 +14,8 @@ import jinja2
 from vlatune.commands.video import FOLDER as VIDEOS
 from vlatune.errors import InputError
 from vlatune.report import columns, exports, figures
-from vlatune.report.findings import RunFindings, protocol_differences
-from vlatune.report.standings import Standings, standings
+from vlatune.report.findings import RunReport, protocol_differences
+from vlatune.report.standings import CrossRunComparison, standings
 from vlatune.runs.store import read_store
 
 PAGE = "report.html"
@@ -32,7 +32,7 @@ def write_report(
     if not 1 <= len(paths) <= MOST_RUNS:
         raise InputError(f"A report takes from 1 to {MOST_RUNS} runs, not {len(paths)}.")
     with contextlib.ExitStack() as stack:
-        runs = [RunFindings(stack.enter_context(read_store(path))) for path in paths]
+        runs = [RunReport(stack.enter_context(read_store(path))) for path in paths]
         folder = Path(out).expanduser() if out else _usual_folder(runs)
         names = _names(runs)
         ranking = standings(runs, names)
@@ -50,7 +50,7 @@ def write_report(
     return {"report": str(folder / PAGE), **content}
 
 
-def _usual_folder(runs: Sequence[RunFindings]) -> Path:
+def _usual_folder(runs: Sequence[RunReport]) -> Path:
     if len(runs) > 1:
         return Path("reports/comparison")
     folder = runs[0].folder
@@ -61,7 +61,7 @@ def _usual_folder(runs: Sequence[RunFindings]) -> Path:
     return folder
 
 
-def _names(runs: Sequence[RunFindings]) -> list[str]:
+def _names(runs: Sequence[RunReport]) -> list[str]:
     names = [Path(run.about.model).name for run in runs]
     if len(set(names)) < len(runs):
         names = [run.folder.absolute().name for run in runs]
@@ -71,7 +71,10 @@ def _names(runs: Sequence[RunFindings]) -> list[str]:
 
 
 def _render(
-    runs: Sequence[RunFindings], names: Sequence[str], ranking: Standings, paired: Sequence[Any]
+    runs: Sequence[RunReport],
+    names: Sequence[str],
+    ranking: CrossRunComparison,
+    paired: Sequence[Any],
 ) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("vlatune.report", ""),
@@ -95,7 +98,7 @@ def _render(
     )
 
 
-def _videos(run: RunFindings) -> Iterator[tuple[str, str | None]]:
+def _videos(run: RunReport) -> Iterator[tuple[str, str | None]]:
     """Each one's name, and its content in base 64 while there is room."""
     room = MOST_VIDEO_BYTES
     for path in sorted((run.folder / VIDEOS).glob("[!.]*.mp4")):

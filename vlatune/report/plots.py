@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
-from vlatune.report.findings import Entry
+from vlatune.report.findings import CellRow
 from vlatune.spec import Array
 
 # They can be told apart on white and on near-black, and with the common kinds of colour blindness.
@@ -36,7 +36,7 @@ CURVE_POINTS = 200
 class Series(NamedTuple):
     name: str
     colour: str
-    entry: Entry
+    entry: CellRow
 
 
 def svg(draw: Callable[..., None], *data: Any, rows: int | None = None) -> str:
@@ -125,7 +125,7 @@ def bars(axes: Axes, shown: Sequence[Series], values: Sequence[float], what: str
 
 def losses(axes: Axes, shown: Sequence[Series]) -> None:
     for series in shown:
-        steps, loss = np.transpose(series.entry.ledger.about.training["losses"])
+        steps, loss = np.transpose(series.entry.run_results.about.training["losses"])
         axes.plot(steps, loss, color=series.colour)
     axes.set_ylim(bottom=0)
     axes.xaxis.set_major_locator(MaxNLocator(4))

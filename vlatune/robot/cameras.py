@@ -15,7 +15,7 @@ from vlatune.spec import Array
 SECONDS_TO_OPEN = 15
 
 
-class Feed:
+class CameraReader:
     def __init__(self, name: str, camera: Camera) -> None:
         if camera.realsense:
             require_package("pyrealsense2", "A RealSense camera", "realsense")

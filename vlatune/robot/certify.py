@@ -6,8 +6,8 @@ the arm can move within it. One that is not is halved. What cannot be proved cou
 
 import numpy as np
 
-from vlatune.robot.franka.collision_model import LEVERS, Body
-from vlatune.robot.franka.limits import Limits
+from vlatune.robot.franka.collision_model import LEVERS, CollisionModel
+from vlatune.robot.franka.limits import JointLimits
 from vlatune.robot.paths import Motion, braking
 from vlatune.spec import Array
 
@@ -16,7 +16,7 @@ ROOM_AT_REST = 0.003  # beyond the clearance, so that a way out can be proved la
 
 
 class Certifier:
-    def __init__(self, body: Body, limits: Limits, clearance: float) -> None:
+    def __init__(self, body: CollisionModel, limits: JointLimits, clearance: float) -> None:
         self._body, self._limits, self._clearance = body, limits, clearance
         self.checks_left = 0  # of poses; its caller bounds a cycle's time by it
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
-from vlatune.config import Settings, one_of, read_toml, shipped
+from vlatune.config import StrictModel, one_of, read_toml, shipped_files
 
 ACTIONS = {  # what each kind means, less any gripper; a policy's card must say the same
     "joint_position": "7 joint positions",
@@ -46,7 +46,7 @@ def _one_or_each(count: int) -> BeforeValidator:
     return BeforeValidator(spread)
 
 
-class Obstacle(Settings):
+class Obstacle(StrictModel):
     """A box with edges of that `size`, turned by `yaw` about the vertical; or a sphere."""
 
     name: str = "an obstacle"
@@ -71,7 +71,7 @@ class Obstacle(Settings):
         return math.hypot(*np.maximum(along_edges - np.divide(self.size, 2), 0))
 
 
-class Workspace(Settings):
+class Workspace(StrictModel):
     """The box that the point between the fingertips stays in."""
 
     low: Point
@@ -99,7 +99,7 @@ class Workspace(Settings):
         return math.dist(point, np.clip(point, self.low, self.high))
 
 
-class Camera(Settings):
+class Camera(StrictModel):
     opencv: Annotated[int, Field(ge=0, strict=True)] | str | None = (
         None  # an index, a device or a stream's address
     )
@@ -113,7 +113,7 @@ class Camera(Settings):
         return self
 
 
-class RobotFile(Settings):
+class RobotFile(StrictModel):
     """Lengths are in metres and angles in radians, in the base's frame."""
 
     address: str | None = None
@@ -184,7 +184,7 @@ class RobotFile(Settings):
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
         """A file, or the name of one that ships."""
-        file = shipped("robots").get(str(path)) or Path(path).expanduser()
+        file = shipped_files("robots").get(str(path)) or Path(path).expanduser()
         return cls.parse(read_toml(file), file)
 
     def identity(self) -> dict[str, Any]:

@@ -14,11 +14,11 @@ from typing import TextIO
 import numpy as np
 
 from vlatune.errors import RunError
-from vlatune.robot.cameras import Feed
-from vlatune.robot.franka.arm import Arm
+from vlatune.robot.cameras import CameraReader
+from vlatune.robot.franka.arm import FrankaArm
 from vlatune.robot.paths import Motion, braking
 from vlatune.robot.safety import SafetyLayer
-from vlatune.robot.state import Reading
+from vlatune.robot.state import RobotState
 from vlatune.spec import Array
 
 SILENT_TICKS = 1.5  # of the driver's heart or the arm's clock; that ends commands within three
@@ -32,11 +32,11 @@ class Halted(Exception):  # noqa: N818  the operator's wish is no error
     pass
 
 
-class Loop:
+class ControlLoop:
     def __init__(
         self,
-        arm: Arm,
-        feeds: Mapping[str, Feed],
+        arm: FrankaArm,
+        feeds: Mapping[str, CameraReader],
         heart: int,
         dt: float,
         trace: TextIO | None,
@@ -49,7 +49,7 @@ class Loop:
     def run(
         self,
         layer: SafetyLayer,
-        next_target: Callable[[Reading], Array | None],
+        next_target: Callable[[RobotState], Array | None],
         is_live: bool = True,
     ) -> None:
         """Until `next_target`, which advances `layer`, gives None. The arm is then at rest.
@@ -83,7 +83,7 @@ class Loop:
             raise
         self._arm.settle()
 
-    def _send(self, layer: SafetyLayer, before: Motion, reading: Reading, late_s: float) -> None:
+    def _send(self, layer: SafetyLayer, before: Motion, reading: RobotState, late_s: float) -> None:
         if late_s > self._dt:
             raise RunError(f"The control loop fell {late_s * 1000:.0f} ms behind.")
         planned = before.target + before.step * (late_s / self._dt - 0.5)
@@ -94,12 +94,12 @@ class Loop:
         velocities[0] += (GAIN * (planned - reading.joints)).clip(-MOST_CORRECTION, MOST_CORRECTION)
         self._arm.ramp_through(velocities)
 
-    def _wait_until(self, clock_s: float) -> Reading:
+    def _wait_until(self, clock_s: float) -> RobotState:
         while (reading := self._watch()).clock_s < clock_s:
             time.sleep(min(max(clock_s - reading.clock_s - POLL_S, POLL_S / 2), self._dt / 4))
         return reading
 
-    def _watch(self) -> Reading:
+    def _watch(self) -> RobotState:
         """The arm's state, if all is well."""
         reading, now = self._arm.read(), time.monotonic()
         if self._halt.is_set():
@@ -122,7 +122,7 @@ class Loop:
                 raise RunError(f"The camera {name!r} has frozen.")
         return reading
 
-    def _note(self, event: str, reading: Reading | None, target: Array | None) -> None:
+    def _note(self, event: str, reading: RobotState | None, target: Array | None) -> None:
         if self._trace:
             line: dict[str, object] = {"time": time.time(), "event": event}
             if reading is not None and target is not None:

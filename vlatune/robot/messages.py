@@ -11,7 +11,7 @@ BEATS_A_TICK = 4  # of the driver's heart
 TICK_SHARE_WITH_NO_DELAY = 0.3  # within which a chunk must then come, to run on the same tick
 
 
-class Setup(NamedTuple):
+class RobotSetup(NamedTuple):
     robot: RobotFile
     policy: PolicySpec
     cameras: Mapping[str, str]  # the policy's name for each, and the robot file's
@@ -26,7 +26,7 @@ class Trial(NamedTuple):
     is_shadow: bool = False
 
 
-class Outcome(NamedTuple):
+class TrialOutcome(NamedTuple):
     ending: str
     is_fault: bool  # a watchdog or a reflex ended it
     targets: Array  # [ticks, 7 or 8], as sent

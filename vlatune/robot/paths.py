@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vlatune.robot.franka.collision_model import Body
-from vlatune.robot.franka.limits import Limits
+from vlatune.robot.franka.collision_model import CollisionModel
+from vlatune.robot.franka.limits import JointLimits
 from vlatune.spec import Array
 
 DROID_RADIANS = 0.2  # for an action of 1
@@ -27,7 +27,7 @@ class Motion(NamedTuple):
 
 
 def follow(
-    start: Motion, actions: Array, kind: str, limits: Limits, body: Body
+    start: Motion, actions: Array, kind: str, limits: JointLimits, body: CollisionModel
 ) -> tuple[Array, Array]:
     """Steps [K, n, 7] for actions [K, n, A], and which of them [K, n] a limit changed."""
     K, n = actions.shape[:2]
@@ -49,14 +49,14 @@ def follow(
     return steps, clipped
 
 
-def braking(step: Array, limits: Limits) -> Array:
+def braking(step: Array, limits: JointLimits) -> Array:
     """The steps [..., m, 7] after `step` [..., 7] that end it in a straight line. The last is 0."""
     ticks = (np.abs(step) / limits.change).max(axis=-1, keepdims=True)
     counts = np.arange(1, max(np.ceil(ticks.max()), 1) + 1)
     return np.maximum(1 - counts / np.maximum(ticks, 1), 0)[..., None] * step[..., None, :]
 
 
-def straight(start: Array, end: Array, limits: Limits) -> Array:
+def straight(start: Array, end: Array, limits: JointLimits) -> Array:
     """Targets [n, 7] from rest to rest, along a line in joint space."""
     span = np.abs(end - start) / GENTLY
     ticks = max((1.5 * span / limits.step).max(), np.sqrt(6 * span / limits.change).max(), 1)
@@ -64,7 +64,7 @@ def straight(start: Array, end: Array, limits: Limits) -> Array:
     return start + u**2 * (3 - 2 * u) * (end - start)
 
 
-def _asked(action: Array, target: Array, kind: str, dt: float, body: Body) -> Array:
+def _asked(action: Array, target: Array, kind: str, dt: float, body: CollisionModel) -> Array:
     if kind == "joint_position":
         return action[:, :7] - target
     if kind == "joint_velocity":

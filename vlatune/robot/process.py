@@ -11,11 +11,11 @@ from collections.abc import Callable
 from multiprocessing.connection import Pipe, wait
 from typing import Any, Self
 
-from vlatune.control.requests import Request
+from vlatune.control.requests import InferenceRequest
 from vlatune.errors import RunError
 from vlatune.plugins import require_package
 from vlatune.processes import start_python
-from vlatune.robot.messages import BEATS_A_TICK, Outcome, Setup, Trial
+from vlatune.robot.messages import BEATS_A_TICK, RobotSetup, Trial, TrialOutcome
 from vlatune.robot.operator import ENTER, STDIN, Operator
 from vlatune.spec import Array, Observation
 
@@ -24,11 +24,11 @@ SECONDS_TO_REST = 10
 log = logging.getLogger("vlatune")
 
 
-class Bridge:
+class ControlProcess:
     """Leaving the `with` block, or dying, brings the arm to rest."""
 
     def __init__(
-        self, setup: Setup, answer: Callable[[Request], Array], operator: Operator
+        self, setup: RobotSetup, answer: Callable[[InferenceRequest], Array], operator: Operator
     ) -> None:
         require_package("franky-control", "A Franka", "franka")
         self._setup, self._answer, self._operator = setup, answer, operator
@@ -78,7 +78,7 @@ class Bridge:
             log.warning("The arm is not home. %s If need be, guide it clear by hand.", obstacle)
         return not obstacle
 
-    def run(self, trial: Trial) -> tuple[Outcome, str | None]:
+    def run(self, trial: Trial) -> tuple[TrialOutcome, str | None]:
         """Also gives the key that stopped it, if one did."""
         gc.freeze()  # a collection of all that was imported would look like a frozen policy
         return self._order("run", trial, moves=True)

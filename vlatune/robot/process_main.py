@@ -16,21 +16,21 @@ from typing import Any
 
 import numpy as np
 
-from vlatune.control.realtime import Pilot
-from vlatune.control.requests import Request
+from vlatune.control.realtime import RealTimeScheduler
+from vlatune.control.requests import InferenceRequest
 from vlatune.control.scheduler import Hooks, Scheduler
 from vlatune.control.tallies import episode_tallies
-from vlatune.errors import InputError, RunError, describe
-from vlatune.robot.cameras import Feed
+from vlatune.errors import InputError, RunError, describe_error
+from vlatune.robot.cameras import CameraReader
 from vlatune.robot.franka import sim
-from vlatune.robot.franka.arm import Arm
-from vlatune.robot.franka.collision_model import Body
-from vlatune.robot.loop import Halted, Loop
-from vlatune.robot.messages import Outcome, Setup, Trial
+from vlatune.robot.franka.arm import FrankaArm
+from vlatune.robot.franka.collision_model import CollisionModel
+from vlatune.robot.loop import ControlLoop, Halted
+from vlatune.robot.messages import RobotSetup, Trial, TrialOutcome
 from vlatune.robot.paths import Motion, straight
 from vlatune.robot.safety import SafetyLayer
 from vlatune.robot.shadow import Shadow
-from vlatune.robot.state import REACHED, Reading, state_of
+from vlatune.robot.state import REACHED, RobotState, state_of
 from vlatune.spec import Array, Observation
 
 FIRST_CHUNK_S = 60  # the arm is at rest meanwhile
@@ -58,10 +58,10 @@ class Control:
             except ConnectionError as error:
                 result = RunError(str(error))
             except Exception as error:
-                result = RunError(f"The control process failed with {describe(error)}")
+                result = RunError(f"The control process failed with {describe_error(error)}")
             self._tell("done", result)
 
-    def connect(self, setup: Setup) -> None:
+    def connect(self, setup: RobotSetup) -> None:
         self._setup, robot = setup, setup.robot
         trace = None
         if setup.trace:
@@ -70,12 +70,14 @@ class Control:
             except OSError as error:
                 raise InputError(f"Cannot write {setup.trace}: {error.strerror}.") from None
         self._feeds = {
-            name: Feed(name, robot.cameras[name]) for name in set(setup.cameras.values())
+            name: CameraReader(name, robot.cameras[name]) for name in set(setup.cameras.values())
         }
         address = self._stack.enter_context(sim.started()) if setup.is_rehearsal else robot.address
-        self._arm = Arm(robot, address or "", robot.realtime and not setup.is_rehearsal)
-        self._body = Body(robot)
-        self._loop = Loop(self._arm, self._feeds, self._heart, 1 / robot.rate_hz, trace, self._halt)
+        self._arm = FrankaArm(robot, address or "", robot.realtime and not setup.is_rehearsal)
+        self._body = CollisionModel(robot)
+        self._loop = ControlLoop(
+            self._arm, self._feeds, self._heart, 1 / robot.rate_hz, trace, self._halt
+        )
         gc.freeze()
 
     def look(self, prompt: str) -> tuple[Observation, str]:
@@ -105,7 +107,7 @@ class Control:
             return "It was halted."
         return None
 
-    def run(self, trial: Trial) -> Outcome:
+    def run(self, trial: Trial) -> TrialOutcome:
         """Each trial has its own scheduler and safety layer, so nothing queued outlives it."""
         robot, reading = self._setup.robot, self._arm.read()
         layer = SafetyLayer(robot, reading.joints, gripper=reading.gripper)
@@ -114,13 +116,13 @@ class Control:
         scheduler = Scheduler(
             trial.setting, self._setup.policy, trial.episode, Hooks.of(trial.setting), layer
         )
-        pilot, targets = (
-            Pilot(scheduler, self._ask, 1 / robot.rate_hz, FIRST_CHUNK_S),
+        realtime, targets = (
+            RealTimeScheduler(scheduler, self._ask, 1 / robot.rate_hz, FIRST_CHUNK_S),
             list[Array](),
         )
         ending, is_fault = "The time is up.", False
 
-        def next_target(reading: Reading) -> Array | None:
+        def next_target(reading: RobotState) -> Array | None:
             nonlocal ending
             tip = self._body.tip(reading.joints)
             if targets and robot.goal and np.linalg.norm(tip - robot.goal) < REACHED:
@@ -130,8 +132,8 @@ class Control:
                 return None
             if isinstance(layer, Shadow):
                 layer.motion = Motion(reading.joints, np.zeros(7))
-            targets.append(pilot.step(self._observe(reading, layer.motion, trial.prompt)))
-            pilot.timeout_s = LATE_TICKS / robot.rate_hz
+            targets.append(realtime.step(self._observe(reading, layer.motion, trial.prompt)))
+            realtime.timeout_s = LATE_TICKS / robot.rate_hz
             return targets[-1]
 
         try:
@@ -142,15 +144,15 @@ class Control:
             ending, is_fault = str(error), True
         sent = np.array(targets, np.float32)
         tallies = episode_tallies(scheduler, sent) if targets else {}
-        tallies |= {"late ticks": pilot.late_ticks, "watchdog stops": is_fault * 1}
-        return Outcome(ending, is_fault, sent, scheduler.replans.total(), tallies)
+        tallies |= {"late ticks": realtime.late_ticks, "watchdog stops": is_fault * 1}
+        return TrialOutcome(ending, is_fault, sent, scheduler.replans.total(), tallies)
 
-    def _observe(self, reading: Reading, motion: Motion, prompt: str) -> Observation:
+    def _observe(self, reading: RobotState, motion: Motion, prompt: str) -> Observation:
         images = {ours: self._feeds[name].frame[None] for ours, name in self._setup.cameras.items()}
         state = state_of(self._setup.robot, self._body, reading, motion)
         return Observation(state[None], images, [prompt])
 
-    def _ask(self, request: Request, seconds: float) -> Future[Array]:
+    def _ask(self, request: InferenceRequest, seconds: float) -> Future[Array]:
         self._awaited.append(answer := Future[Array]())
         self._tell("ask", request)
         return answer

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vlatune.errors import InputError, choose
+from vlatune.errors import InputError, match_choice
 from vlatune.robot.certify import Certifier
 from vlatune.robot.file import ACTIONS, Obstacle, RobotFile
-from vlatune.robot.franka.collision_model import Body
-from vlatune.robot.franka.limits import MARGIN, Limits
+from vlatune.robot.franka.collision_model import CollisionModel
+from vlatune.robot.franka.limits import MARGIN, JointLimits
 from vlatune.robot.paths import Motion, braking, follow
 from vlatune.spec import Array
 
@@ -29,7 +29,11 @@ class SafetyLayer:
         gripper: float = 0.0,
     ) -> None:
         """`obstacles` are besides the file's own."""
-        self.robot, self.body, self.limits = robot, Body(robot, obstacles), Limits.of(robot)
+        self.robot, self.body, self.limits = (
+            robot,
+            CollisionModel(robot, obstacles),
+            JointLimits.of(robot),
+        )
         self.motion, self._gripper = Motion(np.array(joints, float), np.zeros(7)), gripper
         self.tallies = Counter(dict.fromkeys(COUNTS, 0))
         self._certifier = Certifier(self.body, self.limits, robot.clearance)
@@ -44,7 +48,7 @@ class SafetyLayer:
         step; or else none, and the stop that was certified before goes on.
         """
         kind, candidates = (
-            choose("kind", kind or self.robot.actions, ACTIONS),
+            match_choice("kind", kind or self.robot.actions, ACTIONS),
             np.asarray(candidates),
         )
         size = self.robot.action_size(kind)
@@ -96,9 +100,9 @@ class SafetyLayer:
         self._queue = []
 
 
-def fault_at(robot: RobotFile, body: Body, joints: Array) -> str | None:
+def fault_at(robot: RobotFile, body: CollisionModel, joints: Array) -> str | None:
     """Why the arm may not stand there."""
-    low, high, *_ = Limits.of(robot)
+    low, high, *_ = JointLimits.of(robot)
     for joint in np.flatnonzero(~((low - MARGIN / 2 <= joints) & (joints <= high + MARGIN / 2))):
         span = f"{low[joint]:.2f} to {high[joint]:.2f}"
         return f"joint {joint + 1} is at {joints[joint]:.2f}, outside {span}"

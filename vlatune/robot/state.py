@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from vlatune.robot.file import Obstacle, RobotFile
-from vlatune.robot.franka.collision_model import Body
+from vlatune.robot.franka.collision_model import CollisionModel
 from vlatune.robot.paths import Motion
 from vlatune.spec import Array
 
 REACHED = 0.02  # metres from the tip to a goal
 
 
-class Reading(NamedTuple):
+class RobotState(NamedTuple):
     """What the arm reports."""
 
     clock_s: float  # its own
@@ -22,7 +22,7 @@ class Reading(NamedTuple):
     gripper: float  # 0 open, 1 closed
 
 
-def state_of(robot: RobotFile, body: Body, reading: Reading, motion: Motion) -> Array:
+def state_of(robot: RobotFile, body: CollisionModel, reading: RobotState, motion: Motion) -> Array:
     parts = {
         "joints": lambda: reading.joints,
         "velocities": lambda: reading.velocities,
@@ -33,7 +33,9 @@ def state_of(robot: RobotFile, body: Body, reading: Reading, motion: Motion) -> 
     return np.concatenate([parts[name]() for name in robot.state])
 
 
-def reach_state(body: Body, motion: Motion, goal: Array, obstacles: Sequence[Obstacle]) -> Array:
+def reach_state(
+    body: CollisionModel, motion: Motion, goal: Array, obstacles: Sequence[Obstacle]
+) -> Array:
     """The target and its step; from the tip, the goal and the last sphere; that sphere's radius."""
     tip, spheres = body.tip(motion.target), [one for one in obstacles if one.radius]
     ball = np.append(spheres[-1].center - tip, spheres[-1].radius or 0) if spheres else np.zeros(4)

@@ -8,10 +8,10 @@ import numpy as np
 
 from vlatune.control.setting import KNOBS, Setting
 from vlatune.runs.coverage import coverage_of
-from vlatune.runs.results import CellResult, Ledger
+from vlatune.runs.results import CellResult, RunResults
 from vlatune.runs.store import Store
 from vlatune.stats.interaction import edge_note
-from vlatune.stats.intervals import Estimate, across, contrast
+from vlatune.stats.intervals import Estimate, contrast, student_interval
 from vlatune.stats.race import best_cell
 
 MAX_TASKS_NAMED = 10
@@ -28,7 +28,7 @@ class Difference(NamedTuple):
     across_tasks: Estimate | None  # for other tasks like these
 
 
-class Contest(NamedTuple):
+class DelayGroup(NamedTuple):
     """Cells at one delay, which is the robot's and not a choice."""
 
     baseline: Setting
@@ -44,13 +44,13 @@ class RunComparison:
         self.coverage = coverage_of(store)
         order = store.fact("about")["tasks"]
         tasks_run = [task for task in order if task in tasks]
-        self.ledger = Ledger(store, tasks_run, episodes, self.coverage.waiting)
+        self.run_results = RunResults(store, tasks_run, episodes, self.coverage.waiting)
         self._horizon = store.fact("protocol")["horizon"]
         cells.sort(key=lambda cell: (*(getattr(cell, knob) for knob in KNOBS[:-2]), str(cell)))
         self.results = {
-            cell: self.ledger.summary(cell)
+            cell: self.run_results.summary(cell)
             for cell in cells
-            if self.ledger.outcomes(cell).stored.any()
+            if self.run_results.outcomes(cell).stored.any()
         }
         counted = {task for result in self.results.values() for task in tasks_of(result)}
         self.tasks_not_run = [task for task in self.coverage.tasks if task not in counted]
@@ -58,7 +58,7 @@ class RunComparison:
         for cell in self.results:
             by_delay.setdefault(None if cell.is_measured else cell.delay, []).append(cell)
         self.differences: dict[Setting, Difference] = {}
-        self.contests = [self._contest(rivals) for rivals in by_delay.values()]
+        self.delay_groups = [self._contest(rivals) for rivals in by_delay.values()]
 
     @property
     def unfinished_note(self) -> str | None:
@@ -80,8 +80,8 @@ class RunComparison:
         sentences.append("If it has stopped, the same command resumes it.")
         return " ".join(sentences)
 
-    def _contest(self, cells: Sequence[Setting]) -> Contest:
-        about = self.ledger.about
+    def _contest(self, cells: Sequence[Setting]) -> DelayGroup:
+        about = self.run_results.about
 
         def distance(cell: Setting) -> tuple[int, float]:
             ratios = cell.s / about.s, cell.N / about.N
@@ -103,7 +103,7 @@ class RunComparison:
         ours, theirs = (tasks_of(self.results[cell]) for cell in (leader, baseline))
         if ours != theirs:
             parts.append(f"Both have run only {_listed([one for one in ours if one in theirs])}.")
-        return Contest(baseline, leader, " ".join(filter(None, parts)))
+        return DelayGroup(baseline, leader, " ".join(filter(None, parts)))
 
     def _leader(self, baseline: Setting, rivals: Sequence[Setting]) -> Setting:
         """Cells may have run on easier tasks, so a cell's rate is the baseline's plus its gain."""
@@ -120,17 +120,17 @@ class RunComparison:
         return cells[best_cell(rates.clip(0, 1) * trials, trials, costs)]
 
     def _difference(self, cell: Setting, baseline: Setting, comparisons: int) -> Difference | None:
-        ours, theirs = self.ledger.outcomes(cell), self.ledger.outcomes(baseline)
+        ours, theirs = self.run_results.outcomes(cell), self.run_results.outcomes(baseline)
         if not (shared := ours.stored & theirs.stored).any():
             return None
         pairs = np.stack([ours.success[shared], theirs.success[shared]])
-        gain = contrast(pairs, (1, -1), comparisons, self.ledger.starts[shared])
+        gain = contrast(pairs, (1, -1), comparisons, self.run_results.starts[shared])
         gaps = ours.success.astype(float) - theirs.success
         has_any = shared.any(axis=1)
         by_task = gaps[has_any].mean(axis=1, where=shared[has_any])
         worse, better = int((by_task < 0).sum()), int((by_task > 0).sum())
         rates = tuple(pairs.mean(axis=1).tolist())
-        return Difference(int(shared.sum()), rates, gain, worse, better, across(by_task))
+        return Difference(int(shared.sum()), rates, gain, worse, better, student_interval(by_task))
 
     def _keep(self, baseline: Setting, role: str, has_rivals: bool) -> str:
         result = self.results[baseline]

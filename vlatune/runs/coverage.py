@@ -16,7 +16,7 @@ import numpy as np
 
 from vlatune.control.setting import Setting
 from vlatune.envs.base import EnvSpec, task_named
-from vlatune.runs.metadata import About, Facts
+from vlatune.runs.metadata import RunInfo, RunMetadata
 from vlatune.runs.store import Outcomes, Store
 from vlatune.spec import Array
 from vlatune.stats.race import is_for_the_race
@@ -25,7 +25,7 @@ PREFIX = "asked "  # of a request's name among the store's arrays
 BATCH = 50  # so many episodes take about as long whichever of them succeed
 
 
-class Request(NamedTuple):
+class EpisodeRequest(NamedTuple):
     """A whole grid, a round of a race, or a confirmation."""
 
     command: int
@@ -55,7 +55,7 @@ class Coverage:
 
 
 def coverage_of(store: Store) -> Coverage:
-    about = Facts(store).about()
+    about = RunMetadata(store).about()
     requests = requests_of(store)
     missing: dict[tuple[Setting, str], set[int]] = {}
     waiting: dict[tuple[Setting, str], set[int]] = {}
@@ -105,14 +105,14 @@ def seen_by_grids(store: Store) -> dict[Setting, int]:
     return seen
 
 
-def requests_of(store: Store) -> list[Request]:
+def requests_of(store: Store) -> list[EpisodeRequest]:
     requests = []
     for arrays in store.arrays_named(PREFIX):
         cells = (Setting.from_stored(json.loads(text)) for text in arrays["cells"])
         indices = dict(zip(cells, map(np.flatnonzero, arrays["wanted"]), strict=True))
         tasks = arrays["tasks"].tolist()
         requests.append(
-            Request(int(arrays["command"]), tasks, indices, bool(arrays["one_at_a_time"]))
+            EpisodeRequest(int(arrays["command"]), tasks, indices, bool(arrays["one_at_a_time"]))
         )
     for command in store.commands():
         if not command.get("saves_requests"):
@@ -142,7 +142,7 @@ def _leading(flags: Array) -> int:
     return int(np.logical_and.accumulate(flags).sum())
 
 
-def _outcomes(store: Store, request: Request) -> dict[Setting, Outcomes]:
+def _outcomes(store: Store, request: EpisodeRequest) -> dict[Setting, Outcomes]:
     found = {}
     for cell, indices in request.indices.items():
         outcomes = store.outcomes(cell, request.tasks, int(indices[-1]) + 1)
@@ -154,11 +154,11 @@ def _last_finished_tune(store: Store) -> int:
     return (store.fact("tune") or {}).get("command", 0)
 
 
-def _inferred(store: Store, command: Mapping[str, Any]) -> Iterator[Request]:
+def _inferred(store: Store, command: Mapping[str, Any]) -> Iterator[EpisodeRequest]:
     """Version 0.1.0 saved no requests, so they are worked out from its options and episodes."""
     if not (highest := store.highest_indices(command["id"])):
         return
-    about = Facts(store).about()
+    about = RunMetadata(store).about()
     options = command["options"]
     env = EnvSpec(0, 1, about.max_steps, tasks=tuple(about.tasks))
     names = options.get("tasks") or about.tasks
@@ -167,16 +167,18 @@ def _inferred(store: Store, command: Mapping[str, Any]) -> Iterator[Request]:
     if command["name"] == "grid":
         indices = np.arange(options.get("episodes") or max(highest.values()) + 1)
         cells = _whole_grid(list(highest), options, about, store.fact("protocol")["horizon"])
-        yield Request(command["id"], tasks, dict.fromkeys(cells, indices), is_on_an_arm)
+        yield EpisodeRequest(command["id"], tasks, dict.fromkeys(cells, indices), is_on_an_arm)
     elif command["id"] > _last_finished_tune(store):
         for cell, last in highest.items():
             indices = np.arange(last + 1)
             races = is_for_the_race(indices, about.starts)
-            yield Request(command["id"], tasks, {cell: indices[races == races[last]]}, is_on_an_arm)
+            yield EpisodeRequest(
+                command["id"], tasks, {cell: indices[races == races[last]]}, is_on_an_arm
+            )
 
 
 def _whole_grid(
-    begun: Sequence[Setting], options: Mapping[str, Any], about: About, horizon: int
+    begun: Sequence[Setting], options: Mapping[str, Any], about: RunInfo, horizon: int
 ) -> list[Setting]:
     """With the cells at the other s and N, which a grid that was stopped may not have reached."""
     all_s = options.get("s") or {about.s, max(horizon // 2, 1), horizon}

@@ -8,7 +8,7 @@ from vlatune.envs.base import Episode
 from vlatune.spec import Array, Observation
 
 
-class Job(NamedTuple):
+class EpisodeJob(NamedTuple):
     setting: Setting
     episode: Episode
     keep_observations: bool = False
@@ -18,10 +18,10 @@ class Job(NamedTuple):
         return f"Episode {self.episode.index} of {self.episode.task} at {self.setting}"
 
 
-class Record(NamedTuple):
+class EpisodeResult(NamedTuple):
     """A finished episode."""
 
-    job: Job
+    job: EpisodeJob
     success: bool
     replans: int
     actions: Array  # [steps, A], as executed

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Self
 
 from vlatune.addresses import without_secrets
 from vlatune.backends.base import Backend
-from vlatune.control.setting import Call, Setting
+from vlatune.control.setting import BatchKey, Setting
 from vlatune.envs.base import NamedEnv
 from vlatune.runs.store import Store
 
 
-class About(NamedTuple):
+class RunInfo(NamedTuple):
     model: str
     env: str
     s: int  # the model's own
@@ -32,7 +32,7 @@ class About(NamedTuple):
         return cls(model, env.name, ours.s, ours.N, list(ours.fixed), *world, training, engine)
 
 
-class Timed(NamedTuple):
+class LatencyStats(NamedTuple):
     ms: Sequence[float] = ()  # each call's
     nfe: int | None = None
     first_action_ms: float | None = None  # for a policy that streams
@@ -47,18 +47,18 @@ class Timed(NamedTuple):
         return statistics.median(self.ms) if self.disturbance else statistics.fmean(self.ms)
 
 
-class Facts:
+class RunMetadata:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def about(self) -> About:
-        about = About(**self._store.fact("about"))
+    def about(self) -> RunInfo:
+        about = RunInfo(**self._store.fact("about"))
         return about._replace(model=without_secrets(about.model))  # version 0.1.0 stored them
 
-    def call(self, call: Call) -> Timed:
-        return Timed(**self._store.fact(_call_key(call)) or {})
+    def call(self, call: BatchKey) -> LatencyStats:
+        return LatencyStats(**self._store.fact(_call_key(call)) or {})
 
-    def put_call(self, call: Call, timed: Timed) -> None:
+    def put_call(self, call: BatchKey, timed: LatencyStats) -> None:
         self._store.put_fact(_call_key(call), timed._asdict())
 
     def spread(self, cell: Setting) -> float | None:
@@ -68,8 +68,11 @@ class Facts:
         self._store.put_fact(_spread_key(cell), radius)
 
 
-def _call_key(call: Call) -> str:
-    return f"call N={call.depth.N} {call.depth.solver} K={call.K}" + " guided" * call.is_guided
+def _call_key(call: BatchKey) -> str:
+    return (
+        f"call N={call.solver_config.N} {call.solver_config.solver} K={call.K}"
+        + " guided" * call.is_guided
+    )
 
 
 def _spread_key(cell: Setting) -> str:

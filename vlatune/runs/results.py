@@ -11,11 +11,11 @@ import numpy as np
 
 from vlatune.control.setting import Setting
 from vlatune.control.tallies import counts_of, phase_key, reversal_rate, seam_jump
-from vlatune.runs.metadata import Facts
+from vlatune.runs.metadata import RunMetadata
 from vlatune.runs.store import Outcomes, Store
 from vlatune.spec import Array
 from vlatune.stats.interaction import Interaction
-from vlatune.stats.intervals import inflation, success_rate
+from vlatune.stats.intervals import design_effect, success_rate
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Cost(NamedTuple):
     joules_per_step: float | None
 
 
-class Ledger:
+class RunResults:
     """The first `episodes` of each of `tasks` that the store has, less those in `left_out`."""
 
     def __init__(
@@ -92,7 +92,7 @@ class Ledger:
     ) -> None:
         self.store, self.tasks, self.episodes = store, tasks, episodes
         self._left_out = left_out or {}
-        self.facts = Facts(store)
+        self.facts = RunMetadata(store)
         self.about = self.facts.about()
         distinct = min(self.about.starts or episodes, episodes)
         task, index = np.indices((len(tasks), episodes))
@@ -121,16 +121,26 @@ class Ledger:
 
     def cost(self, cell: Setting, tallies: Mapping[str, float] | None = None) -> Cost:
         """Phases count by their share of the replans in `tallies`."""
-        counts = [(tallies or {}).get(phase_key(stage.phase), 0) for stage in cell.stages]
+        counts = [
+            (tallies or {}).get(phase_key(phase_setting.phase), 0)
+            for phase_setting in cell.phase_settings
+        ]
         counts[0] = (tallies or {}).get("replans", 1) - sum(counts)
         shares = np.array(counts) / sum(counts)
         latency_ms = float(
-            shares @ [self.facts.call(stage.call).typical_ms for stage in cell.stages]
+            shares
+            @ [
+                self.facts.call(phase_setting.call).typical_ms
+                for phase_setting in cell.phase_settings
+            ]
         )
-        steps = float(shares @ [cell.steps_between_calls(stage.s) for stage in cell.stages])
+        steps = float(
+            shares
+            @ [cell.steps_between_calls(phase_setting.s) for phase_setting in cell.phase_settings]
+        )
         if cell.phases and tallies:  # a chunk may be cut short before the gripper moves
             steps = min(steps, (tallies["steps"] - tallies["held_steps"]) / tallies["replans"])
-        timings = [self.facts.call(stage.call) for stage in cell.stages]
+        timings = [self.facts.call(phase_setting.call) for phase_setting in cell.phase_settings]
         nfe: list[Any] = [timed.nfe for timed in timings]
         joules: list[Any] = [timed.joules for timed in timings]
         amortized = (None if None in one else float(shares @ one) / steps for one in (nfe, joules))
@@ -143,7 +153,9 @@ class Ledger:
         sums = [self.store.tallies(cell, *one) for one in self._episodes_by_task(cell)]
         outcomes, tallies = self.outcomes(cell), _summed(sums)
         won = outcomes.success[outcomes.stored]
-        rate = success_rate(int(won.sum()), won.size, inflation(won, self.starts[outcomes.stored]))
+        rate = success_rate(
+            int(won.sum()), won.size, design_effect(won, self.starts[outcomes.stored])
+        )
         by_task = zip(
             self.tasks, outcomes.stored, outcomes.success, outcomes.steps, sums, strict=True
         )
@@ -155,7 +167,7 @@ class Ledger:
             success_ci=(rate.low, rate.high),
             reward=float(outcomes.reward[outcomes.stored].mean()),
             **self.cost(cell, tallies)._asdict(),
-            first_action_ms=self.facts.call(cell.stages[0].call).first_action_ms,
+            first_action_ms=self.facts.call(cell.phase_settings[0].call).first_action_ms,
             spread=self.facts.spread(cell),
             seam_jump=seam_jump(tallies),
             reversal_rate=reversal_rate(tallies),

@@ -19,7 +19,7 @@ import numpy as np
 from vlatune.addresses import without_secrets
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
-from vlatune.runs.episodes import Job, Record
+from vlatune.runs.episodes import EpisodeJob, EpisodeResult
 from vlatune.spec import Array
 
 FILE = "run.sqlite"
@@ -92,7 +92,7 @@ class Store:
             query = "INSERT INTO commands (started, details) VALUES (?, ?) RETURNING id"
             return self._db.execute(query, (started, json.dumps(details))).fetchall()[0][0]
 
-    def add(self, records: Sequence[Record], command: int) -> None:
+    def add(self, records: Sequence[EpisodeResult], command: int) -> None:
         rows = [
             (
                 *(_cell_key(job.setting), job.episode.task, job.episode.index, command),
@@ -104,7 +104,7 @@ class Store:
         with self._db:
             self._db.executemany("INSERT INTO episodes VALUES (?,?,?,?,?,?,?,?,?,?,?)", rows)
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: EpisodeJob) -> None:
         with self._db:
             query = "DELETE FROM episodes WHERE cell = ? AND task = ? AND episode = ?"
             self._db.execute(query, (_cell_key(job.setting), *job.episode[:2]))

@@ -11,19 +11,19 @@ from typing import NamedTuple
 import numpy as np
 
 from vlatune.addresses import is_server
-from vlatune.backends.base import ON_A_BLANK, Backend, first_contact
-from vlatune.backends.batching import batch_size, sample_together
-from vlatune.backends.latency import require_delay, time_served
+from vlatune.backends.base import BLANK_OBSERVATION_HINTS, Backend, as_input_error
+from vlatune.backends.batching import batch_size, sample_batch
+from vlatune.backends.latency import require_delay, time_setting
 from vlatune.backends.placement import dtype_name
 from vlatune.backends.staged import typical_prompt
 from vlatune.control.fingerprint import Fingerprint
 from vlatune.control.profile import Profile
-from vlatune.control.requests import batch_rows, trial_request
+from vlatune.control.requests import dummy_request, observations_per_batch
 from vlatune.control.scheduler import Hooks
 from vlatune.control.setting import KNOBS, Setting
 from vlatune.envs.base import NamedEnv
-from vlatune.envs.fit import completed, with_action_kind
-from vlatune.envs.real_robot import require_stated
+from vlatune.envs.fit import with_action_kind, with_env_defaults
+from vlatune.envs.real_robot import check_robot_fields
 from vlatune.envs.registry import canonical_name, find_env
 from vlatune.errors import InputError, RunError
 from vlatune.models.fingerprint import fingerprint_of
@@ -31,7 +31,7 @@ from vlatune.models.loading import load
 from vlatune.models.vla.acceleration import MAX_GRAPHED_OBSERVATIONS
 from vlatune.models.vla.backend import VlaBackend
 from vlatune.serve.options import ServeOptions
-from vlatune.spec import ROBOT_FACTS, camera_among
+from vlatune.spec import ROBOT_FACTS, resolve_camera_alias
 
 DEFAULT_FRAME = (480, 640)
 USUAL_FRAMES = ((256, 256), DEFAULT_FRAME, (360, 640))  # GR00T has graphs for each aspect ratio
@@ -94,10 +94,10 @@ def deploy(options: ServeOptions, arm: NamedEnv | None = None) -> Deployment:
         _require_as_measured(options, profile, fingerprint_of(policy, checkpoint), arm)
     _complete_spec(policy, options, profile)
     if arm:
-        require_stated(policy.spec)
-        policy.spec = completed(policy.spec, arm.spec)
+        check_robot_fields(policy.spec)
+        policy.spec = with_env_defaults(policy.spec, arm.spec)
     stated = profile.model_dump(include=set(KNOBS), exclude_none=True)
-    policy.refuse_fixed({knob: [value] for knob, value in stated.items()})
+    policy.refuse_unsupported({knob: [value] for knob, value in stated.items()})
     setting = profile.setting(policy.spec)
     policy.require_runnable(setting)
     if profile.code not in (None, code := Hooks.of(setting).source_hash()) and code:
@@ -110,7 +110,7 @@ def deploy(options: ServeOptions, arm: NamedEnv | None = None) -> Deployment:
     own_names = frozenset(
         camera
         for camera in cameras.keys() - options.camera.keys()
-        if camera_among(camera, measured.cameras_offered) not in measured.cameras_offered
+        if resolve_camera_alias(camera, measured.cameras_offered) not in measured.cameras_offered
     )
     return Deployment(
         policy,
@@ -157,7 +157,7 @@ def _cameras(options: ServeOptions, measured: Fingerprint) -> dict[str, str]:
     """--camera may give a measured view a new name, but not put another view in its place."""
     for camera, name in options.camera.items():
         source = measured.camera_sources.get(camera)
-        view = camera_among(name, measured.cameras_offered)
+        view = resolve_camera_alias(name, measured.cameras_offered)
         if source and view != source and view in measured.cameras_offered:
             raise InputError(
                 f"--camera {camera}={name} would change what {options.profile} measured, which was "
@@ -192,7 +192,7 @@ def _complete_spec(policy: Backend, options: ServeOptions, profile: Profile) -> 
         )
     policy.spec = with_action_kind(policy.spec, options.action_kind)
     if options.env:
-        policy.spec = completed(policy.spec, find_env(options.env).spec)
+        policy.spec = with_env_defaults(policy.spec, find_env(options.env).spec)
     facts = profile.model_dump(include=set(ROBOT_FACTS), exclude_none=True)
     if not facts.get("gripper"):  # an empty list only says that none was known
         facts.pop("gripper", None)
@@ -209,7 +209,7 @@ def _complete_spec(policy: Backend, options: ServeOptions, profile: Profile) -> 
 
 def _capture_graphs(policy: VlaBackend, samples: set[int], frame_size: tuple[int, int]) -> None:
     for K, size in itertools.product(samples, {frame_size, *USUAL_FRAMES}):
-        most = min(batch_rows(batch_size(policy), K), MAX_GRAPHED_OBSERVATIONS)
+        most = min(observations_per_batch(batch_size(policy), K), MAX_GRAPHED_OBSERVATIONS)
         for rows in range(1, most + 1):
             policy.warm_up(policy.example(size=size).take(np.zeros(rows, int)), K)
 
@@ -223,17 +223,17 @@ def warm_up(deployment: Deployment, waiting: float | None = None) -> float | Non
     policy, setting = deployment.policy, deployment.setting
     if waiting and policy.spec.reads_language and not deployment.prompt.strip():
         raise InputError("The policy needs an instruction. Give it with --prompt.")
-    calls = list(dict.fromkeys(stage.call for stage in setting.stages))
+    calls = list(dict.fromkeys(phase_setting.call for phase_setting in setting.phase_settings))
     obs = policy.example(deployment.prompt or typical_prompt(policy), deployment.frame_size)
     try:
-        with first_contact(*ON_A_BLANK):
+        with as_input_error(*BLANK_OBSERVATION_HINTS):
             if isinstance(policy, VlaBackend) and policy.device_kind() == "cuda":
                 _capture_graphs(policy, {call.K for call in calls}, deployment.frame_size)
-            slowest = time_served(policy, obs, setting)
+            slowest = time_setting(policy, obs, setting)
             for call in calls if policy.device_kind() != "cpu" else ():  # each size has its graph
-                for rows in range(2, batch_rows(batch_size(policy), call.K) + 1):
+                for rows in range(2, observations_per_batch(batch_size(policy), call.K) + 1):
                     many = obs.take(np.zeros(rows, int))
-                    sample_together(policy, [trial_request(call, many, policy.spec)])
+                    sample_batch(policy, [dummy_request(call, many, policy.spec)])
     except (InputError, RunError) as error:
         if policy.spec.state_dim or setting.delay:
             raise

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from vlatune.backends.base import Backend, Chunks
-from vlatune.backends.batching import batch_size, pop_batch, sample_together
-from vlatune.control.requests import Request, batch_rows
+from vlatune.backends.batching import batch_size, pop_batch, sample_batch
+from vlatune.control.requests import InferenceRequest, observations_per_batch
 from vlatune.serve.metrics import Metrics
 
 MAX_QUEUED = 256  # calls' worth of observations, each of at most one batch
 MOST_LINGER_S = 0.005
 
-Waiting = tuple[Request, "asyncio.Future[Chunks]"]
+Waiting = tuple[InferenceRequest, "asyncio.Future[Chunks]"]
 
 
 class BusyError(Exception):
@@ -33,8 +33,11 @@ class Engine:
         self._thread.start()
         metrics.queued.set_function(self._pending.__len__)
 
-    async def sample(self, request: Request) -> Chunks:
-        count, most = len(request.obs), batch_rows(batch_size(self._policy), request.call.K)
+    async def sample(self, request: InferenceRequest) -> Chunks:
+        count, most = (
+            len(request.obs),
+            observations_per_batch(batch_size(self._policy), request.call.K),
+        )
         pieces = [request]
         if count > most:
             pieces = list(map(request.take, np.split(np.arange(count), range(most, count, most))))
@@ -77,10 +80,10 @@ class Engine:
             if enough > 1:
                 self._arrived.wait_for(lambda: len(self._pending) >= enough, seconds)
 
-    def _outcomes(self, requests: Sequence[Request]) -> Sequence[Chunks | Exception]:
+    def _outcomes(self, requests: Sequence[InferenceRequest]) -> Sequence[Chunks | Exception]:
         """If a batch fails, each is tried alone, so that a bad request costs only its sender."""
         try:
-            return sample_together(self._policy, requests)
+            return sample_batch(self._policy, requests)
         except Exception as error:
             if len(requests) == 1:
                 return [error]

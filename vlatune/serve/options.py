@@ -6,26 +6,26 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from vlatune.config import Renames, Text, whole
+from vlatune.config import CameraMapping, PathText, int_range
 from vlatune.control.knobs import ActionKind, Knobs
 from vlatune.wire.connections import KEY_VARIABLE
 
-Port = Annotated[int, whole(0, 65_535)]  # 0 takes any that is free
+Port = Annotated[int, int_range(0, 65_535)]  # 0 takes any that is free
 USUAL_GROOT_PORT = 5555
 FOR_A_ROBOT = {"sim", "shadow", "trace"}
 FOR_CLIENTS = {"host", "port", "groot_port", "api_key", "no_auth", "cut", "no_cut", "rate", "env"}
 
 
 class ServeOptions(Knobs):
-    profile: Text | None = None
-    model: Text | None = None
+    profile: PathText | None = None
+    model: PathText | None = None
     env: str | None = None
     device: str | None = None
     dtype: str | None = None
     rate: float | None = Field(None, gt=0)
     action_kind: ActionKind | None = None
     prompt: str = Field("", max_length=10_000)
-    camera: Renames = Field(default_factory=dict)
+    camera: CameraMapping = Field(default_factory=dict)
     host: str = "127.0.0.1"
     port: Port = 8000
     groot_port: Port | None = None
@@ -33,11 +33,11 @@ class ServeOptions(Knobs):
     no_auth: bool = False
     cut: bool = False
     no_cut: bool = False
-    record: Text | None = None
-    robot: Text | None = None
+    record: PathText | None = None
+    robot: PathText | None = None
     sim: bool = False
     shadow: bool = False
-    trace: Text | None = None
+    trace: PathText | None = None
 
     @property
     def address(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

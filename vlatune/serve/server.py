@@ -14,14 +14,14 @@ import uvloop
 import zmq
 import zmq.asyncio
 
-from vlatune.backends.batching import batching
+from vlatune.backends.batching import open_batcher
 from vlatune.errors import InputError
 from vlatune.serve import zeromq
 from vlatune.serve.deployment import Deployment, deploy, warm_up
 from vlatune.serve.options import USUAL_GROOT_PORT, ServeOptions
 from vlatune.serve.recorder import Recorder
 from vlatune.serve.service import Service
-from vlatune.serve.websocket import WebsocketFront
+from vlatune.serve.websocket import WebsocketEndpoint
 
 SECONDS_TO_FINISH = 10  # besides twice the queue's own time; a client that never reads is left
 
@@ -43,7 +43,7 @@ def serve(
         if options.record:
             recorder = Recorder(Path(options.record).expanduser())
             stack.callback(recorder.close)
-        stack.enter_context(batching(deployment.policy))
+        stack.enter_context(open_batcher(deployment.policy))
         latency_ms = warm_up(deployment)
         service = Service(deployment, options, latency_ms, recorder)
         stack.callback(service.engine.close)
@@ -77,11 +77,11 @@ async def _run(
             stack.enter_context(router)
             groot = router.getsockopt_string(zmq.LAST_ENDPOINT)
             stack.callback(
-                asyncio.create_task(zeromq.ZeroMqFront(service, router, port).listen()).cancel
+                asyncio.create_task(zeromq.ZeroMqEndpoint(service, router, port).listen()).cancel
             )
         with _port_must_be_free(options):  # two servers can both bind, while neither listens
             bound.listen()
-        front = WebsocketFront(service)
+        front = WebsocketEndpoint(service)
         await stack.enter_async_context(front.listen(bound))
         stack.callback(front.drop_stalled)
         announce({"openpi": f"ws://{host}:{port}", "groot": groot})

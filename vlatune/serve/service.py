@@ -10,11 +10,17 @@ from typing import Any
 import numpy as np
 
 from vlatune.backends.base import Chunks
-from vlatune.backends.batching import batch_size, is_exact
+from vlatune.backends.batching import batch_size, is_batch_invariant
 from vlatune.backends.placement import dtype_name
-from vlatune.control.candidates import built_in, rank
-from vlatune.control.requests import Request
-from vlatune.errors import InputError, RunError, describe, print_traceback_if_asked, unknown
+from vlatune.control.candidates import built_in_score, rank_candidates
+from vlatune.control.requests import InferenceRequest
+from vlatune.errors import (
+    InputError,
+    RunError,
+    describe_error,
+    print_traceback_if_asked,
+    unknown_name_error,
+)
 from vlatune.serve.deployment import Deployment
 from vlatune.serve.engine import BusyError, Engine
 from vlatune.serve.metrics import Metrics
@@ -22,7 +28,7 @@ from vlatune.serve.options import ServeOptions
 from vlatune.serve.recorder import Recorder
 from vlatune.spec import Array, Observation
 from vlatune.wire import openpi
-from vlatune.wire.fields import Reader
+from vlatune.wire.fields import RequestParser
 
 SECONDS_BETWEEN_REPEATS = {"stock": 60.0, "refusal": 1.0}  # of a kind of line in the log
 NO_INSTRUCTION = "the request has none. Send it as `prompt`, or start the server with --prompt."
@@ -45,9 +51,9 @@ class Service:
         policy, setting = deployment.policy, deployment.setting
         for camera in deployment.cameras:
             if camera not in policy.spec.cameras:
-                raise unknown("camera of the policy", camera, policy.spec.cameras)
+                raise unknown_name_error("camera of the policy", camera, policy.spec.cameras)
         self._deployment, self._options, self._recorder = deployment, options, recorder
-        self.reader = Reader(
+        self.reader = RequestParser(
             policy.spec, deployment.cameras, deployment.prompt, deployment.own_names
         )
         self.metrics = Metrics()
@@ -61,9 +67,10 @@ class Service:
         self.metadata: dict[str, Any] = {
             "s": setting.s,
             "action_horizon": setting.s if options.cuts else policy.spec.horizon,
-            openpi.OURS: {
+            openpi.EXTENSION_KEY: {
                 "version": openpi.VERSION,
-                "spec": openpi.write_spec(policy.spec) | {"fixed": dict(policy.fixed_knobs())},
+                "spec": openpi.write_spec(policy.spec)
+                | {"fixed": dict(policy.unsupported_knobs())},
                 "setting": setting.stored(),
                 "is_pinned": deployment.is_pinned,
                 "checkpoint": deployment.checkpoint,
@@ -72,7 +79,7 @@ class Service:
                 "hardware": policy.hardware_name(),
                 "dtype": dtype_name(policy.dtype),
                 "batch": batch_size(policy),
-                "is_exact": is_exact(policy),
+                "is_exact": is_batch_invariant(policy),
                 "latency_ms": latency_ms,
             },
         }
@@ -95,20 +102,22 @@ class Service:
         except Exception as error:
             outcome, told = "failed", "The request could not be served. The server's log says why."
             print_traceback_if_asked(error)
-            self._log("refusal", f"A request failed with {describe(error)!a:.500}")
+            self._log("refusal", f"A request failed with {describe_error(error)!a:.500}")
         finally:
             self.metrics.note_request(protocol, outcome, time.perf_counter() - started)
         raise RefusedError(told)
 
-    async def sample(self, request: Request) -> Chunks:
+    async def sample(self, request: InferenceRequest) -> Chunks:
         """For a client that runs the scheduler, and so names the knobs itself."""
         deployment, call = self._deployment, request.call
-        if deployment.is_pinned and call not in [stage.call for stage in deployment.setting.stages]:
+        if deployment.is_pinned and call not in [
+            phase_setting.call for phase_setting in deployment.setting.phase_settings
+        ]:
             raise InputError(
                 f"This server runs its profile only, {deployment.setting}. To try other settings, "
                 "start one without --profile."
             )
-        deployment.policy.require_possible(call.depth, call.is_guided)
+        deployment.policy.require_possible(call.solver_config, call.is_guided)
         deployment.policy.spec.require_instruction(request.obs, NO_INSTRUCTION)
         chunks = await self.engine.sample(request)
         self._record(request.obs, chunks.actions[:, 0])
@@ -128,12 +137,14 @@ class Service:
         noise = self._generator.standard_normal(
             (len(obs), setting.K, *spec.noise_shape), np.float32
         )
-        request = Request(setting.depth, obs, noise * setting.noise_mode.scale)
+        request = InferenceRequest(setting.solver_config, obs, noise * setting.noise_mode.scale)
         candidates = (await self.engine.sample(request)).actions
         chunks = candidates[:, 0]
         if setting.K > 1:
-            score = built_in(setting.select, spec.gripper)
-            chunks = np.stack([c[rank(score, c[:, : self.s], c[:0], c[:0])[0]] for c in candidates])
+            score = built_in_score(setting.select, spec.gripper)
+            chunks = np.stack(
+                [c[rank_candidates(score, c[:, : self.s], c[:0], c[:0])[0]] for c in candidates]
+            )
         self._record(obs, chunks)
         return chunks[:, : self.s] if self._options.cuts and not wants_whole else chunks
 

@@ -17,13 +17,13 @@ from websockets.http11 import Request, Response
 from vlatune.errors import InputError
 from vlatune.serve.service import RefusedError, Service
 from vlatune.wire import codecs, openpi
-from vlatune.wire.fields import table
+from vlatune.wire.fields import as_dict
 
 MAX_CLIENTS = 128
 SECONDS_TO_SEND = 30  # after which a client that does not read loses its place
 
 
-class WebsocketFront:
+class WebsocketEndpoint:
     def __init__(self, service: Service) -> None:
         self._service, self._clients = service, set[ServerConnection]()
         service.metrics.clients.set_function(self._clients.__len__)
@@ -88,9 +88,9 @@ class WebsocketFront:
         service, started = self._service, time.perf_counter()
         if isinstance(data, str):
             raise InputError("A request must be msgpack, in a binary frame.")
-        message = table(codecs.unpack(data)[0], "A request")
-        if openpi.OURS in message:
-            fields = table(message[openpi.OURS], openpi.OURS)
+        message = as_dict(codecs.unpack(data)[0], "A request")
+        if openpi.EXTENSION_KEY in message:
+            fields = as_dict(message[openpi.EXTENSION_KEY], openpi.EXTENSION_KEY)
             chunks = await service.sample(openpi.read_request(fields, service.reader))
             whole = fields.get("normalised") is True
             return codecs.pack(chunks._asdict() if whole else {"actions": chunks.actions})

@@ -9,7 +9,7 @@ import zmq.asyncio
 from vlatune.errors import InputError
 from vlatune.serve.service import RefusedError, Service
 from vlatune.wire import codecs, groot
-from vlatune.wire.fields import table
+from vlatune.wire.fields import as_dict
 
 MESSAGES_A_CLIENT = 4  # that wait in each direction; a REQ socket never has more than one
 
@@ -26,7 +26,7 @@ def bind(context: zmq.asyncio.Context, host: str, port: int) -> zmq.asyncio.Sock
     return router
 
 
-class ZeroMqFront:
+class ZeroMqEndpoint:
     def __init__(self, service: Service, router: zmq.asyncio.Socket, websocket_port: int) -> None:
         self._service, self._router, self._websocket_port = service, router, websocket_port
         self._answering: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
@@ -49,14 +49,16 @@ class ZeroMqFront:
     async def _reply(self, data: bytes) -> bytes:
         service, policy = self._service, self._service.reader.policy
         message, codec = codecs.unpack(data)
-        if not service.admits(table(message, "A request").get("api_token")):
+        if not service.admits(as_dict(message, "A request").get("api_token")):
             raise InputError("Unauthorized: send the server's API key as api_token.")
         if service.is_stopping:
             raise InputError("The server is stopping.")
         reply: Any
         match str(message.get("endpoint", "get_action")):
             case "get_action":
-                fields = table(table(message.get("data"), "data").get("observation"), "observation")
+                fields = as_dict(
+                    as_dict(message.get("data"), "data").get("observation"), "observation"
+                )
                 obs, is_flat = groot.read_observation(fields, service.reader)
                 actions = await service.sample_for_stock(obs)
                 reply = (

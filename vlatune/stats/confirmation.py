@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vlatune.spec import Array
-from vlatune.stats.intervals import contrast, inflation, z_score
+from vlatune.stats.intervals import contrast, design_effect, z_score
 
 BETTER, CHEAPER, WORSE, UNSURE = "better", "no worse, and cheaper", "worse", "cannot tell"
 POWER = 0.84  # standard errors past the line: a gain this large is found 4 times in 5
@@ -72,7 +72,7 @@ def _with_repeats(independent: float, gaps: Array, starts: Array | None) -> floa
     """The episodes that are worth so many independent ones. None if the starts are too few."""
     if starts is None or (count := len(np.unique(starts))) == len(gaps):
         return independent
-    likeness = min((inflation(gaps, starts) - 1) / (len(gaps) / count - 1), 1.0)
+    likeness = min((design_effect(gaps, starts) - 1) / (len(gaps) / count - 1), 1.0)
     room = 1 - independent * likeness / count
     return independent * (1 - likeness) / room if room > 0 else None
 

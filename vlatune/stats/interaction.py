@@ -53,10 +53,12 @@ def interaction(
     long_shallow, _, _, short_deep = square
     s, N = (short_deep.s, long_shallow.s), (long_shallow.N, short_deep.N)
     apart = ("s", "N", *["delay"] * short_deep.is_measured)
-    return Interaction(value, (low, high), s, N, label(short_deep, among or list(successes), apart))
+    return Interaction(
+        value, (low, high), s, N, distinguishing_knobs(short_deep, among or list(successes), apart)
+    )
 
 
-def interaction_in_words(found: Interaction, episodes: int) -> str:
+def describe_interaction(found: Interaction, episodes: int) -> str:
     (short, long), (shallow, deep) = found.s, found.N
     if found.ci[0] <= 0 <= found.ci[1]:
         count = "1 episode" if episodes == 1 else f"{episodes:,} episodes"
@@ -91,7 +93,7 @@ def edge_note(winner: Setting, cells: Sequence[Setting], horizon: int) -> str:
     )
 
 
-def label(cell: Setting, cells: Sequence[Setting], but: Sequence[str] = ()) -> str:
+def distinguishing_knobs(cell: Setting, cells: Sequence[Setting], but: Sequence[str] = ()) -> str:
     """The knobs that set `cell` apart within the grid."""
     knobs, others = cell.knobs(), [other.knobs() for other in cells]
     varied = [knob for knob in knobs if any(other[knob] != knobs[knob] for other in others)]

@@ -20,7 +20,7 @@ def z_score(comparisons: int = 1) -> float:
     return NormalDist().inv_cdf(1 - 0.025 / comparisons)
 
 
-def inflation(values: Array, starts: Array | None, comparisons: int = 1) -> float:
+def design_effect(values: Array, starts: Array | None, comparisons: int = 1) -> float:
     """How many episodes count as one, where those with one number in `starts` are alike.
 
     It is the design effect, raised because few starts say little about how starts differ. At the
@@ -68,7 +68,7 @@ def contrast(
     sums = np.asarray(signs) @ outcomes.astype(np.float64)
     pairs = len(signs) // 2
     value = float(sums.mean())
-    independent = len(sums) / inflation(sums, starts, comparisons)
+    independent = len(sums) / design_effect(sums, starts, comparisons)
     padded = independent + 2 * pairs
     centre = value * independent / padded
     squares = independent * np.mean(sums**2) + 2 * pairs
@@ -80,7 +80,7 @@ def contrast(
     return Estimate(value, float(low), float(high))
 
 
-def across(values: Array) -> Estimate | None:
+def student_interval(values: Array) -> Estimate | None:
     """Student's interval for the mean of a few independent values, such as one for each task."""
     if len(values) < 2:
         return None

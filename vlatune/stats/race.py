@@ -47,10 +47,10 @@ def race(
 
 def best_cell(successes: Array, trials: Array, costs: Array, margin: float = 0.0) -> int:
     """The one rule for the best of several cells: the cheapest within `margin` of the top rate."""
-    return int(_winners(fair_rates(successes, trials)[None], costs, margin)[0])
+    return int(_winners(shrunk_rates(successes, trials)[None], costs, margin)[0])
 
 
-def fair_rates(successes: Array, trials: Array) -> Array:
+def shrunk_rates(successes: Array, trials: Array) -> Array:
     """Success rates that a few lucky trials cannot top. Rounded, so that equal ones tie."""
     return _rates(_beliefs(successes, trials)[0]).round(9)
 

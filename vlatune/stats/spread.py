@@ -9,18 +9,18 @@ import math
 import numpy as np
 import torch
 
-from vlatune.flow.solvers import Depth, integrate
+from vlatune.flow.solvers import SolverConfig, integrate
 from vlatune.spec import Array, PolicySpec
 
 SAMPLES, LARGE_SAMPLES = 32, 8
 SIGMAS = np.geomspace(1e-5, 1e3, 4001)  # of the Gaussians that predictions are read from
 
 
-def usual_samples(policy: PolicySpec) -> int:
+def default_sample_count(policy: PolicySpec) -> int:
     return LARGE_SAMPLES if policy.large else SAMPLES
 
 
-def centred_noise(generator: np.random.Generator, shape: tuple[int, ...]) -> Array:
+def centered_noise(generator: np.random.Generator, shape: tuple[int, ...]) -> Array:
     """[M, K, ...]. Each draw is standard normal, and an observation's K sum to zero.
 
     So the mean chunk carries no error from the draws' own mean, which would pass for a shift.
@@ -45,7 +45,7 @@ def radius_by_index(chunks: Array) -> Array:
     return _lengths(deviations(chunks), 3).mean(axis=1)
 
 
-def centre_shift(chunks: Array, reference: Array) -> Array:
+def center_shift(chunks: Array, reference: Array) -> Array:
     """[M]: the distance between the two mean chunks."""
     return _lengths((chunks.astype(np.float64) - reference).mean(axis=1), 1)
 
@@ -93,21 +93,25 @@ class GaussianFit:
     depends only on σ there. The reference's gains give the σ, and those give any other depth's.
     """
 
-    def __init__(self, chunks: Array, actions: Array, noise: Array, depth: Depth) -> None:
+    def __init__(
+        self, chunks: Array, actions: Array, noise: Array, solver_config: SolverConfig
+    ) -> None:
         """`chunks` are in the model's units, and `actions` are the same in the robot's."""
         self._chunks, self._actions = chunks, actions
         self._scatter, noise = _flat(deviations(chunks)), _flat(deviations(noise))
         self._axes = np.linalg.svd(np.concatenate(self._scatter), full_matrices=False)[2]
         self._along = self._scatter @ self._axes.T
         gains = _lengths(self._along.mT, 2) / _lengths((noise @ self._axes.T).mT, 2)
-        self._gains = gaussian_gains(depth)
+        self._gains = gaussian_gains(solver_config)
         self._place = np.log(np.maximum(gains, 1e-300))[:, None]
         # Decoding is affine for one observation, so its own samples show it where they reach.
         self._decoding = np.linalg.pinv(self._scatter, rcond=1e-4), _flat(deviations(actions))
 
-    def chunks(self, depth: Depth) -> tuple[Array, Array]:
+    def chunks(self, solver_config: SolverConfig) -> tuple[Array, Array]:
         """In the model's units and in the robot's."""
-        ratios = np.interp(self._place, np.log(self._gains), gaussian_gains(depth) / self._gains)
+        ratios = np.interp(
+            self._place, np.log(self._gains), gaussian_gains(solver_config) / self._gains
+        )
         scatter, shape = (self._along * ratios) @ self._axes, self._chunks.shape
         decoded = scatter @ self._decoding[0] @ self._decoding[1]
         means = (part.mean(axis=1, keepdims=True) for part in (self._chunks, self._actions))
@@ -115,14 +119,14 @@ class GaussianFit:
 
 
 @functools.cache
-def gaussian_gains(depth: Depth) -> Array:
+def gaussian_gains(solver_config: SolverConfig) -> Array:
     """The output's standard deviation for each of SIGMAS, under the exact velocity."""
     variance = torch.from_numpy(SIGMAS) ** 2
 
     def velocity(x: torch.Tensor, t: float) -> torch.Tensor:
         return (t - (1 - t) * variance) / (t**2 + (1 - t) ** 2 * variance) * x
 
-    return integrate(velocity, torch.ones_like(variance), depth).numpy()
+    return integrate(velocity, torch.ones_like(variance), solver_config).numpy()
 
 
 def _flat(chunks: Array) -> Array:

@@ -15,13 +15,13 @@ import numpy as np
 
 from vlatune.backends.base import Backend
 from vlatune.envs.base import Episode
-from vlatune.runs.episodes import Record
+from vlatune.runs.episodes import EpisodeResult
 from vlatune.runs.store import Store
 from vlatune.spec import Observation
 from vlatune.sweep.env_replay import REPLAYED_STEPS, Check, Replay, replay_start
-from vlatune.sweep.initial_states import Starts
-from vlatune.sweep.probe import RAN_UNINSTRUCTED, heeds
-from vlatune.workers.pool import Crew, Hand
+from vlatune.sweep.initial_states import InitialStates
+from vlatune.sweep.probe import RAN_UNINSTRUCTED, depends_on_instruction
+from vlatune.workers.pool import WorkerHandle, WorkerPool
 from vlatune.workers.rollout import CHECKED_EPISODES
 
 FACT = "environment's inputs"
@@ -47,7 +47,7 @@ class EnvChanges:
         """The --prompt of a run that began before its environment's own instruction was read."""
         return self._known["prompt"]
 
-    def note(self, records: Sequence[Record]) -> None:
+    def note(self, records: Sequence[EpisodeResult]) -> None:
         """Keep what these episodes show of the environment."""
         files = self._known["files"]
         starts = self._known["starts"]
@@ -66,7 +66,11 @@ class EnvChanges:
             self._store.put_fact(FACT, self._known)
 
     def require_none(
-        self, starts: Starts, crew: Crew, hire: Callable[[int], Hand], policy: Backend
+        self,
+        starts: InitialStates,
+        pool: WorkerPool,
+        spawn_worker: Callable[[int], WorkerHandle],
+        policy: Backend,
     ) -> None:
         """Refuse to add to a run whose environment has changed."""
         if not self._store.has_episodes():
@@ -77,7 +81,7 @@ class EnvChanges:
                     f"the environment reads {self._folder / name}, which has changed"
                 )
         checks = self._checks(starts)
-        replays = dict(crew.each(replay_start, list(checks)))
+        replays = dict(pool.map(replay_start, list(checks)))
         if self._store.fact(FACT) is None:
             self._require_seen_rightly(replays[next(iter(checks))], policy)
         unsteady: set[str] = set()
@@ -86,7 +90,7 @@ class EnvChanges:
             start = self._known["starts"].setdefault(_key(check.episode), replay.start)
             stored = Replay(start, np.frombuffer(check.rewards, "<f8").tolist(), success)
             if changes := _differences(stored, replay) - unsteady:
-                unsteady |= _unsteady(hire, check, replay)
+                unsteady |= _unsteady(spawn_worker, check, replay)
                 if changes - unsteady:
                     raise self._store.differs(
                         f"episode {check.episode.index} of {check.episode.task} now "
@@ -97,7 +101,7 @@ class EnvChanges:
             log.warning("The environment does not repeat itself, so a change could go unseen.")
         self._store.put_fact(FACT, self._known)
 
-    def _checks(self, starts: Starts) -> dict[Check, bool]:
+    def _checks(self, starts: InitialStates) -> dict[Check, bool]:
         """The first episodes of each task, with their outcomes. A solved one shows the most."""
         chosen: dict[tuple[str, int], Any] = {}
         for cell, task, index, success in self._store.listing():
@@ -121,7 +125,7 @@ class EnvChanges:
         prompt = self._store.fact("protocol")["prompt"]
         seen = Observation.from_arrays(self._store.arrays("probe") or {})
         if replay.finds_instruction and set(seen.prompt or ()) == {prompt}:
-            if not prompt and heeds(policy, seen, replay.start["prompt"]):
+            if not prompt and depends_on_instruction(policy, seen, replay.start["prompt"]):
                 raise self._store.differs(RAN_UNINSTRUCTED)
             self._known["prompt"] = prompt
 
@@ -129,10 +133,10 @@ class EnvChanges:
         return str(path.relative_to(self._folder) if path.is_relative_to(self._folder) else path)
 
 
-def _unsteady(hire: Callable[[int], Hand], check: Check, first: Replay) -> set[str]:
+def _unsteady(spawn_worker: Callable[[int], WorkerHandle], check: Check, first: Replay) -> set[str]:
     """What differs even between two replays: in another process, or with more steps rendered."""
-    with Crew(hire, 1) as crew:
-        ((_, second),) = crew.each(replay_start, [check._replace(renders=True)])
+    with WorkerPool(spawn_worker, 1) as pool:
+        ((_, second),) = pool.map(replay_start, [check._replace(renders=True)])
     return _differences(first, second)
 
 

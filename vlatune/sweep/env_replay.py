@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlatune.envs.base import Environment, Episode, Step, outline, snapshot
+from vlatune.envs.base import Environment, Episode, Step, checked_copy, summarize_reset
 from vlatune.envs.gym import GymEnvironment
 
 # Contact can amplify another machine's rounding, so only the start of an episode must repeat.
@@ -34,7 +34,7 @@ class Replay(NamedTuple):
 
 
 def replay_start(env: Environment, check: Check) -> Replay:
-    first = snapshot(env.reset(check.episode, check.cameras), env.spec, check.cameras)
+    first = checked_copy(env.reset(check.episode, check.cameras), env.spec, check.cameras)
     misread = []
     finds_instruction = False
     if isinstance(env, GymEnvironment):
@@ -53,4 +53,4 @@ def replay_start(env: Environment, check: Check) -> Replay:
             break
     success = bool(steps[-1].success) if count <= REPLAYED_STEPS or steps[-1].success else None
     rewards = [float(step.reward) for step in steps]
-    return Replay(outline(first), rewards, success, misread, finds_instruction)
+    return Replay(summarize_reset(first), rewards, success, misread, finds_instruction)

@@ -10,7 +10,7 @@ from vlatune.envs.base import Environment, Episode
 STEPS = 4
 
 
-class Trial(NamedTuple):
+class TimingJob(NamedTuple):
     episode: Episode
     action: tuple[float, ...]
     cameras: tuple[str, ...]
@@ -19,13 +19,13 @@ class Trial(NamedTuple):
         return f"The timing of {self.episode.task}"
 
 
-class Pace(NamedTuple):
+class EnvTiming(NamedTuple):
     reset_s: float
     step_s: float
     render_s: float
 
 
-def time_simulator(env: Environment, trial: Trial) -> Pace:
+def time_simulator(env: Environment, trial: TimingJob) -> EnvTiming:
     episode, action, cameras = trial.episode, np.array(trial.action, np.float32), trial.cameras
     env.reset(episode, cameras)  # loads the task
     marks = [time.perf_counter()]
@@ -38,4 +38,4 @@ def time_simulator(env: Environment, trial: Trial) -> Pace:
             break
     reset_s, seeing_s, *blind = np.diff(marks).tolist()
     step_s = float(np.median(blind or seeing_s))
-    return Pace(reset_s, step_s, max(seeing_s - step_s, 0.0) if cameras else 0.0)
+    return EnvTiming(reset_s, step_s, max(seeing_s - step_s, 0.0) if cameras else 0.0)

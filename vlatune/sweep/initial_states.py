@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from vlatune.envs.base import Environment, EnvSpec, Episode, Start
 from vlatune.errors import RunError
 from vlatune.runs.store import Store
-from vlatune.workers.pool import Crew
+from vlatune.workers.pool import WorkerPool
 
 MAX_REFUSALS_IN_A_ROW = 200
 
@@ -22,7 +22,7 @@ class Candidate(NamedTuple):
         return f"The check of start {self.number} of {self.task}"
 
 
-class Starts:
+class InitialStates:
     """`kept` holds each task's accepted starts so far, in order."""
 
     def __init__(self, env: EnvSpec, seed: int, kept: dict[str, list[Start]]) -> None:
@@ -37,7 +37,7 @@ class Starts:
     def episode(self, task: str, index: int) -> Episode:
         return Episode(task, index, self._seed, self.kept[task][index] if self._is_vetted else None)
 
-    def extend(self, crew: Crew, task: str, count: int) -> bool:
+    def extend(self, pool: WorkerPool, task: str, count: int) -> bool:
         """Vet candidates in order until `task` has `count` starts. True if any were added."""
         kept = self.kept.setdefault(task, []) if self._is_vetted else []
         if not self._is_vetted or len(kept) >= count:
@@ -45,9 +45,9 @@ class Starts:
         log.info("Vetting starts for %s: %d of %d are known", task, len(kept), count)
         following = kept[-1].number + 1 if kept else 0
         while len(kept) < count:
-            numbers = range(following, following + max(count - len(kept), len(crew.seats)))
+            numbers = range(following, following + max(count - len(kept), len(pool.slots)))
             candidates = [Candidate(task, self._seed, number) for number in numbers]
-            verdicts = dict(crew.each(_vet, candidates))
+            verdicts = dict(pool.map(_vet, candidates))
             kept += [start for one in candidates if isinstance(start := verdicts[one], Start)]
             following = numbers.stop
             if (

@@ -9,47 +9,53 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from vlatune.backends.batching import for_one_arm, sample_together
-from vlatune.backends.latency import require_delay, time_served
+from vlatune.backends.batching import sample_batch, single_robot_batching
+from vlatune.backends.latency import require_delay, time_setting
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
-from vlatune.envs.real_robot import require_sight
-from vlatune.robot.messages import TICK_SHARE_WITH_NO_DELAY, Outcome, Setup, Trial
+from vlatune.envs.real_robot import check_open_loop_time
+from vlatune.robot.messages import TICK_SHARE_WITH_NO_DELAY, RobotSetup, Trial, TrialOutcome
 from vlatune.robot.operator import Operator
-from vlatune.robot.process import Bridge
-from vlatune.runs.episodes import Job, Record
+from vlatune.robot.process import ControlProcess
+from vlatune.runs.episodes import EpisodeJob, EpisodeResult
 from vlatune.runs.store import Store
 from vlatune.spec import Array, Observation
-from vlatune.sweep.probe import Probe
-from vlatune.sweep.setup import Pairing
+from vlatune.sweep.probe import CalibrationSet
+from vlatune.sweep.setup import EvalSetup
 
 log = logging.getLogger("vlatune")
 
 
 @contextlib.contextmanager
-def open_trials(pairing: Pairing, store: Store) -> Iterator["Trials"]:
+def open_robot_evaluator(setup: EvalSetup, store: Store) -> Iterator["RobotEvaluator"]:
     with (
-        for_one_arm(pairing.policy),
+        single_robot_batching(setup.policy),
         Operator() as operator,
-        bridge_to(pairing, operator) as bridge,
+        start_control_process(setup, operator) as bridge,
     ):
-        yield Trials(pairing, store, bridge, operator)
+        yield RobotEvaluator(setup, store, bridge, operator)
 
 
-def bridge_to(pairing: Pairing, operator: Operator) -> Bridge:
-    policy, robot = pairing.policy, pairing.env.robot
+def start_control_process(setup: EvalSetup, operator: Operator) -> ControlProcess:
+    policy, robot = setup.policy, setup.env.robot
     assert robot is not None
-    setup = Setup(robot, policy.spec, pairing.cameras, bool(pairing.env_arguments.get("sim")))
-    return Bridge(setup, lambda request: sample_together(policy, [request])[0].actions, operator)
+    robot_setup = RobotSetup(
+        robot, policy.spec, setup.cameras, bool(setup.env_arguments.get("sim"))
+    )
+    return ControlProcess(
+        robot_setup, lambda request: sample_batch(policy, [request])[0].actions, operator
+    )
 
 
-class Trials:
+class RobotEvaluator:
     """A `Player`."""
 
-    underway = 0.0
+    partial_progress = 0.0
 
-    def __init__(self, pairing: Pairing, store: Store, bridge: Bridge, operator: Operator) -> None:
-        self._pairing, self._robot, self._store = pairing, bridge.robot, store
+    def __init__(
+        self, setup: EvalSetup, store: Store, bridge: ControlProcess, operator: Operator
+    ) -> None:
+        self._setup, self._robot, self._store = setup, bridge.robot, store
         self._bridge, self._operator, self._seed = bridge, operator, store.fact("protocol")["seed"]
 
     def gather(self, task: str) -> tuple[Observation, Array]:
@@ -62,20 +68,20 @@ class Trials:
     def episode(self, task: str, index: int) -> Episode:
         return Episode(task, index, self._seed)
 
-    def admit(self, probe: Probe, cell: Setting) -> None:
-        require_sight(self._robot, cell)
+    def validate(self, probe: CalibrationSet, cell: Setting) -> None:
+        check_open_loop_time(self._robot, cell)
         if not cell.is_measured:  # timed again, one on a tick's edge would fail its own delay
-            timings = time_served(self._pairing.policy, probe.obs, cell)
+            timings = time_setting(self._setup.policy, probe.obs, cell)
             require_delay(cell, self._robot.rate_hz, timings, TICK_SHARE_WITH_NO_DELAY)
 
-    def announce(self, probe: Probe, task: str, counts: Mapping[Setting, int]) -> None:
+    def log_eta(self, probe: CalibrationSet, task: str, counts: Mapping[Setting, int]) -> None:
         log.info(
             "%s trials to run, of up to %g s each", f"{sum(counts.values()):,}", self._robot.trial_s
         )
 
-    def run(self, jobs: Iterable[Job]) -> Iterator[list[Record]]:
+    def run(self, jobs: Iterable[EpisodeJob]) -> Iterator[list[EpisodeResult]]:
         """A break raises KeyboardInterrupt, and the same command resumes."""
-        waiting, judged = deque(_interleaved(jobs)), list[Job]()
+        waiting, judged = deque(_interleaved(jobs)), list[EpisodeJob]()
         while True:
             step = self._bridge.arming_question if waiting else "Enter: go on."
             undo = "u: undo the last trial. " * bool(judged)
@@ -89,7 +95,7 @@ class Trials:
                 judged.append(waiting.popleft())
                 yield [record]
 
-    def _try(self, job: Job) -> Record | None:
+    def _try(self, job: EpisodeJob) -> EpisodeResult | None:
         """None if it is void."""
         task, index, seed, _ = job.episode
         self._ask(f"Set up start {index + 1} of {task}. Enter: go. Then s, f or v stops it.", "\n")
@@ -109,12 +115,12 @@ class Trials:
         return key
 
     def _prompt(self, task: str) -> str:
-        return self._robot.tasks.get(task) or self._pairing.prompt
+        return self._robot.tasks.get(task) or self._setup.prompt
 
 
-def _interleaved(jobs: Iterable[Job]) -> Iterator[Job]:
+def _interleaved(jobs: Iterable[EpisodeJob]) -> Iterator[EpisodeJob]:
     """Start by start, so that drift touches all cells alike, in an order that nobody can know."""
-    by_start: dict[Episode, list[Job]] = {}
+    by_start: dict[Episode, list[EpisodeJob]] = {}
     for job in jobs:
         by_start.setdefault(job.episode, []).append(job)
     tasks = list(dict.fromkeys(episode.task for episode in by_start))
@@ -123,9 +129,9 @@ def _interleaved(jobs: Iterable[Job]) -> Iterator[Job]:
     return itertools.chain.from_iterable(shuffled)
 
 
-def _record(job: Job, outcome: Outcome, success: bool) -> Record:
+def _record(job: EpisodeJob, outcome: TrialOutcome, success: bool) -> EpisodeResult:
     rewards = np.zeros(len(outcome.targets))
     rewards[-1] = success
-    return Record(
+    return EpisodeResult(
         job, success, outcome.replans, outcome.targets, rewards, outcome.tallies, 0.0, None
     )

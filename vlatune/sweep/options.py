@@ -9,21 +9,21 @@ from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from vlatune.addresses import without_secrets
 from vlatune.config import (
-    Distinct,
-    Listed,
-    Renames,
-    Settings,
-    Text,
-    beside,
-    code_beside,
-    path_beside,
+    CameraMapping,
+    CommaList,
+    Deduplicated,
+    PathText,
+    StrictModel,
+    int_range,
     read_toml,
-    shipped,
-    whole,
+    resolve_code_ref,
+    resolve_model_ref,
+    resolve_relative_path,
+    shipped_files,
 )
 from vlatune.control import knobs
 from vlatune.envs.options import EnvOptions
-from vlatune.errors import unknown
+from vlatune.errors import unknown_name_error
 from vlatune.workers.pool import MAX_WORKERS
 
 MAX_CELLS = 1000
@@ -35,39 +35,43 @@ PATH_KEYS = {
     "robot": os.path.isfile,
 }
 
-Tasks = Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Listed] | None
-Workers = Annotated[int, whole(1, MAX_WORKERS)] | None
+Tasks = Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], CommaList] | None
+Workers = Annotated[int, int_range(1, MAX_WORKERS)] | None
 
 
-class Axes(Settings):
+class Axes(StrictModel):
     """Values for each knob of a `Setting`."""
 
-    s: Annotated[tuple[knobs.Horizon, ...], Listed, Distinct] | None = None
-    N: Annotated[tuple[knobs.Steps, ...], Listed, Distinct] | None = None
-    solver: Annotated[tuple[knobs.SolverName, ...], Listed, Distinct] | None = None
-    noise: Annotated[tuple[knobs.NoiseName, ...], Listed, Distinct] | None = None
-    delay: Annotated[tuple[knobs.Delay, ...], Listed, Distinct] | None = None
-    join: Annotated[tuple[knobs.JoinName, ...], Listed, Distinct] | None = None
-    K: Annotated[tuple[knobs.Candidates, ...], Listed, Distinct] | None = None
-    select: Annotated[tuple[knobs.Selector, ...], Listed, Distinct] | None = None
-    correct: Annotated[tuple[str, ...], Listed, Distinct] | None = None  # functions, or "none"
-    phases: Annotated[tuple[Text, ...], Listed, Distinct] | None = None  # profiles, or "none"
+    s: Annotated[tuple[knobs.Horizon, ...], CommaList, Deduplicated] | None = None
+    N: Annotated[tuple[knobs.Steps, ...], CommaList, Deduplicated] | None = None
+    solver: Annotated[tuple[knobs.SolverName, ...], CommaList, Deduplicated] | None = None
+    noise: Annotated[tuple[knobs.NoiseName, ...], CommaList, Deduplicated] | None = None
+    delay: Annotated[tuple[knobs.Delay, ...], CommaList, Deduplicated] | None = None
+    join: Annotated[tuple[knobs.JoinName, ...], CommaList, Deduplicated] | None = None
+    K: Annotated[tuple[knobs.Candidates, ...], CommaList, Deduplicated] | None = None
+    select: Annotated[tuple[knobs.Selector, ...], CommaList, Deduplicated] | None = None
+    correct: Annotated[tuple[str, ...], CommaList, Deduplicated] | None = (
+        None  # functions, or "none"
+    )
+    phases: Annotated[tuple[PathText, ...], CommaList, Deduplicated] | None = (
+        None  # profiles, or "none"
+    )
 
 
 class RunOptions(EnvOptions):
     """A policy and where it acts. None leaves the choice to the model or the environment."""
 
-    model: Text = "pusht"
+    model: PathText = "pusht"
     env: str | None = None
     tasks: Tasks = None
-    seed: Annotated[int, whole(0, 2**32 - 1)] = 0
+    seed: Annotated[int, int_range(0, 2**32 - 1)] = 0
     prompt: str | None = Field(None, max_length=10_000)
-    camera: Renames = Field(default_factory=dict)
+    camera: CameraMapping = Field(default_factory=dict)
     action_kind: knobs.ActionKind | None = None
     workers: Workers = None
     device: Annotated[str, BeforeValidator(str)] | None = None
     dtype: str | None = None
-    out: Text | None = None
+    out: PathText | None = None
     _model_with_secrets: str | None = PrivateAttr(None)
 
     @model_validator(mode="wrap")
@@ -113,7 +117,7 @@ class GridOptions(Axes, RunOptions):
 
     COMMAND: ClassVar[str] = "grid"
 
-    episodes: Annotated[int, whole(1, 1_000_000)] | None = None
+    episodes: Annotated[int, int_range(1, 1_000_000)] | None = None
     ray: str | None = None
     report: bool = True
 
@@ -121,48 +125,50 @@ class GridOptions(Axes, RunOptions):
 class TuneOptions(GridOptions):
     COMMAND: ClassVar[str] = "tune"
 
-    budget: Annotated[int, whole(1, 2_000_000)] = 2000  # episodes, the confirmation's included
+    budget: Annotated[int, int_range(1, 2_000_000)] = 2000  # episodes, the confirmation's included
     max_ms_per_step: float | None = Field(None, gt=0)
     margin: float = Field(2.0, ge=0, le=50)  # in percentage points
 
 
 class SpreadOptions(RunOptions):
-    N: Annotated[tuple[knobs.Steps, ...], Listed, Distinct] | None = None
-    solver: Annotated[tuple[knobs.SolverName, ...], Listed, Distinct] | None = None
+    N: Annotated[tuple[knobs.Steps, ...], CommaList, Deduplicated] | None = None
+    solver: Annotated[tuple[knobs.SolverName, ...], CommaList, Deduplicated] | None = None
     s: knobs.Horizon | None = None
-    data: Text | None = None
-    samples: Annotated[int, whole(2, 1024)] | None = None
-    observations: Annotated[int, whole(1, 10_000)] | None = None
+    data: PathText | None = None
+    samples: Annotated[int, int_range(2, 1024)] | None = None
+    observations: Annotated[int, int_range(1, 10_000)] | None = None
 
 
 def _with_paths_from(file: Path, values: dict[str, Any]) -> dict[str, Any]:
     """Paths are looked for beside the file. A built-in name never means what lies there."""
     for key, value in values.items():
         if key == "model":
-            values[key] = beside(file, value.strip())
+            values[key] = resolve_model_ref(file, value.strip())
         elif key == "env":
-            values[key] = code_beside(file, value.strip())
+            values[key] = resolve_code_ref(file, value.strip())
         elif key == "data":
-            values[key] = path_beside(file, value.strip())
+            values[key] = resolve_relative_path(file, value.strip())
         elif key in PATH_KEYS and not _is_shipped_robot(key, value.strip()):
-            values[key] = path_beside(file, value.strip(), PATH_KEYS[key])
+            values[key] = resolve_relative_path(file, value.strip(), PATH_KEYS[key])
         elif key in ("select", "correct"):
-            values[key] = [code_beside(file, name.strip()) for name in value]
+            values[key] = [resolve_code_ref(file, name.strip()) for name in value]
         elif key == "phases":
-            values[key] = [path_beside(file, name.strip(), os.path.isfile) for name in value]
+            values[key] = [
+                resolve_relative_path(file, name.strip(), os.path.isfile) for name in value
+            ]
     return values
 
 
 def _is_shipped_robot(key: str, name: str) -> bool:
-    return key == "robot" and name in shipped("robots")
+    return key == "robot" and name in shipped_files("robots")
 
 
 def _find(path: Path) -> Path:
     """The file itself, or else the shipped grid that `NAME` or `grids/NAME.toml` means."""
     if os.path.isfile(path) or str(path.parent) not in (".", "grids"):  # noqa: PTH113  never raises
         return path
-    grids = shipped("grids")
+    grids = shipped_files("grids")
     name = path.name.removesuffix(".toml")
     if name not in grids:
-        raise unknown("grid", str(path), grids, "; or give the path of a TOML file")
+        raise unknown_name_error("grid", str(path), grids, "; or give the path of a TOML file")
     return grids[name]

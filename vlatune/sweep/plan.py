@@ -14,10 +14,10 @@ from vlatune.control.profile import Profile
 from vlatune.control.scheduler import Hooks
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode, NamedEnv, task_named
-from vlatune.envs.real_robot import require_sight
+from vlatune.envs.real_robot import check_open_loop_time
 from vlatune.errors import InputError
-from vlatune.plugins import from_anywhere
-from vlatune.runs.episodes import Job
+from vlatune.plugins import absolute_code_ref
+from vlatune.runs.episodes import EpisodeJob
 from vlatune.spec import Array, PolicySpec
 from vlatune.sweep.options import MAX_CELLS, Axes, GridOptions
 
@@ -44,7 +44,7 @@ class Plan:
             )
         for cell in plan.cells:
             if named.robot:  # again once a delay is measured
-                require_sight(named.robot, cell)
+                check_open_loop_time(named.robot, cell)
         return plan
 
     @property
@@ -64,7 +64,7 @@ def default_s(spec: PolicySpec) -> dict[str, int]:
 def cells_of(axes: Axes, policy: Backend) -> tuple[Setting, ...]:
     """The product of `axes`. A measured delay is 1 until it has been measured."""
     spec = policy.spec
-    policy.refuse_fixed(axes.model_dump())
+    policy.refuse_unsupported(axes.model_dump())
     values: tuple[Sequence[Any], ...] = (
         sorted(axes.s or set(default_s(spec).values())),
         sorted(axes.N or ({spec.N} if "N" in spec.fixed else {2, spec.N})),
@@ -73,9 +73,9 @@ def cells_of(axes: Axes, policy: Backend) -> tuple[Setting, ...]:
         axes.delay or [Setting.delay],
         axes.join or [Setting.join],
         axes.K or [Setting.K],
-        [from_anywhere(name) for name in axes.select or [Setting.select]],
+        [absolute_code_ref(name) for name in axes.select or [Setting.select]],
         [
-            None if name.strip().lower() == "none" else from_anywhere(name)
+            None if name.strip().lower() == "none" else absolute_code_ref(name)
             for name in axes.correct or ["none"]
         ],
         [_read_phases(name) for name in axes.phases or ["none"]],
@@ -102,21 +102,27 @@ def cells_of(axes: Axes, policy: Backend) -> tuple[Setting, ...]:
 
 def jobs_for(
     missing: Mapping[Setting, Array], tasks: Sequence[str], episode: Callable[[str, int], Episode]
-) -> Iterator[Job]:
+) -> Iterator[EpisodeJob]:
     """The episodes marked in each cell's mask [tasks, episodes].
 
     Cells of one depth run together, since they share batches. The deepest go first, so that
     the last, half-empty batches are cheap ones.
     """
-    depths = sorted(dict.fromkeys(cell.depth for cell in missing), key=lambda depth: -depth.nfe)
-    groups = [[pair for pair in missing.items() if pair[0].depth == depth] for depth in depths]
+    solver_configs = sorted(
+        dict.fromkeys(cell.solver_config for cell in missing),
+        key=lambda solver_config: -solver_config.nfe,
+    )
+    groups = [
+        [pair for pair in missing.items() if pair[0].solver_config == solver_config]
+        for solver_config in solver_configs
+    ]
     episodes = next(iter(missing.values())).shape[1]
     for row, task in enumerate(tasks):
         for first, group in itertools.product(range(0, episodes, BLOCK), groups):
             block = range(first, min(first + BLOCK, episodes))
             for index, (cell, mask) in itertools.product(block, group):
                 if mask[row, index]:
-                    yield Job(cell, episode(task, index))
+                    yield EpisodeJob(cell, episode(task, index))
 
 
 def _for_an_arm(options: GridOptions) -> GridOptions:

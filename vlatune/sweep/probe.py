@@ -9,17 +9,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vlatune.backends.base import Backend, first_contact, require_finite
-from vlatune.backends.batching import is_exact
+from vlatune.backends.base import Backend, as_input_error, require_finite
+from vlatune.backends.batching import is_batch_invariant
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
 from vlatune.errors import InputError
-from vlatune.runs.episodes import Job
-from vlatune.runs.metadata import Facts
+from vlatune.runs.episodes import EpisodeJob
+from vlatune.runs.metadata import RunMetadata
 from vlatune.runs.store import Store
 from vlatune.spec import Array, Observation
-from vlatune.stats.spread import centred_noise, radius, usual_samples
-from vlatune.workers.runner import Runner
+from vlatune.stats.spread import centered_noise, default_sample_count, radius
+from vlatune.workers.runner import EpisodeRunner
 
 OBSERVATIONS_A_CALL = 8
 RAN_UNINSTRUCTED = (
@@ -27,15 +27,15 @@ RAN_UNINSTRUCTED = (
 )
 
 
-class Probe(NamedTuple):
+class CalibrationSet(NamedTuple):
     obs: Observation  # that the policy meets at its default setting
     actions: Array  # its answers to them
     effort: Array  # the mean steps, replans and simulator's seconds of those episodes
 
 
-def probe_policy(
+def load_calibration_set(
     store: Store, policy: Backend, look: Callable[[], tuple[Observation, Array]]
-) -> Probe:
+) -> CalibrationSet:
     """Gathered once for a run.
 
     The stored answers expose a change that no hash sees, such as other weights behind a user's
@@ -45,7 +45,7 @@ def probe_policy(
     stored = store.arrays("probe")
     if stored is None:
         obs, effort = look()
-        with first_contact():
+        with as_input_error():
             actions = _answers(policy, obs)
         if not _agree(policy, actions[:1], _answers(policy, obs.take(np.arange(1)))):
             raise InputError(
@@ -54,7 +54,7 @@ def probe_policy(
                 "draw no random numbers of its own."
             )
         store.put_arrays("probe", {**obs.arrays(), "actions": actions, "effort": effort})
-        return Probe(obs, actions, effort)
+        return CalibrationSet(obs, actions, effort)
     obs = Observation.from_arrays(stored)
     if policy.spec.reads_language and obs.lacks_instruction:
         raise store.differs(RAN_UNINSTRUCTED)
@@ -63,12 +63,12 @@ def probe_policy(
             "the policy gives other actions for the same observations and noise, so its weights "
             "or its code have changed"
         )
-    return Probe(obs, stored["actions"], stored["effort"])
+    return CalibrationSet(obs, stored["actions"], stored["effort"])
 
 
-def heeds(policy: Backend, obs: Observation, instruction: str) -> bool:
+def depends_on_instruction(policy: Backend, obs: Observation, instruction: str) -> bool:
     """Whether the policy may act otherwise on `obs` once it is given this instruction."""
-    if policy.spec.reads_language or policy.is_opaque:
+    if policy.spec.reads_language or policy.is_black_box:
         return True
     instructed = dataclasses.replace(obs, prompt=[instruction] * len(obs))
     return not _agree(policy, _answers(policy, obs), _answers(policy, instructed))
@@ -78,20 +78,20 @@ def measure_spread(
     store: Store, policy: Backend, obs: Observation, cells: Sequence[Setting]
 ) -> None:
     """Store what is lacking."""
-    facts = Facts(store)
+    facts = RunMetadata(store)
     for cell in cells:
         if facts.spread(cell) is None:
             facts.put_spread(cell, _spread(policy, obs, cell))
 
 
-def gather(
-    policy: Backend, runner: Runner, episodes: Sequence[Episode], count: int
+def collect_observations(
+    policy: Backend, runner: EpisodeRunner, episodes: Sequence[Episode], count: int
 ) -> tuple[Observation, Array, Array]:
     """Up to `count` observations along `episodes`, which one each is from, and their effort."""
     default = Setting(policy.spec.s, policy.spec.N)
-    places = {Job(default, one, keep_observations=True): n for n, one in enumerate(episodes)}
+    places = {EpisodeJob(default, one, keep_observations=True): n for n, one in enumerate(episodes)}
     parts, efforts, share = {}, [], -(-count // len(episodes))
-    with first_contact():
+    with as_input_error():
         for record in itertools.chain.from_iterable(runner.run(places)):
             seen = record.observations
             assert seen is not None
@@ -113,10 +113,12 @@ def _spread(policy: Backend, obs: Observation, cell: Setting) -> float:
     """The draws are the same at every call, so that two settings differ by nothing else."""
     generator, spec, radii = np.random.default_rng(0), policy.spec, []
     for rows in np.array_split(np.arange(len(obs)), -(-len(obs) // OBSERVATIONS_A_CALL)):
-        noise = centred_noise(generator, (len(rows), usual_samples(spec), *spec.noise_shape))
-        depths = [cell.depth] * len(rows)
-        chunks = policy.draw_chunks(obs.take(rows), depths, noise * cell.noise_mode.scale)
-        require_finite(chunks.normalised, depths)
+        noise = centered_noise(
+            generator, (len(rows), default_sample_count(spec), *spec.noise_shape)
+        )
+        solver_configs = [cell.solver_config] * len(rows)
+        chunks = policy.draw_chunks(obs.take(rows), solver_configs, noise * cell.noise_mode.scale)
+        require_finite(chunks.normalised, solver_configs)
         radii.append(radius(np.delete(chunks.normalised, spec.gripper, axis=3)))
     return float(np.concatenate(radii).mean())
 
@@ -141,9 +143,11 @@ def _require_same_server(store: Store, policy: Backend) -> None:
 
 def _agree(policy: Backend, before: Array, now: Array) -> bool:
     """Within rounding, which can also flip a gripper that is open or shut, but only rarely."""
-    if policy.is_opaque:
+    if policy.is_black_box:
         return True
-    rounding = 5e-2 if policy.dtype != torch.float32 else 1e-4 if is_exact(policy) else 1e-3
+    rounding = (
+        5e-2 if policy.dtype != torch.float32 else 1e-4 if is_batch_invariant(policy) else 1e-3
+    )
     sizes = np.abs(before).max(axis=(0, 1))
     widest = rounding * sizes.max()
     # A dimension in small units, beside one in large units, must not be free to change its sign.

@@ -17,12 +17,12 @@ from vlatune.control.holding import gripper_of
 from vlatune.models.fingerprint import fingerprint_of
 from vlatune.runs.store import Store
 from vlatune.spec import Observation, PolicySpec
-from vlatune.sweep.setup import Pairing
+from vlatune.sweep.setup import EvalSetup
 
 
-def protocol_of(pairing: Pairing, seed: int) -> dict[str, Any]:
+def protocol_of(setup: EvalSetup, seed: int) -> dict[str, Any]:
     """Everything, besides the cell and the episode, that an outcome depends on."""
-    policy, env, cameras, prompt, _ = pairing
+    policy, env, cameras, prompt, _ = setup
     return {
         "checkpoint": policy.checkpoint_hash(),
         "horizon": policy.spec.horizon,
@@ -39,15 +39,15 @@ def protocol_of(pairing: Pairing, seed: int) -> dict[str, Any]:
     }
 
 
-def keep_fingerprint(store: Store, pairing: Pairing, obs: Observation) -> Fingerprint:
+def keep_fingerprint(store: Store, setup: EvalSetup, obs: Observation) -> Fingerprint:
     """Store this command's, unless the run began with a policy that was set up otherwise."""
     sizes = [frames.shape[1:3] for frames in obs.images.values()]
-    now = fingerprint_of(pairing.policy, store.fact("protocol")["checkpoint"]).model_copy(
+    now = fingerprint_of(setup.policy, store.fact("protocol")["checkpoint"]).model_copy(
         update={
-            "camera_sources": {} if pairing.policy.is_opaque else dict(pairing.cameras),
-            "cameras_offered": pairing.env.spec.cameras,
+            "camera_sources": {} if setup.policy.is_black_box else dict(setup.cameras),
+            "cameras_offered": setup.env.spec.cameras,
             "frame_size": max(sizes, key=math.prod, default=None),
-            "robot": dict(pairing.env.robot_facts),
+            "robot": dict(setup.env.robot_facts),
         }
     )
     before = Fingerprint.parse(store.fact("fingerprint") or {})  # version 0.1.0 stored none
@@ -74,15 +74,15 @@ def file_label(name: str) -> str:
     return re.sub(r"\W+", "-", Path(name).name).strip("-")[:40]
 
 
-def default_folder(model: str, pairing: Pairing, protocol: Mapping[str, Any]) -> Path:
+def default_folder(model: str, setup: EvalSetup, protocol: Mapping[str, Any]) -> Path:
     """The same for the same protocol, so that a command resumes, and new for any other.
 
     Nothing shows which checkpoint another maker's server holds, so its runs are never the same.
     """
     mark = hashlib.sha256(json.dumps(protocol, sort_keys=True).encode()).hexdigest()[:10]
-    if pairing.policy.is_opaque:
+    if setup.policy.is_black_box:
         mark = datetime.now().strftime("%Y%m%d-%H%M%S")
-    return Path("reports", f"{file_label(model)}_{file_label(pairing.env.name)}_{mark}")
+    return Path("reports", f"{file_label(model)}_{file_label(setup.env.name)}_{mark}")
 
 
 def versions() -> dict[str, str]:

@@ -10,37 +10,39 @@ from vlatune.addresses import is_server
 from vlatune.backends.base import Backend
 from vlatune.backends.batching import batch_size
 from vlatune.envs.base import NamedEnv
-from vlatune.envs.fit import completed, require_fit, with_action_kind
-from vlatune.envs.real_robot import require_stated
+from vlatune.envs.fit import require_fit, with_action_kind, with_env_defaults
+from vlatune.envs.real_robot import check_robot_fields
 from vlatune.envs.registry import BUILT_IN, benchmark, canonical_name, find_env
 from vlatune.errors import InputError
 from vlatune.models.loading import load
-from vlatune.models.remote import Example, OtherServer, address_hash, connect
-from vlatune.plugins import from_anywhere, names_class
+from vlatune.models.remote import BlackBoxServer, ObservationShape, address_hash, connect
+from vlatune.plugins import absolute_code_ref, is_code_ref
 from vlatune.runs.store import read_store
 from vlatune.spec import LIBERO_ACTIONS, Observation, PolicySpec
 from vlatune.sweep.options import RunOptions
-from vlatune.workers.rollout import Brief
+from vlatune.workers.rollout import WorkerConfig
 
 log = logging.getLogger("vlatune")
 
 
-class Pairing(NamedTuple):
+class EvalSetup(NamedTuple):
     policy: Backend
     env: NamedEnv
     cameras: dict[str, str]  # the policy's name for each, and the environment's
     prompt: str
     env_arguments: dict[str, Any]  # with which `find_env` gives it again
 
-    def brief(self) -> Brief:
+    def worker_config(self) -> WorkerConfig:
         batch = batch_size(self.policy)
         spec = self.policy.spec
         size = spec.state_dim if spec.state_dim in self.env.spec.shorter_states else None
-        return Brief(self.env.make, spec, self.cameras, self.prompt, batch, size, self.is_own_env)
+        return WorkerConfig(
+            self.env.make, spec, self.cameras, self.prompt, batch, size, self.is_own_env
+        )
 
     @property
     def is_own_env(self) -> bool:
-        return self.env.name not in BUILT_IN and names_class(self.env.name)
+        return self.env.name not in BUILT_IN and is_code_ref(self.env.name)
 
     def warn_of_an_unused_prompt(self, obs: Observation) -> None:
         if self.prompt and obs.prompt and obs.prompt[0] != self.prompt:
@@ -53,7 +55,7 @@ def load_policy(options: RunOptions, loaded: Backend | None = None) -> Backend:
         if options.device or options.dtype:
             raise InputError("A server chooses its own device and dtype. Leave those out.")
         policy = connect(options.server_address, _example(options) if env else None)
-        if isinstance(policy, OtherServer):
+        if isinstance(policy, BlackBoxServer):
             _keep_an_older_hash(policy, options)
     else:
         model = options.model if loaded is None else loaded
@@ -64,7 +66,7 @@ def load_policy(options: RunOptions, loaded: Backend | None = None) -> Backend:
     return policy
 
 
-def pair(options: RunOptions, loaded: Backend | None = None) -> Pairing:
+def load_setup(options: RunOptions, loaded: Backend | None = None) -> EvalSetup:
     policy = load_policy(options, loaded)
     name = canonical_name(options.env or policy.spec.env or "pusht")
     env_options = options.env_options()
@@ -72,7 +74,7 @@ def pair(options: RunOptions, loaded: Backend | None = None) -> Pairing:
         env_options.setdefault("protocol", policy.spec.protocol)
     env = find_env(name, **env_options)
     if env.robot:
-        require_stated(policy.spec)
+        check_robot_fields(policy.spec)
         if env.robot.tasks and options.prompt:
             raise InputError("The robot file's [tasks] give the prompts. Leave out --prompt.")
         prompts = env.robot.tasks.values() or [options.prompt or ""]
@@ -88,9 +90,9 @@ def pair(options: RunOptions, loaded: Backend | None = None) -> Pairing:
             raise
         raise _env_needed(policy.spec, env, misfit) from None
     policy = copy.copy(policy)
-    policy.spec = completed(policy.spec, env.spec)
-    arguments = {"name": from_anywhere(name), **env_options}
-    return Pairing(policy, env, cameras, options.prompt or "", arguments)
+    policy.spec = with_env_defaults(policy.spec, env.spec)
+    arguments = {"name": absolute_code_ref(name), **env_options}
+    return EvalSetup(policy, env, cameras, options.prompt or "", arguments)
 
 
 def _env_needed(policy: PolicySpec, default: NamedEnv, misfit: InputError) -> InputError:
@@ -107,7 +109,7 @@ def _env_needed(policy: PolicySpec, default: NamedEnv, misfit: InputError) -> In
     return InputError(f"{cause}, and no --env was given, so the default was tried. {misfit}")
 
 
-def _keep_an_older_hash(server: OtherServer, options: RunOptions) -> None:
+def _keep_an_older_hash(server: BlackBoxServer, options: RunOptions) -> None:
     """Version 0.1.0 knew such a server by its whole address, and its runs must still resume."""
     if options.out:
         older = address_hash(options.server_address)
@@ -116,7 +118,7 @@ def _keep_an_older_hash(server: OtherServer, options: RunOptions) -> None:
                 server.stated_hash = older
 
 
-def _example(options: RunOptions) -> Example:
+def _example(options: RunOptions) -> ObservationShape:
     """What a server that does not describe itself will be sent."""
     env = find_env(options.env or "", **options.env_options()).spec
-    return Example(tuple(options.camera) or env.cameras, env.state_dim)
+    return ObservationShape(tuple(options.camera) or env.cameras, env.state_dim)

@@ -12,13 +12,13 @@ import numpy as np
 
 from vlatune.backends import latency
 from vlatune.backends.base import Backend
-from vlatune.backends.energy import joules_a_call
-from vlatune.backends.latency import Timings, keeps_delay, steps_of_delay, time_calls
+from vlatune.backends.energy import joules_per_call
+from vlatune.backends.latency import Timings, delay_in_steps, meets_delay, time_calls
 from vlatune.control.knobs import MAX_DELAY
-from vlatune.control.requests import Request, trial_request
-from vlatune.control.setting import Call, Setting
+from vlatune.control.requests import InferenceRequest, dummy_request
+from vlatune.control.setting import BatchKey, Setting
 from vlatune.errors import InputError
-from vlatune.runs.metadata import Facts, Timed
+from vlatune.runs.metadata import LatencyStats, RunMetadata
 from vlatune.runs.store import Store
 from vlatune.spec import Observation
 
@@ -29,17 +29,17 @@ SPOT_SECONDS = 0.5
 log = logging.getLogger("vlatune")
 
 
-class Stopwatch:
+class LatencyMeter:
     """For one command. The workers must be idle while it measures."""
 
     def __init__(self, store: Store, policy: Backend, obs: Observation) -> None:
         self._store = store
-        self._facts = Facts(store)
+        self._facts = RunMetadata(store)
         self._policy = policy
         self._obs = obs
         self._hardware = policy.hardware_name()
         self._engine = policy.engine_name()
-        self._checked: set[Call] = set()
+        self._checked: set[BatchKey] = set()
 
     def measure(self, cells: Sequence[Setting]) -> None:
         """If any timing is lacking or in doubt, all are taken again, the run's other cells' too.
@@ -47,12 +47,14 @@ class Stopwatch:
         A report compares every cell in the run, so their costs must come from one measurement.
         """
         earlier = self._store.extent()[0] if self._store.has_episodes() else []
-        calls = list(dict.fromkeys(one.call for cell in (*cells, *earlier) for one in cell.stages))
+        calls = list(
+            dict.fromkeys(one.call for cell in (*cells, *earlier) for one in cell.phase_settings)
+        )
         if self._checked.issuperset(calls):
             return
         self._checked.update(calls)
         is_sound = all(map(self._is_sound, calls))
-        if is_sound and self._still_holds(min(calls, key=lambda call: call.depth.nfe)):
+        if is_sound and self._still_holds(min(calls, key=lambda call: call.solver_config.nfe)):
             return
         timings = time_calls(self._ask, self._policy.spec, self._obs, calls)
         if timings.disturbance and is_sound:
@@ -64,7 +66,7 @@ class Stopwatch:
                 "again.",
                 timings.disturbance,
             )
-        if (count := len(timings.ms[calls[0]])) < latency.CALLS_FOR_A_P95:
+        if (count := len(timings.ms[calls[0]])) < latency.MIN_CALLS_FOR_P95:
             log.info(
                 "  there was time for only %d calls of each kind, so a measured delay allows for "
                 "the slowest plus %.0f%%",
@@ -74,7 +76,10 @@ class Stopwatch:
 
     def timings_ms(self, cell: Setting) -> Sequence[float]:
         """Of its slowest call."""
-        ms = {stage.call: self._facts.call(stage.call).ms for stage in cell.stages}
+        ms = {
+            phase_setting.call: self._facts.call(phase_setting.call).ms
+            for phase_setting in cell.phase_settings
+        }
         return Timings(ms).of_slowest(cell)
 
     def delay(self, cell: Setting, may_be_zero: bool) -> int:
@@ -85,7 +90,7 @@ class Stopwatch:
         """
         rate_hz = self._policy.spec.rate_hz or 0
         timings = self.timings_ms(cell)
-        steps = steps_of_delay(timings, rate_hz)
+        steps = delay_in_steps(timings, rate_hz)
         if steps > MAX_DELAY:
             raise InputError(
                 f"A call at N={cell.N} takes {steps:,} control steps on {self._hardware}, over the "
@@ -99,9 +104,12 @@ class Stopwatch:
         if kept is None and not may_be_zero:
             kept = self._store.fact(f"delay {key}")  # version 0.1.0 named no hardware
         if kept is not None:
-            is_in_doubt = any(self._facts.call(stage.call).disturbance for stage in cell.stages)
-            is_long_enough = is_in_doubt or keeps_delay(kept, rate_hz, timings, waiting=1.0)
-            longest = steps_of_delay([ms * MAX_CHANGE for ms in timings], rate_hz)
+            is_in_doubt = any(
+                self._facts.call(phase_setting.call).disturbance
+                for phase_setting in cell.phase_settings
+            )
+            is_long_enough = is_in_doubt or meets_delay(kept, rate_hz, timings, waiting=1.0)
+            longest = delay_in_steps([ms * MAX_CHANGE for ms in timings], rate_hz)
             if is_long_enough and kept <= longest:
                 needed = kept
             else:
@@ -113,14 +121,14 @@ class Stopwatch:
         self._store.put_fact(name, needed)
         return needed
 
-    def _is_sound(self, call: Call) -> bool:
+    def _is_sound(self, call: BatchKey) -> bool:
         timed = self._facts.call(call)
         is_from_here = (timed.hardware, timed.engine) == (self._hardware, self._engine)
         return bool(timed.ms) and is_from_here and not timed.disturbance
 
-    def _still_holds(self, call: Call) -> bool:
+    def _still_holds(self, call: BatchKey) -> bool:
         """A few calls show a load that slowed a whole measurement evenly, and has since gone."""
-        request = trial_request(call, self._obs.take(np.arange(1)), self._policy.spec)
+        request = dummy_request(call, self._obs.take(np.arange(1)), self._policy.spec)
         ms: list[float] = []
         while len(ms) < SPOT_CALLS and sum(ms) < SPOT_SECONDS * 1000:
             start = time.perf_counter()
@@ -135,20 +143,22 @@ class Stopwatch:
         if policy.is_streaming:
             first = time_calls(self._ask_for_one, policy.spec, self._obs, list(timings.ms))
         for call, ms in timings.ms.items():
-            request = trial_request(call, self._obs.take(np.arange(1)), policy.spec)
-            timed = Timed(
+            request = dummy_request(call, self._obs.take(np.arange(1)), policy.spec)
+            timed = LatencyStats(
                 ms=ms,
-                nfe=policy.evaluations(call.depth),
+                nfe=policy.evaluations(call.solver_config),
                 first_action_ms=statistics.fmean(first.ms[call]) if first else None,
-                joules=joules_a_call(functools.partial(self._ask, request), policy.device),
+                joules=joules_per_call(functools.partial(self._ask, request), policy.device),
                 engine=self._engine,
                 hardware=self._hardware,
                 disturbance=timings.disturbance,
             )
             self._facts.put_call(call, timed)
 
-    def _ask(self, request: Request) -> None:
-        self._policy.draw_chunks(request.obs, [request.depth], request.noise, request.guide)
+    def _ask(self, request: InferenceRequest) -> None:
+        self._policy.draw_chunks(
+            request.obs, [request.solver_config], request.noise, request.rtc_target
+        )
 
-    def _ask_for_one(self, request: Request) -> None:
-        next(self._policy.stream(request.obs, request.depth.N, noise=request.noise[:, 0]))
+    def _ask_for_one(self, request: InferenceRequest) -> None:
+        next(self._policy.stream(request.obs, request.solver_config.N, noise=request.noise[:, 0]))

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from vlatune.data.demos import Demos
 from vlatune.errors import InputError
-from vlatune.models.small.backend import senses_of
-from vlatune.models.small.coordinates import Frame
+from vlatune.models.small.backend import network_inputs
+from vlatune.models.small.coordinates import CoordinateFrame
 from vlatune.models.small.image_encoder import SIDE
-from vlatune.models.small.network import MlpShape, Senses
+from vlatune.models.small.network import MlpShape, NetworkInputs
 
 MAX_FRAMES = 1_000_000  # 12 GB
 MAX_SHIFT = 2  # pixels
@@ -29,24 +29,26 @@ class Examples:
             )
         frames = {name: demos.cameras[name](steps) for name in shape.cameras}
         prompts = demos.prompts_at(steps) if shape.prompts else ()
-        self.senses = senses_of(shape, demos.state[steps], frames, prompts)
+        self.senses = network_inputs(shape, demos.state[steps], frames, prompts)
 
     def __len__(self) -> int:
         return len(self._steps)
 
-    def sample_of_units(self, most: int, frame: Frame) -> tuple[Tensor, Tensor]:
+    def sample_of_units(self, most: int, frame: CoordinateFrame) -> tuple[Tensor, Tensor]:
         """States and their chunks, to standardise by."""
         rows = torch.randperm(len(self))[:most]
         return frame.augment(self.senses.state[rows], self._window(rows, 0))
 
-    def draw(self, count: int, frame: Frame, past: int) -> tuple[Senses, Tensor, Tensor]:
+    def draw(
+        self, count: int, frame: CoordinateFrame, past: int
+    ) -> tuple[NetworkInputs, Tensor, Tensor]:
         """A random batch, augmented, with the `past` actions before each and its chunk."""
         rows = torch.randint(len(self), (count,))
         state, views, prompt = (part[rows] for part in self.senses)
         state, window = frame.augment(state, self._window(rows, past))
         if past:
             window[torch.rand(count) < FORGETTING, :past] = torch.nan
-        senses = Senses(state, _shifted(views) if views.numel() else views, prompt)
+        senses = NetworkInputs(state, _shifted(views) if views.numel() else views, prompt)
         return senses, window[:, :past], window[:, past:]
 
     def _window(self, rows: Tensor, past: int) -> Tensor:

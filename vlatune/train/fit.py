@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from vlatune.errors import InputError, RunError
-from vlatune.models.small.heads.base import Context, Family
+from vlatune.models.small.heads.base import ActionHead, Context
 from vlatune.train.examples import Examples
 
 BATCH = 256
@@ -25,7 +25,7 @@ class Training:
     """It draws from torch's global generator. `purpose` tells its saved state from another's."""
 
     def __init__(
-        self, network: Family, examples: Examples, steps: int, saved: Path, purpose: str
+        self, network: ActionHead, examples: Examples, steps: int, saved: Path, purpose: str
     ) -> None:
         self._network, self._examples, self._steps = network, examples, steps
         self._saved, self._purpose = saved, purpose

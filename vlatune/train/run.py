@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from vlatune.config import spelled
+from vlatune.config import path_to_str
 from vlatune.data.demos import Demos
 from vlatune.data.sources import read_demos
 from vlatune.envs.fit import require_fit
 from vlatune.envs.registry import find_env
 from vlatune.errors import InputError
-from vlatune.models.small.backend import MANIFEST, WEIGHTS, Manifest, save, tidy
-from vlatune.models.small.heads.base import build
+from vlatune.models.small.backend import MANIFEST, WEIGHTS, Manifest, normalize_prompt, save
+from vlatune.models.small.heads.base import build_head
 from vlatune.models.small.network import MlpShape
-from vlatune.plugins import from_anywhere
+from vlatune.plugins import absolute_code_ref
 from vlatune.spec import PolicySpec
 from vlatune.train.examples import Examples
 from vlatune.train.fit import Training
@@ -43,7 +43,7 @@ def train(options: TrainOptions, progress: Callable[[int, float, float], None]) 
     facts = options.model_dump(include={"steps", "seed"}) | {"data_sha256": demos.sha256}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(options.seed)
-        network = build(options.family, manifest.network)
+        network = build_head(options.family, manifest.network)
         parameters = sum(weight.numel() for weight in network.parameters())
         purpose = json.dumps(manifest.model_dump(include={"family", "network"}) | facts)
         training = Training(network, examples, options.steps, folder / UNFINISHED, purpose)
@@ -62,7 +62,7 @@ def train(options: TrainOptions, progress: Callable[[int, float, float], None]) 
     save(folder, manifest.model_copy(update=update), network.state_dict())
     (folder / UNFINISHED).unlink(missing_ok=True)
     return {
-        "model": spelled(folder),
+        "model": path_to_str(folder),
         "family": options.family,
         "parameters": parameters,
         **facts,
@@ -92,9 +92,9 @@ def _describe_policy(options: TrainOptions, demos: Demos) -> Manifest:
         # A sweep's --camera can match the data's names to the environment's.
         require_fit(dataclasses.replace(PolicySpec(**sizes, **stated), cameras=()), env, {})
         stated |= {key: getattr(env.spec, key) for key in ("action_meaning", "action_kind")}
-        stated["env"] = from_anywhere(env.name)
+        stated["env"] = absolute_code_ref(env.name)
         stated["rate_hz"] = env.spec.rate_hz or demos.rate_hz
-    if len(prompts := sorted(set(map(tidy, demos.prompts)))) > 1:
+    if len(prompts := sorted(set(map(normalize_prompt, demos.prompts)))) > 1:
         sizes["prompts"] = prompts
     sizes["width"] = options.width
     # Mirroring would belie any frames, and the geometry needs the block's pose.

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlatune.errors import InputError
-from vlatune.spec import INSTRUCTION_KEYS, Array, Observation, PolicySpec, camera_among
+from vlatune.spec import INSTRUCTION_KEYS, Array, Observation, PolicySpec, resolve_camera_alias
 
 MAX_SIDE, MAX_ASPECT = 4096, 8
 MAX_STATE = MAX_PROMPT = 10_000
 MAX_ROWS = 256
 
 
-class Reader(NamedTuple):
+class RequestParser(NamedTuple):
     policy: PolicySpec
     cameras: Mapping[str, str]  # the policy's name for each that clients call otherwise
     prompt: str  # for a request that has none
@@ -35,9 +35,9 @@ class Reader(NamedTuple):
         return Observation(state, images, [_text(text) or self.prompt for text in texts])
 
     def _frames(self, camera: str, offered: Mapping[Any, Any]) -> Array:
-        name = camera_among(self.cameras.get(camera, camera), offered)
+        name = resolve_camera_alias(self.cameras.get(camera, camera), offered)
         if name not in offered and camera in self.own_names:
-            name = camera_among(camera, offered)
+            name = resolve_camera_alias(camera, offered)
         if name not in offered:
             raise InputError(
                 f"The policy needs the camera {name!r}; the request has {list(offered)!a:.200}. "
@@ -68,7 +68,7 @@ def numbers(message: Mapping[Any, Any], key: str) -> Array:
     return array
 
 
-def table(value: Any, what: str) -> Mapping[Any, Any]:
+def as_dict(value: Any, what: str) -> Mapping[Any, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{what} must be a map, and not {type(value).__name__}.")
     return value

@@ -10,25 +10,27 @@ from vlatune.spec import (
     INSTRUCTION_KEYS,
     LIBERO_ACTIONS,
     Array,
-    Groups,
+    ModalityGroups,
     Observation,
     PolicySpec,
-    under,
+    strip_prefix,
 )
-from vlatune.wire.fields import Reader, has_text, numbers, table
+from vlatune.wire.fields import RequestParser, as_dict, has_text, numbers
 
 LANGUAGE = "annotation.human.action.task_description"
 POSE = dict.fromkeys(("x", "y", "z", "roll", "pitch", "yaw"), 1)
-LIBERO = Groups(POSE | {"gripper": 2}, POSE | {"gripper": 1}, has_libero_gripper=True)
+LIBERO = ModalityGroups(POSE | {"gripper": 2}, POSE | {"gripper": 1}, has_libero_gripper=True)
 MARKERS = {"__ModalityConfig__": True, "__ModalityConfig_class__": True}  # later and earlier
 
 
-def groups_of(policy: PolicySpec) -> Groups:
+def groups_of(policy: PolicySpec) -> ModalityGroups:
     """The checkpoint's own, or LIBERO's for a policy of that kind, or else one of each."""
     is_libero = (policy.state_dim, policy.action_dim) == (8, 7)
     if is_libero and not policy.groups and policy.action_meaning in (None, LIBERO_ACTIONS):
         return LIBERO
-    return policy.groups or Groups({"state": policy.state_dim or 0}, {"action": policy.action_dim})
+    return policy.groups or ModalityGroups(
+        {"state": policy.state_dim or 0}, {"action": policy.action_dim}
+    )
 
 
 def modality_config(policy: PolicySpec, horizon: int) -> dict[str, Any]:
@@ -41,19 +43,21 @@ def modality_config(policy: PolicySpec, horizon: int) -> dict[str, Any]:
     return config
 
 
-def read_observation(message: Mapping[Any, Any], reader: Reader) -> tuple[Observation, bool]:
+def read_observation(message: Mapping[Any, Any], reader: RequestParser) -> tuple[Observation, bool]:
     """A batch, and whether it came flat. Of a history [B, T, ...], the last entry is used."""
     state: Mapping[Any, Any]
     video: Mapping[Any, Any]
     language: dict[Any, Any]
     if is_flat := "state" not in message:
-        state, video = under(message, "state."), under(message, "video.")
+        state, video = strip_prefix(message, "state."), strip_prefix(message, "video.")
         language = {}
         for prefix in ("annotation.", "language.", *INSTRUCTION_KEYS):
-            language |= {prefix + key: texts for key, texts in under(message, prefix).items()}
+            language |= {
+                prefix + key: texts for key, texts in strip_prefix(message, prefix).items()
+            }
     else:
-        state, video = (table(message.get(kind, {}), kind) for kind in ("state", "video"))
-        language = dict(table(message.get("language", {}), "language"))
+        state, video = (as_dict(message.get(kind, {}), kind) for kind in ("state", "video"))
+        language = dict(as_dict(message.get("language", {}), "language"))
     parts = []
     for name, size in groups_of(reader.policy).state.items():
         part = numbers(state, name)
@@ -68,7 +72,7 @@ def read_observation(message: Mapping[Any, Any], reader: Reader) -> tuple[Observ
     return reader.observation(np.concatenate(parts, axis=1), frames, prompts), is_flat
 
 
-def write_actions(actions: Array, groups: Groups, is_flat: bool) -> dict[str, Array]:
+def write_actions(actions: Array, groups: ModalityGroups, is_flat: bool) -> dict[str, Array]:
     parts = _split(actions, groups.action)
     if groups.has_libero_gripper:  # the client turns 1 for open into LIBERO's −1
         parts["gripper"] = (1 - parts["gripper"]) / 2
@@ -76,7 +80,7 @@ def write_actions(actions: Array, groups: Groups, is_flat: bool) -> dict[str, Ar
 
 
 def write_observation(
-    obs: Observation, groups: Groups, config: Mapping[str, Any], is_flat: bool
+    obs: Observation, groups: ModalityGroups, config: Mapping[str, Any], is_flat: bool
 ) -> dict[str, Any]:
     """For a server with that modality `config`. The present stands in for any history."""
 
@@ -95,7 +99,7 @@ def write_observation(
     return flat | {key: prompts}
 
 
-def read_actions(reply: Mapping[str, Array], groups: Groups, is_flat: bool) -> Array:
+def read_actions(reply: Mapping[str, Array], groups: ModalityGroups, is_flat: bool) -> Array:
     parts = {name: reply["action." * is_flat + name] for name in groups.action}
     if groups.has_libero_gripper:
         parts["gripper"] = np.sign(1 - 2 * parts["gripper"])

@@ -23,7 +23,7 @@ Errand = TypeVar("Errand", bound=Hashable)
 log = logging.getLogger("vlatune")
 
 
-class Hand(Protocol):
+class WorkerHandle(Protocol):
     """A `Worker`, here or on another machine."""
 
     def call(self, method: str, *arguments: Any) -> Any: ...
@@ -33,11 +33,11 @@ class Hand(Protocol):
     def close(self) -> None: ...
 
 
-class SeatLostError(WorkerLostError):
+class NodeLostError(WorkerLostError):
     """The worker's machine is gone, so nobody can take its place."""
 
 
-class Backlog(Generic[Item]):
+class JobQueue(Generic[Item]):
     """What is left to do. Any thread may take from it, or hand back what it could not finish."""
 
     def __init__(self, items: Iterable[Item]) -> None:
@@ -49,22 +49,22 @@ class Backlog(Generic[Item]):
             taken = [self._returned.popleft() for _ in range(min(most, len(self._returned)))]
             return taken + [item for _, item in zip(range(most - len(taken)), self._items)]  # noqa: B905
 
-    def hand_back(self, items: Iterable[Item]) -> None:
+    def requeue(self, items: Iterable[Item]) -> None:
         with self._lock:
             self._returned.extendleft(reversed(list(items)))
 
     def __bool__(self) -> bool:
-        self.hand_back(first := self.take(1))
+        self.requeue(first := self.take(1))
         return bool(first)
 
 
-class Crew:
+class WorkerPool:
     """Workers start when first needed. Leaving the `with` block closes their environments."""
 
-    def __init__(self, hire: Callable[[int], Hand], count: int) -> None:
-        self._hire = hire
-        self.seats = list(range(count))
-        self._workers: dict[int, Hand] = {}
+    def __init__(self, spawn_worker: Callable[[int], WorkerHandle], count: int) -> None:
+        self._hire = spawn_worker
+        self.slots = list(range(count))
+        self._workers: dict[int, WorkerHandle] = {}
         self.closed = False
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
@@ -93,66 +93,66 @@ class Crew:
             for worker in self._workers.values():
                 worker.close()
 
-    def each(
-        self, errand: Callable[[Environment, Errand], Result], items: Sequence[Errand]
+    def map(
+        self, function: Callable[[Environment, Errand], Result], items: Sequence[Errand]
     ) -> Iterator[tuple[Errand, Result]]:
         """`errand(env, item)` on the workers' environments, in the order in which they finish."""
-        backlog = Backlog(items)
+        job_queue = JobQueue(items)
 
-        def work(seat: int) -> Iterator[tuple[Errand, Result]]:
-            while self.is_seated(seat) and (taken := backlog.take(1)):
+        def work(slot: int) -> Iterator[tuple[Errand, Result]]:
+            while self.has_slot(slot) and (taken := job_queue.take(1)):
                 try:
-                    yield taken[0], self.worker(seat).call("run_errand", errand, taken[0])
+                    yield taken[0], self.worker(slot).call("call_with_env", function, taken[0])
                 except WorkerLostError as lost:
-                    backlog.hand_back(taken)
-                    self.replace(seat, lost, str(taken[0]))
+                    job_queue.requeue(taken)
+                    self.replace(slot, lost, str(taken[0]))
 
-        while backlog:
-            yield from self.in_parallel(work, self.seats[: len(items)])
+        while job_queue:
+            yield from self.in_parallel(work, self.slots[: len(items)])
 
     def in_parallel(
-        self, work: Callable[[int], Iterator[Result]], seats: Sequence[int]
+        self, work: Callable[[int], Iterator[Result]], slots: Sequence[int]
     ) -> Iterator[Result]:
-        """All that `work(seat)` yields, with a thread for each of `seats`."""
+        """All that `work(seat)` yields, with a thread for each of `slots`."""
         reports: queue.SimpleQueue[tuple[Result] | BaseException | None] = queue.SimpleQueue()
 
-        def relay(seat: int) -> None:
+        def relay(slot: int) -> None:
             try:
-                for result in work(seat):
+                for result in work(slot):
                     reports.put((result,))
                 reports.put(None)
             except BaseException as error:
                 reports.put(error)
 
         self._threads = []
-        for seat in seats:
-            self.worker(seat)
-        for seat in seats:
-            (thread := threading.Thread(target=relay, args=(seat,), daemon=True)).start()
+        for slot in slots:
+            self.worker(slot)
+        for slot in slots:
+            (thread := threading.Thread(target=relay, args=(slot,), daemon=True)).start()
             self._threads.append(thread)
-        for _ in seats:
+        for _ in slots:
             while (report := reports.get()) is not None:
                 if isinstance(report, BaseException):
                     raise report
                 yield report[0]
 
-    def worker(self, seat: int) -> Hand:
-        if seat not in self._workers:
-            self._workers[seat] = self._hire(seat)
-        return self._workers[seat]
+    def worker(self, slot: int) -> WorkerHandle:
+        if slot not in self._workers:
+            self._workers[slot] = self._hire(slot)
+        return self._workers[slot]
 
-    def is_seated(self, seat: int) -> bool:
-        return not self.closed and seat in self.seats
+    def has_slot(self, slot: int) -> bool:
+        return not self.closed and slot in self.slots
 
-    def replace(self, seat: int, lost: WorkerLostError, suspect: str | None) -> None:
+    def replace(self, slot: int, lost: WorkerLostError, suspect: str | None) -> None:
         """`suspect` names what the worker was doing, if it was doing one thing alone."""
         with self._lock:
             if self.closed:
                 return
-            self._workers[seat].close()
-            if isinstance(lost, SeatLostError):
-                self.seats.remove(seat)
-                if not self.seats:
+            self._workers[slot].close()
+            if isinstance(lost, NodeLostError):
+                self.slots.remove(slot)
+                if not self.slots:
                     raise RunError(f"The last worker {lost}. The same command resumes.")
                 log.warning("A worker %s. The others take its episodes.", lost)
                 return
@@ -165,4 +165,4 @@ class Crew:
                         "to resume."
                     )
             log.warning("A worker %s. Its episodes start again on a new one.", lost)
-            self._workers[seat] = self._hire(seat)
+            self._workers[slot] = self._hire(slot)

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from vlatune.processes import start_python
-from vlatune.runs.episodes import Job
+from vlatune.runs.episodes import EpisodeJob
 from vlatune.spec import Array
-from vlatune.workers.rollout import Brief, Round
+from vlatune.workers.rollout import WorkerConfig, WorkerReply
 
 START_TIMEOUTS = 3  # a first import from a cold disk takes longer than any round
 SECONDS_TO_CLOSE = 5.0  # after an error or Ctrl-C
@@ -27,8 +27,8 @@ class WorkerLostError(Exception):
 
 
 class Worker:
-    def __init__(self, brief: Brief, timeout_s: float) -> None:
-        self._brief: Brief | None = brief
+    def __init__(self, worker_config: WorkerConfig, timeout_s: float) -> None:
+        self._worker_config: WorkerConfig | None = worker_config
         self._timeout_s = timeout_s
         self._kill_lock = threading.Lock()
         self._has_begun = False
@@ -43,15 +43,15 @@ class Worker:
                 "vlatune.workers.process_main", their_channel.fileno(), their_lifeline
             )
 
-    def advance(self, answers: Sequence[Array], jobs: Sequence[Job]) -> Round:
+    def advance(self, answers: Sequence[Array], jobs: Sequence[EpisodeJob]) -> WorkerReply:
         return self.call("advance", answers, jobs)
 
     def call(self, method: str, *arguments: Any) -> Any:
         """That method of the worker's `Lanes`."""
-        if self._brief is not None:
+        if self._worker_config is not None:
             self._has_begun = True
-            self._call(self._brief, self._timeout_s * START_TIMEOUTS)
-            self._brief = None
+            self._call(self._worker_config, self._timeout_s * START_TIMEOUTS)
+            self._worker_config = None
         return self._call((method, *arguments), self._timeout_s)
 
     def stop(self) -> None:

@@ -1,4 +1,4 @@
-"""A worker process: it answers the driver's messages with `Lanes`, and dies with the driver."""
+"""A worker process. It answers the main process's messages, and dies with that process."""
 
 import contextlib
 import fcntl
@@ -10,9 +10,9 @@ import socket
 import sys
 import threading
 
-from vlatune.errors import InputError, describe, print_traceback_if_asked
+from vlatune.errors import InputError, describe_error, print_traceback_if_asked
 from vlatune.workers.process import WorkerLostError
-from vlatune.workers.rollout import Lanes
+from vlatune.workers.rollout import VectorRollout
 
 
 def die_with_driver(lifeline: int) -> None:
@@ -33,7 +33,7 @@ def serve(channel: socket.socket) -> None:
     """Until the driver has no more to say, or something fails. Then the environments close."""
     with channel.makefile("rb") as inbox, contextlib.ExitStack() as stack:
         try:
-            lanes = stack.enter_context(contextlib.closing(Lanes(pickle.load(inbox))))
+            lanes = stack.enter_context(contextlib.closing(VectorRollout(pickle.load(inbox))))
             gc.freeze()  # later collections skip everything that was imported
             channel.sendall(pickle.dumps(None))
             while inbox.peek(1):
@@ -41,7 +41,7 @@ def serve(channel: socket.socket) -> None:
                 channel.sendall(pickle.dumps(getattr(lanes, method)(*arguments)))
         except Exception as error:
             print_traceback_if_asked(error)
-            reply: Exception = WorkerLostError(f"raised {describe(error)}")
+            reply: Exception = WorkerLostError(f"raised {describe_error(error)}")
             if isinstance(error, InputError):  # another attempt would not help
                 reply = InputError(str(error))
             channel.sendall(pickle.dumps(reply))

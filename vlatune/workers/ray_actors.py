@@ -8,11 +8,11 @@ from typing import Any
 
 from vlatune.errors import InputError
 from vlatune.plugins import installed_version
-from vlatune.runs.episodes import Job
+from vlatune.runs.episodes import EpisodeJob
 from vlatune.spec import Array
 from vlatune.workers.pool import SECONDS_TO_CLOSE_WHEN_DONE
 from vlatune.workers.process import Worker
-from vlatune.workers.rollout import Brief
+from vlatune.workers.rollout import WorkerConfig
 
 
 def adopt(folder: str) -> None:
@@ -24,9 +24,9 @@ def adopt(folder: str) -> None:
 class WorkerActor:
     """The simulator stays in a process of its own, with the same deadlines as on one machine."""
 
-    def __init__(self, folder: str, brief: Brief, timeout_s: float) -> None:
+    def __init__(self, folder: str, worker_config: WorkerConfig, timeout_s: float) -> None:
         adopt(folder)
-        self._worker = Worker(brief, timeout_s)
+        self._worker = Worker(worker_config, timeout_s)
 
     def placed(self, versions: dict[str, str]) -> None:
         for package, wanted in versions.items():
@@ -43,6 +43,6 @@ class WorkerActor:
         """The driver kills this actor, and the worker with it, if that takes too long."""
         self._worker.end(SECONDS_TO_CLOSE_WHEN_DONE)
 
-    def advance(self, answers: Sequence[Array], jobs: Sequence[Job]) -> tuple[Any, Any]:
+    def advance(self, answers: Sequence[Array], jobs: Sequence[EpisodeJob]) -> tuple[Any, Any]:
         requests, *rest = self._worker.advance(answers, jobs)
         return requests, rest

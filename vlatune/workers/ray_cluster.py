@@ -16,17 +16,17 @@ from typing import Any
 import torch
 
 from vlatune.backends.base import Backend
-from vlatune.backends.batching import batching, is_exact
+from vlatune.backends.batching import is_batch_invariant, open_batcher
 from vlatune.envs.base import EnvSpec
 from vlatune.errors import InputError, RunError
 from vlatune.plugins import installed_version, require_package
-from vlatune.runs.episodes import Job
+from vlatune.runs.episodes import EpisodeJob
 from vlatune.spec import Array
-from vlatune.workers.executor import MAX_POLICY_THREADS, Site, seats_for, workers_a_core
-from vlatune.workers.pool import MAX_WORKERS, SeatLostError
+from vlatune.workers.executor import MAX_POLICY_THREADS, Executor, max_workers_for, workers_per_core
+from vlatune.workers.pool import MAX_WORKERS, NodeLostError
 from vlatune.workers.process import SECONDS_TO_CLOSE, WorkerLostError
 from vlatune.workers.ray_actors import WorkerActor, adopt
-from vlatune.workers.rollout import Brief, Round
+from vlatune.workers.rollout import WorkerConfig, WorkerReply
 
 require_package("ray", "--ray", "ray")
 import ray  # noqa: E402
@@ -52,7 +52,7 @@ class Replica:
             raise InputError(
                 f"The model's files on {socket.gethostname()} differ from the driver's."
             )
-        self._batcher = self._stack.enter_context(batching(policy))
+        self._batcher = self._stack.enter_context(open_batcher(policy))
 
     def answer(self, requests: Any) -> list[Array]:
         return self._batcher.answer(requests)
@@ -88,9 +88,9 @@ class RemoteWorker:
     def call(self, method: str, *arguments: Any) -> Any:
         return self._wait(self._actor.call.remote(method, *arguments))
 
-    def advance(self, answers: Sequence[Array], jobs: Sequence[Job]) -> Round:
+    def advance(self, answers: Sequence[Array], jobs: Sequence[EpisodeJob]) -> WorkerReply:
         requests, rest = self._actor.advance.options(num_returns=2).remote(answers, jobs)
-        return Round(requests, *self._wait(rest))
+        return WorkerReply(requests, *self._wait(rest))
 
     def stop(self) -> None:
         if self._closing is None:
@@ -113,13 +113,17 @@ class RemoteWorker:
                 self._placement = None
             return _get(reply)
         except RayError as error:
-            raise SeatLostError(f"lost its place in the cluster ({type(error).__name__})") from None
+            raise NodeLostError(f"lost its place in the cluster ({type(error).__name__})") from None
 
 
 @contextlib.contextmanager
-def ray_cluster(
-    address: str, policy: Backend, env: EnvSpec, brief: Brief, load: Callable[[], Backend]
-) -> Iterator[Site]:
+def ray_executor(
+    address: str,
+    policy: Backend,
+    env: EnvSpec,
+    worker_config: WorkerConfig,
+    load: Callable[[], Backend],
+) -> Iterator[Executor]:
     """`load` gives the policy in another process. Every node needs the driver's files."""
     folder = str(Path.cwd())
     versions = {name: installed_version(name) for name in ("vlatune", *env.packages)}
@@ -127,12 +131,12 @@ def ray_cluster(
         nodes = [node for node in ray.nodes() if node["Alive"]]
         cores = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in nodes}
         room = [
-            [node["NodeID"]] * seats_for(policy, env, count, node["Resources"]["memory"])
+            [node["NodeID"]] * max_workers_for(policy, env, count, node["Resources"]["memory"])
             for node in nodes
             if (count := cores[node["NodeID"]])
         ]
-        seats = [node for row in itertools.zip_longest(*room) for node in row if node]
-        if not seats:
+        slots = [node for row in itertools.zip_longest(*room) for node in row if node]
+        if not slots:
             raise InputError(f"The Ray cluster at {address} offers no CPU for the simulators.")
         homes, gpus = _replica_homes(policy, nodes)
         replicas = [
@@ -145,15 +149,23 @@ def ray_cluster(
             stack.callback(ray.kill, replica)
         _start(replicas, policy.checkpoint_hash())
 
-        def hire(seat: int) -> RemoteWorker:
-            share = 1 / workers_a_core(policy) if seat < len(seats) else 0  # --workers asked for it
-            actor = _actor(WorkerActor, seats[seat % len(seats)], num_cpus=share)
-            return RemoteWorker(actor.remote(folder, brief, env.timeout_s), versions)
+        def spawn_worker(slot: int) -> RemoteWorker:
+            share = (
+                1 / workers_per_core(policy) if slot < len(slots) else 0
+            )  # --workers asked for it
+            actor = _actor(WorkerActor, slots[slot % len(slots)], num_cpus=share)
+            return RemoteWorker(actor.remote(folder, worker_config, env.timeout_s), versions)
 
         log.info("  on %d nodes, with %d replicas of the policy", len(nodes), len(replicas))
         threads = sum(min(count, MAX_POLICY_THREADS) for count in cores.values())
-        copies = threads if is_exact(policy) else len(replicas)
-        yield Site(Replicas(brief.batch, replicas), hire, len(seats), sum(cores.values()), copies)
+        copies = threads if is_batch_invariant(policy) else len(replicas)
+        yield Executor(
+            Replicas(worker_config.batch, replicas),
+            spawn_worker,
+            len(slots),
+            sum(cores.values()),
+            copies,
+        )
 
 
 def _replica_homes(policy: Backend, nodes: Sequence[Any]) -> tuple[list[str], int]:

@@ -5,51 +5,53 @@ from collections.abc import Iterable, Iterator
 
 from vlatune.backends.batching import Batcher
 from vlatune.envs.base import EnvSpec
-from vlatune.runs.episodes import Job, Record
+from vlatune.runs.episodes import EpisodeJob, EpisodeResult
 from vlatune.spec import Array
-from vlatune.workers.pool import Backlog, Crew
+from vlatune.workers.pool import JobQueue, WorkerPool
 from vlatune.workers.process import WorkerLostError
 
 BATCHES_IN_FLIGHT = 4  # a worker; more would only fill the cache
 
 
-class Runner:
+class EpisodeRunner:
     """Each worker's thread waits for that worker's chunks while the other workers simulate."""
 
-    def __init__(self, crew: Crew, env: EnvSpec, batcher: Batcher) -> None:
-        self.crew, self.batcher = crew, batcher
+    def __init__(self, pool: WorkerPool, env: EnvSpec, batcher: Batcher) -> None:
+        self.pool, self.batcher = pool, batcher
         self.lanes = min(env.lanes, BATCHES_IN_FLIGHT * batcher.size)
-        self._underway = dict.fromkeys(crew.seats, 0.0)
+        self._partial_progress = dict.fromkeys(pool.slots, 0.0)
 
     @property
-    def underway(self) -> float:
+    def partial_progress(self) -> float:
         """The work done on episodes that have not ended."""
-        return sum(self._underway.values())
+        return sum(self._partial_progress.values())
 
-    def run(self, jobs: Iterable[Job]) -> Iterator[list[Record]]:
+    def run(self, jobs: Iterable[EpisodeJob]) -> Iterator[list[EpisodeResult]]:
         """The records of `jobs`, round by round as they end."""
-        backlog = Backlog(jobs)
-        while backlog:  # again if a machine was lost after the others had finished
-            yield from self._deal(backlog)
+        job_queue = JobQueue(jobs)
+        while job_queue:  # again if a machine was lost after the others had finished
+            yield from self._deal(job_queue)
 
-    def _deal(self, backlog: Backlog[Job]) -> Iterator[list[Record]]:
+    def _deal(self, job_queue: JobQueue[EpisodeJob]) -> Iterator[list[EpisodeResult]]:
         """Like cards, but shifted each round: a worker gets some of every cell."""
-        seats = self.crew.seats
-        hands: dict[int, list[Job]] = defaultdict(list)
-        for card, job in enumerate(backlog.take(self.lanes * len(seats))):
-            hands[seats[(card + card // len(seats)) % len(seats)]].append(job)
-        return self.crew.in_parallel(
-            lambda seat: self._drive(seat, hands[seat], backlog), list(hands)
+        slots = self.pool.slots
+        hands: dict[int, list[EpisodeJob]] = defaultdict(list)
+        for card, job in enumerate(job_queue.take(self.lanes * len(slots))):
+            hands[slots[(card + card // len(slots)) % len(slots)]].append(job)
+        return self.pool.in_parallel(
+            lambda slot: self._drive(slot, hands[slot], job_queue), list(hands)
         )
 
-    def _drive(self, seat: int, fresh: list[Job], backlog: Backlog[Job]) -> Iterator[list[Record]]:
+    def _drive(
+        self, slot: int, fresh: list[EpisodeJob], job_queue: JobQueue[EpisodeJob]
+    ) -> Iterator[list[EpisodeResult]]:
         lanes = self.lanes
         running = dict.fromkeys(fresh)  # an ordered set
         answers: list[Array] = []
-        while running and not self.crew.closed:
+        while running and not self.pool.closed:
             try:
-                worker = self.crew.worker(seat)
-                requests, records, self._underway[seat] = worker.advance(answers, fresh)
+                worker = self.pool.worker(slot)
+                requests, records, self._partial_progress[slot] = worker.advance(answers, fresh)
                 yield records
                 for record in records:
                     del running[record.job]
@@ -58,10 +60,10 @@ class Runner:
             except WorkerLostError as lost:
                 # Only an episode that ran alone is to blame. Fewer lanes close in on it, and let
                 # the others finish between the crashes of a flaky simulator.
-                backlog.hand_back(running)
+                job_queue.requeue(running)
                 alone = str(next(iter(running))) if len(running) == 1 else None
                 lanes, running, answers = max(len(running) // 2, 1), {}, []
-                self._underway[seat] = 0.0
-                self.crew.replace(seat, lost, alone)
-            fresh = backlog.take(max(lanes - len(running), 0) * self.crew.is_seated(seat))
+                self._partial_progress[slot] = 0.0
+                self.pool.replace(slot, lost, alone)
+            fresh = job_queue.take(max(lanes - len(running), 0) * self.pool.has_slot(slot))
             running |= dict.fromkeys(fresh)

@@ -22,13 +22,13 @@ def shared_count():
 
 
 def patch_control_process():
-    from vlatune.control.realtime import Pilot
+    from vlatune.control.realtime import RealTimeScheduler
     from vlatune.robot import loop
     from vlatune.robot.franka import arm
 
     count = shared_count()
-    watch = loop.Loop._watch
-    settle = arm.Arm.settle
+    watch = loop.ControlLoop._watch
+    settle = arm.FrankaArm.settle
 
     def counted_watch(self):
         count[1] = round(LEAD * self._dt * 1000)
@@ -39,12 +39,12 @@ def patch_control_process():
         count[0] = 0
         settle(self)
 
-    loop.Loop._watch = counted_watch
-    arm.Arm.settle = free_settle
+    loop.ControlLoop._watch = counted_watch
+    arm.FrankaArm.settle = free_settle
     loop.SILENT_TICKS = PATIENCE_TICKS
     loop.STALE_TICKS = PATIENCE_TICKS
-    Pilot.timeout_s = property(lambda self: 60, lambda self, seconds: None)
-    Pilot._period_s = Pilot.timeout_s
+    RealTimeScheduler.timeout_s = property(lambda self: 60, lambda self, seconds: None)
+    RealTimeScheduler._period_s = RealTimeScheduler.timeout_s
 
 
 def patch_driver():

@@ -9,7 +9,7 @@ import numpy as np
 
 from vlatune.envs.base import Environment, EnvSpec, Episode, Step
 from vlatune.envs.libero.protocols import STORED_STARTS, Protocol
-from vlatune.envs.libero.scene import Reading, Scene, import_libero
+from vlatune.envs.libero.scene import Scene, SceneState, import_libero
 from vlatune.spec import Array
 
 CAMERAS = {"image": "agentview", "wrist_image": "robot0_eye_in_hand"}
@@ -72,7 +72,7 @@ class Libero(Environment):
         while self._scenes:
             self._scenes.popitem()[1].close()
 
-    def _images(self, reading: Reading, cameras: Sequence[str]) -> dict[str, Array]:
+    def _images(self, reading: SceneState, cameras: Sequence[str]) -> dict[str, Array]:
         """Turned by 180°, as in every policy's training data."""
         from PIL import Image
 
@@ -82,7 +82,7 @@ class Libero(Environment):
         return dict(zip(cameras, resized, strict=True))
 
 
-def _state(reading: Reading) -> Array:
+def _state(reading: SceneState) -> Array:
     """The quaternion's sign is left as it comes, as in the training data."""
     w = min(max(reading.quaternion[0], -1.0), 1.0)
     sine = math.sqrt(1 - w * w)

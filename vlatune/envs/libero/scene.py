@@ -23,7 +23,7 @@ PLACEMENT_ATTEMPTS = 100
 CHANGED_BY_EPISODES = ("body_pos", "body_quat", "site_rgba")  # fixtures, and the stove's flame
 
 
-class Reading(NamedTuple):
+class SceneState(NamedTuple):
     position: Array
     quaternion: Array  # w, x, y, z
     fingers: Array
@@ -78,7 +78,7 @@ class Scene:
         self._clock = Observable("all", read, sampling_rate=env.control_freq)
         env._observables = {"all": self._clock}
 
-    def reset(self, seed: int, start: Array | None, cameras: Sequence[str]) -> Reading:
+    def reset(self, seed: int, start: Array | None, cameras: Sequence[str]) -> SceneState:
         self._cameras = cameras if start is None else ()
         self._reset_to(seed)
         if start is not None:
@@ -86,7 +86,7 @@ class Scene:
             self._control.set_init_state(start)
         return self._reading
 
-    def step(self, action: Array, cameras: Sequence[str]) -> Reading:
+    def step(self, action: Array, cameras: Sequence[str]) -> SceneState:
         """Stock runs three forward passes a substep. The two halves of one give the same state."""
         mujoco, model, data = self._mujoco, self._model, self._data
         robot, self._cameras = self.env.robots[0], cameras
@@ -127,13 +127,13 @@ class Scene:
                 return
         raise RuntimeError(f"LIBERO could not place its objects in {PLACEMENT_ATTEMPTS} attempts")
 
-    def _inform(self, controller: Any, site: int) -> None:
+    def _inform(self, controller: Any, executor: int) -> None:
         """The controller's own `update`, without its forward pass and its look-ups by name."""
         data, joints, (linear, angular) = self._data, controller.qvel_index, self._jacobian
-        self._mujoco.mj_jacSite(self._model, data, linear, angular, site)
+        self._mujoco.mj_jacSite(self._model, data, linear, angular, executor)
         self._mujoco.mj_fullM(self._model, self._inertia, data.qM)
-        controller.ee_pos = data.site_xpos[site].copy()
-        controller.ee_ori_mat = data.site_xmat[site].reshape(3, 3).copy()
+        controller.ee_pos = data.site_xpos[executor].copy()
+        controller.ee_ori_mat = data.site_xmat[executor].reshape(3, 3).copy()
         controller.ee_pos_vel, controller.ee_ori_vel = linear.dot(data.qvel), angular.dot(data.qvel)
         controller.joint_pos, controller.joint_vel = (
             data.qpos[controller.qpos_index],
@@ -146,7 +146,7 @@ class Scene:
 
     def _read(self) -> float:
         robot, data = self.env.robots[0], self._data
-        self._reading = Reading(
+        self._reading = SceneState(
             data.site_xpos[robot.eef_site_id].copy(),
             data.body(robot.robot_model.eef_name).xquat.copy(),
             data.qpos[robot._ref_gripper_joint_pos_indexes],

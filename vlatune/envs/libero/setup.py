@@ -12,8 +12,8 @@ from pathlib import Path
 from vlatune.envs.base import EnvSpec, NamedEnv
 from vlatune.envs.libero.env import CAMERAS, Libero, Task
 from vlatune.envs.libero.protocols import PROTOCOLS, STANDARD_SUITES, STORED_STARTS, SUITES
-from vlatune.errors import InputError, choose
-from vlatune.plugins import installed_version, missing
+from vlatune.errors import InputError, match_choice
+from vlatune.plugins import installed_version, missing_extra_error
 from vlatune.spec import LIBERO_ACTIONS
 
 PINNED = {"hf-libero": "0.1.6", "robosuite": "1.4.0", "mujoco": "3.3.7"}
@@ -38,7 +38,7 @@ with mujoco.Renderer(model, 32, 32) as renderer:
 
 
 def libero_env(suite: str, protocol_name: str | None, assets: str | None) -> NamedEnv:
-    protocol = PROTOCOLS[choose("protocol", protocol_name or "openpi", PROTOCOLS)]
+    protocol = PROTOCOLS[match_choice("protocol", protocol_name or "openpi", PROTOCOLS)]
     _require_pinned_versions()
     suites = STANDARD_SUITES if suite == "all" else (suite,)
     tasks = {name: task for one in suites for name, task in _read_tasks(one).items()}
@@ -96,7 +96,7 @@ def _require_pinned_versions() -> None:
     for package, wanted in PINNED.items():
         found = installed_version(package)
         if found != wanted:
-            raise missing(f"LIBERO needs {package} {wanted} (found: {found})", "libero")
+            raise missing_extra_error(f"LIBERO needs {package} {wanted} (found: {found})", "libero")
 
 
 def _read_tasks(suite: str) -> dict[str, Task]:

@@ -17,8 +17,8 @@ from vlatune.envs.real_robot import spec_for
 from vlatune.errors import InputError
 from vlatune.plugins import require_package
 from vlatune.robot.file import Obstacle, RobotFile
-from vlatune.robot.franka.collision_model import Body
-from vlatune.robot.franka.limits import Limits
+from vlatune.robot.franka.collision_model import CollisionModel
+from vlatune.robot.franka.limits import JointLimits
 from vlatune.robot.paths import Motion
 from vlatune.robot.safety import SafetyLayer
 from vlatune.robot.state import REACHED, reach_state
@@ -31,7 +31,7 @@ TABLE_CENTRE, TABLE_RADIUS, TABLE_RPM = np.array([0.5, 0, 0.15]), 0.15, 5
 MOST_DRAWS = 500
 
 
-class Scene(NamedTuple):
+class ReachScene(NamedTuple):
     start: Array  # joints
     goal: Array  # at first
     obstacles: tuple[Obstacle, ...]  # besides the robot file's
@@ -44,17 +44,17 @@ class Scene(NamedTuple):
         return TABLE_CENTRE + np.array([cos * x - sin * y, sin * x + cos * y, z])
 
 
-def draw_scene(robot: RobotFile, task: str, generator: np.random.Generator) -> Scene:
+def draw_scene(robot: RobotFile, task: str, generator: np.random.Generator) -> ReachScene:
     """One that the planner solves."""
 
     def anywhere() -> Array:
         out, angle, up = generator.uniform((0.35, -1, 0.12), (0.65, 1, 0.5))
         return np.array([out * math.cos(angle), out * math.sin(angle), up])
 
-    limits, bare = Limits.of(robot), _bare_body(robot.model_dump_json())
+    limits, bare = JointLimits.of(robot), _bare_body(robot.model_dump_json())
     for _ in range(MOST_DRAWS):
         start = planner.posture(anywhere()) + generator.normal(0, 0.05, 7)
-        scene = Scene(start, anywhere(), (), 0.0, start[None])
+        scene = ReachScene(start, anywhere(), (), 0.0, start[None])
         if task == "turntable":
             on_rim = TABLE_CENTRE + np.array([TABLE_RADIUS, 0, 0])
             goal = scene._replace(goal=on_rim, turn=generator.uniform(0, math.tau)).goal_at(1)
@@ -65,7 +65,7 @@ def draw_scene(robot: RobotFile, task: str, generator: np.random.Generator) -> S
         if task == "obstacle":
             centre, radius = bare.tip(ends.mean(axis=0)).tolist(), generator.uniform(0.04, 0.08)
             scene = scene._replace(obstacles=(Obstacle(center=centre, radius=radius),))
-            body = Body(robot, scene.obstacles)
+            body = CollisionModel(robot, scene.obstacles)
         if body.clearances(ends).min() < max(planner.CLEARANCE, 2 * robot.clearance):
             continue
         path: Array | None = scene.path
@@ -87,7 +87,7 @@ class Reach(Environment):
         generator = np.random.default_rng([zlib.crc32(episode.task.encode()), episode.start])
         self.scene = scene = draw_scene(self.robot, episode.task, generator)
         self._layer = SafetyLayer(self.robot, scene.start, scene.obstacles)
-        self.guard = self._layer if self._is_guarded else None
+        self.safety_filter = self._layer if self._is_guarded else None
         self._motion, self._tick, self._travel = self._layer.motion, 0, 0.0
         self._first_gap = np.linalg.norm(self._layer.body.tip(scene.start) - scene.goal)
         self._ending = "ran out of time"
@@ -144,5 +144,5 @@ def reach_env(file: str | None, is_guarded: bool) -> NamedEnv:
 
 
 @functools.cache
-def _bare_body(robot: str) -> Body:
-    return Body(RobotFile.model_validate_json(robot))
+def _bare_body(robot: str) -> CollisionModel:
+    return CollisionModel(RobotFile.model_validate_json(robot))

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from vlatune.robot.franka.collision_model import Body
-from vlatune.robot.franka.limits import Limits
+from vlatune.robot.franka.collision_model import CollisionModel
+from vlatune.robot.franka.limits import JointLimits
 from vlatune.robot.paths import Motion, follow
 from vlatune.spec import Array
 
@@ -35,7 +35,7 @@ def posture(tip: Array) -> Array:
     return np.array([turn, shoulder, 0, shoulder - wrist, 0, wrist, turn + math.pi / 4])
 
 
-def plan(body: Body, limits: Limits, start: Motion, goal: Array) -> Array | None:
+def plan(body: CollisionModel, limits: JointLimits, start: Motion, goal: Array) -> Array | None:
     """Targets [n, 7] to rest at `goal`: straight in joint space, or by the least detour."""
     first, last = start.target, posture(goal)
     wanted = min(CLEARANCE, *body.clearances(np.array([first, last])) - 0.002)
@@ -62,7 +62,7 @@ def length(path: Array) -> float:
     return float(np.linalg.norm(np.diff(path, axis=0), axis=1).sum())
 
 
-def _timed(path: Array, step: Array, limits: Limits) -> Array:
+def _timed(path: Array, step: Array, limits: JointLimits) -> Array:
     """A trapezoid of speed along `path`, which takes over from `step`."""
     ticks = np.append(0, (np.abs(np.diff(path, axis=0)) / limits.step).max(axis=1).cumsum())
     ahead = (path[1] - path[0]) / max(ticks[1], 1e-9)  # one tick at full speed

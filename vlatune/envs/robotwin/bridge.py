@@ -22,7 +22,7 @@ DESCRIPTIONS = 100  # that an instruction is drawn from, as in script/eval_polic
 Seen = tuple[list[float], bool, dict[str, tuple[bytes, tuple[int, ...]]]]
 
 
-class Bridge:
+class RoboTwinServer:
     def __init__(self, config: str) -> None:
         self._settings = _settings(config)
         self._name, self._setups = "", 0
@@ -124,7 +124,7 @@ def main(config: str) -> None:
         while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
             method, *arguments = pickle.load(sys.stdin.buffer)
             try:
-                bridge = bridge or Bridge(config)
+                bridge = bridge or RoboTwinServer(config)
                 reply = getattr(bridge, method)(*arguments)
             except Exception as error:
                 reply = f"{type(error).__name__}: {error}"

@@ -12,7 +12,7 @@ from typing import Any
 from vlatune.config import cache_folder
 from vlatune.envs.base import EnvSpec, NamedEnv
 from vlatune.envs.robotwin.env import Install, RoboTwin
-from vlatune.errors import InputError, choose
+from vlatune.errors import InputError, match_choice
 
 SETTINGS = {"easy": "demo_clean", "hard": "demo_randomized"}
 LIMITS = "task_config/_eval_step_limit.yml"
@@ -35,7 +35,7 @@ def robotwin_env(protocol: str | None, checkout: str | None, python: str | None)
     if not (folder / LIMITS).is_file():
         raise InputError(f"{checkout} is not a RoboTwin 2.0 checkout: it has no {LIMITS}.")
     own = sorted(path.stem for path in folder.glob("task_config/[!_.]*.yml"))
-    name = choose("protocol", protocol or "easy", [*SETTINGS, *own])
+    name = match_choice("protocol", protocol or "easy", [*SETTINGS, *own])
     config = folder / "task_config" / f"{SETTINGS.get(name, name)}.yml"
     if len(_read(config).get("embodiment", ())) != 1:
         raise InputError(

@@ -5,21 +5,21 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field
 
-from vlatune.config import Settings, code_beside, one_of, read_toml, whole
-from vlatune.errors import InputError, choose
+from vlatune.config import StrictModel, int_range, one_of, read_toml, resolve_code_ref
+from vlatune.errors import InputError, match_choice
 from vlatune.flow.solvers import MAX_N
 from vlatune.models.checkpoints.folder import is_hub_id
-from vlatune.plugins import from_anywhere, names_class
+from vlatune.plugins import absolute_code_ref, is_code_ref
 from vlatune.spec import ACTION_KINDS
 
-Size = Annotated[int, whole(1, 100_000)]
-Indices = tuple[Annotated[int, whole(0, 100_000)], ...]
+Size = Annotated[int, int_range(1, 100_000)]
+Indices = tuple[Annotated[int, int_range(0, 100_000)], ...]
 
 SPEC_KEYS = {"env", "protocol", "s", "N", "action_meaning", "action_kind", "rate_hz", "gripper"}
 PLACE_KEYS = ("checkpoint", "base", "tokenizer")
 
 
-class OpenpiFacts(Settings):
+class OpenpiConfig(StrictModel):
     """What openpi keeps in its Python config. A guess at any of the first five runs, wrongly."""
 
     horizon: Size
@@ -32,7 +32,7 @@ class OpenpiFacts(Settings):
     max_tokens: Size | None = None
 
 
-class Card(Settings):
+class ModelCard(StrictModel):
     checkpoint: str
     revision: str | None = None
     description: str = ""
@@ -40,7 +40,7 @@ class Card(Settings):
     protocol: str | None = None
     checkpoint_by_env: dict[str, str] | None = None  # where each environment has its own fine-tune
     s: Size | None = None
-    N: Annotated[int, whole(1, MAX_N)] | None = None
+    N: Annotated[int, int_range(1, MAX_N)] | None = None
     action_meaning: str | None = None
     action_kind: Annotated[str, one_of("action_kind", ACTION_KINDS)] | None = None
     rate_hz: float | None = Field(default=None, gt=0)
@@ -50,15 +50,15 @@ class Card(Settings):
     base: str | None = None
     embodiment: str | None = None
     pad_state_in_prompt: bool = False
-    openpi: OpenpiFacts | None = None
+    openpi: OpenpiConfig | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:
         card = cls.parse(read_toml(path), path)
         places = {key: getattr(card, key) for key in PLACE_KEYS}
         found: dict[str, Any] = {k: _from(path.parent, v) for k, v in places.items() if v}
-        if card.env and names_class(card.env.strip()):
-            found["env"] = from_anywhere(code_beside(path, card.env.strip()))
+        if card.env and is_code_ref(card.env.strip()):
+            found["env"] = absolute_code_ref(resolve_code_ref(path, card.env.strip()))
         if by_env := card.checkpoint_by_env:
             found["checkpoint_by_env"] = {k: _from(path.parent, v) for k, v in by_env.items()}
         return card.model_copy(update=found)
@@ -67,7 +67,7 @@ class Card(Settings):
         if not self.checkpoint_by_env or env in (None, self.env):
             return self.checkpoint
         places = {self.env or "": self.checkpoint, **self.checkpoint_by_env}
-        return places[choose("environment for this card:", str(env), filter(None, places))]
+        return places[match_choice("environment for this card:", str(env), filter(None, places))]
 
     def spec_fields(self) -> dict[str, Any]:
         """What the card states of the policy's spec."""

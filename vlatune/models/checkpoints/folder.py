@@ -21,7 +21,7 @@ def is_hub_id(name: str, here: Path = Path()) -> bool:
     return bool(HUB_ID.fullmatch(name)) and not os.path.isdir(here / name)  # noqa: PTH112
 
 
-class Folder:
+class CheckpointFolder:
     """Only data is ever read from it: no pickle, and no code."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
@@ -45,14 +45,14 @@ class Folder:
             if not os.path.isdir(self.path):  # noqa: PTH112  never raises
                 raise InputError(f"There is no folder {name}. Give a folder or a hub id.")
 
-    def beside(self, name: str, revision: str | None = None) -> "Folder":
+    def beside(self, name: str, revision: str | None = None) -> "CheckpointFolder":
         """The folder or repository that one of this folder's files refers to."""
         if name and os.path.isdir(self.path / name):  # noqa: PTH112
-            return Folder(str(self.path / name))
+            return CheckpointFolder(str(self.path / name))
         repository, _, pinned = name.partition("@")  # lerobot writes a revision after the id
         if pinned and is_hub_id(repository) and not os.path.isdir(name):  # noqa: PTH112
-            return Folder(repository, pinned)
-        return Folder(name, revision)
+            return CheckpointFolder(repository, pinned)
+        return CheckpointFolder(name, revision)
 
     def has(self, name: str) -> bool:
         """For the small files only."""

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from vlatune.errors import InputError
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.checkpoints.weights import Weights
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
@@ -15,7 +15,7 @@ VARIANTS = ("use_dora", "use_qalora", "lora_bias", "layer_replication", "alora_i
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base too
 
 
-def read_config(adapter: Folder) -> dict[str, Any]:
+def read_config(adapter: CheckpointFolder) -> dict[str, Any]:
     config = adapter.json(CONFIG)
     unsupported = [key for key in VARIANTS if config.get(key)]
     unsupported += ["peft_type"] * (config.get("peft_type") != "LORA")
@@ -31,7 +31,7 @@ def read_config(adapter: Folder) -> dict[str, Any]:
 
 
 class MergedWeights(Weights):
-    def __init__(self, base: Folder, adapter: Folder) -> None:
+    def __init__(self, base: CheckpointFolder, adapter: CheckpointFolder) -> None:
         super().__init__(base.name, Weights.files_in(base))
         self._config = read_config(adapter)
         self._adapter = Weights(adapter.name, [adapter.file(TENSORS)])

@@ -9,7 +9,7 @@ import safetensors
 from torch import Tensor
 
 from vlatune.errors import InputError
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.models.checkpoints.folder import CheckpointFolder
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 WRAPPERS = re.compile(r"^(base_model\.model\.)?(model\.|_groot_model\.)?")  # peft's and lerobot's
@@ -35,7 +35,7 @@ class Weights:
         self._unread = set(self._places)
 
     @staticmethod
-    def files_in(folder: Folder) -> list[Path]:
+    def files_in(folder: CheckpointFolder) -> list[Path]:
         is_sharded = folder.has(INDEX) and not folder.has(SINGLE)
         names = sorted(set(folder.json(INDEX)["weight_map"].values())) if is_sharded else [SINGLE]
         return [folder.file(name) for name in names]

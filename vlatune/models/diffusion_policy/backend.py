@@ -11,21 +11,21 @@ from torch import Tensor
 
 from vlatune.backends.sampler import Sampler
 from vlatune.errors import InputError
-from vlatune.flow.guidance import Steer
-from vlatune.flow.solvers import Depth
-from vlatune.models.checkpoints.cards import Card
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.flow.guidance import GuidanceFn
+from vlatune.flow.solvers import SolverConfig
+from vlatune.models.checkpoints.cards import ModelCard
+from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.checkpoints.weights import Weights
-from vlatune.models.small.heads.base import ONLY_FLOW
+from vlatune.models.small.heads.base import RTC_NEEDS_FLOW
 from vlatune.models.transforms.images import resize_bytes, to_device
 from vlatune.models.vla import lerobot
-from vlatune.models.vla.lerobot import ACTION, NORMALISE, RENAME, RESTORE, STATE, Pipeline
+from vlatune.models.vla.lerobot import ACTION, NORMALIZE, RENAME, STATE, UNNORMALIZE, Pipeline
 from vlatune.models.vla.recipe import name_cameras
 from vlatune.plugins import require_package
 from vlatune.spec import Observation, PolicySpec
 
 WORLD = "observation.environment_state"  # it follows the robot's own numbers in the state
-FIXED = {"solver": "its scheduler is its own solver, and N counts its steps", "rtc": ONLY_FLOW}
+FIXED = {"solver": "its scheduler is its own solver, and N counts its steps", "rtc": RTC_NEEDS_FLOW}
 DDPM_FIXED = {"noise": "DDPM adds noise of its own at every step"}
 
 
@@ -33,21 +33,36 @@ class LerobotDiffusion(Sampler):
     device: torch.device
 
     def __init__(
-        self, folder: Folder, stated: Mapping[str, Any], card: Card, device: torch.device
+        self,
+        folder: CheckpointFolder,
+        stated: Mapping[str, Any],
+        card: ModelCard,
+        device: torch.device,
     ) -> None:
         card.allow("a Diffusion Policy", "cameras")
-        before = Pipeline(folder, lerobot.BEFORE, (RENAME, NORMALISE))
-        after, inputs = Pipeline(folder, lerobot.AFTER, (RESTORE,)), stated["input_features"]
+        before = Pipeline(folder, lerobot.PREPROCESSOR_FILE, (RENAME, NORMALIZE))
+        after, inputs = (
+            Pipeline(folder, lerobot.POSTPROCESSOR_FILE, (UNNORMALIZE,)),
+            stated["input_features"],
+        )
         views = lerobot.image_features(stated)
         self._scalings = {
-            key: lerobot.scaling(before[NORMALISE], key, inputs[key]["type"], inputs).to(device)
+            key: lerobot.read_normalizer(before[NORMALIZE], key, inputs[key]["type"], inputs).to(
+                device
+            )
             for key in (STATE, WORLD, *views)
             if key in inputs
         }
-        self._actions = lerobot.scaling(after[RESTORE], ACTION, "ACTION", stated["output_features"])
+        self._actions = lerobot.read_normalizer(
+            after[UNNORMALIZE], ACTION, "ACTION", stated["output_features"]
+        )
         self._actions.to(device)
         self._folder, self.device, self._model = folder, device, _load_model(folder).to(device)
-        cameras = name_cameras(lerobot.outer_names(views, before), card.cameras) if views else ()
+        cameras = (
+            name_cameras(lerobot.observation_camera_names(views, before), card.cameras)
+            if views
+            else ()
+        )
         self._views = dict(zip(views, cameras, strict=True))
         self._config = config = self._model.config
         self._schedulers = functools.cache(self._scheduler)
@@ -75,11 +90,13 @@ class LerobotDiffusion(Sampler):
             batch["observation.images"] = torch.stack(views, dim=2)
         return self._model._prepare_global_conditioning(batch)
 
-    def solve(self, context: Tensor, x: Tensor, depth: Depth, steer: Steer) -> Tensor:
+    def solve(
+        self, context: Tensor, x: Tensor, solver_config: SolverConfig, guidance: GuidanceFn
+    ) -> Tensor:
         # DDPM draws more noise at each step. Seeding it by the first keeps an episode repeatable.
         seeds = [zlib.crc32(row.tobytes()) for row in x.cpu().numpy()]
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        scheduler = self._schedulers(depth.N)
+        scheduler = self._schedulers(solver_config.N)
         for level in scheduler.timesteps:
             levels = torch.full(x.shape[:1], int(level), device=self.device)
             predicted = self._model.unet(x, levels, global_cond=context)
@@ -87,7 +104,7 @@ class LerobotDiffusion(Sampler):
         return x[:, self.spec.history :]
 
     def decode(self, context: Tensor, x: Tensor) -> Tensor:
-        return self._actions.restore(x)
+        return self._actions.unnormalize(x)
 
     def checkpoint_hash(self) -> str:
         return hashlib.sha256(self._folder.digest()).hexdigest()
@@ -121,7 +138,7 @@ class LerobotDiffusion(Sampler):
         return scheduler
 
 
-def _load_model(folder: Folder) -> Any:
+def _load_model(folder: CheckpointFolder) -> Any:
     require_package("lerobot", "A Diffusion Policy checkpoint", "lerobot")
     from lerobot.configs import PreTrainedConfig
     from lerobot.policies.diffusion.modeling_diffusion import DiffusionModel

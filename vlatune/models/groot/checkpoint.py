@@ -5,16 +5,16 @@ from typing import Any
 
 from torch import nn
 
-from vlatune.errors import InputError, choose
-from vlatune.models.checkpoints.cards import Card
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.errors import InputError, match_choice
+from vlatune.models.checkpoints.cards import ModelCard
+from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.groot.config import BACKBONE, read_shape, read_view
 from vlatune.models.groot.statistics import GroupStatistics
 from vlatune.models.transforms.actions import LiberoGripper
-from vlatune.models.transforms.normalization import Scaling
+from vlatune.models.transforms.normalization import Normalizer
 from vlatune.models.vla import lerobot
 from vlatune.models.vla.lerobot import ABSOLUTE, ACTION, IMAGES, RELATIVE, RENAME, STATE, Pipeline
-from vlatune.models.vla.recipe import GrootRecipe, name_cameras
+from vlatune.models.vla.recipe import GrootProcessorConfig, name_cameras
 
 FAMILY = "GR00T N1.7"
 LIBERO, LIBERO_S = "libero_sim", 8
@@ -29,7 +29,9 @@ DEFAULT_IMAGES = {
 }
 
 
-def read_native(folder: Folder, config: Mapping[str, Any], card: Card) -> GrootRecipe:
+def read_native(
+    folder: CheckpointFolder, config: Mapping[str, Any], card: ModelCard
+) -> GrootProcessorConfig:
     card.allow("this checkpoint", "cameras", "tokenizer", "embodiment")
     inner = "processor/" if folder.has("processor") and not folder.has("statistics.json") else ""
     settings = folder.json(f"{inner}processor_config.json")["processor_kwargs"]
@@ -48,7 +50,7 @@ def read_native(folder: Folder, config: Mapping[str, Any], card: Card) -> GrootR
     shape = read_shape(folder, config, _number(numbers, tag))
     H = min(shape.horizon, len(modalities["action"]["delta_indices"]))
     processor = settings.get("model_name") or config.get("model_name", BACKBONE)
-    return GrootRecipe(
+    return GrootProcessorConfig(
         family=FAMILY,
         layout=f"NVIDIA, embodiment {tag}",
         knobs={
@@ -65,20 +67,24 @@ def read_native(folder: Folder, config: Mapping[str, Any], card: Card) -> GrootR
         action_steps=groups.action_steps(libero_gripper=tag == LIBERO),
         gripper=groups.gripper(),
         groups=groups.named(libero_gripper=tag == LIBERO),
-        tokenizer=Folder(card.tokenizer) if card.tokenizer else folder.beside(processor),
+        tokenizer=CheckpointFolder(card.tokenizer) if card.tokenizer else folder.beside(processor),
         shape=shape,
         formalise=settings.get("formalize_language", True),
         frames=len(modalities["video"].get("delta_indices") or [0]),
     )
 
 
-def read_lerobot(folder: Folder, config: Mapping[str, Any], card: Card) -> GrootRecipe:
+def read_lerobot(
+    folder: CheckpointFolder, config: Mapping[str, Any], card: ModelCard
+) -> GrootProcessorConfig:
     card.allow("this checkpoint", "cameras", "tokenizer", "base")
-    before = Pipeline(folder, lerobot.BEFORE, (RENAME, RELATIVE, PACK, ENCODE))
-    after = Pipeline(folder, lerobot.AFTER, (BY_GROUP, ABSOLUTE), (AS_ONE, ABSOLUTE))
+    before = Pipeline(folder, lerobot.PREPROCESSOR_FILE, (RENAME, RELATIVE, PACK, ENCODE))
+    after = Pipeline(folder, lerobot.POSTPROCESSOR_FILE, (BY_GROUP, ABSOLUTE), (AS_ONE, ABSOLUTE))
     pack, encode = before[PACK].config, before[ENCODE].config
     try:
-        base = Folder(card.base) if card.base else folder.beside(config["base_model_path"])
+        base = (
+            CheckpointFolder(card.base) if card.base else folder.beside(config["base_model_path"])
+        )
         architecture = base.json("config.json")
     except InputError as error:
         raise InputError(
@@ -109,38 +115,41 @@ def read_lerobot(folder: Folder, config: Mapping[str, Any], card: Card) -> Groot
         lerobot.image_features(config), pack.get("video_modality_keys"), before
     )
     has_N = config.get("num_inference_timesteps") is not None
-    return GrootRecipe(
+    return GrootProcessorConfig(
         family=FAMILY,
         layout=f"lerobot, embodiment {tag}",
         knobs={
             "H": (
                 H,
-                f"the lesser of chunk_size in config.json and {lerobot.BEFORE}'s valid horizon",
+                "the lesser of chunk_size in config.json and "
+                f"{lerobot.PREPROCESSOR_FILE}'s valid horizon",
             ),
             "s": _default_s(tag, min(config["n_action_steps"], H), "n_action_steps in config.json"),
             "N": _default_N(
                 *((config, "config.json") if has_N else (architecture, "the base model"))
             ),
         },
-        cameras=_cameras(lerobot.outer_names(slots, before), card),
+        cameras=_cameras(lerobot.observation_camera_names(slots, before), card),
         view=read_view(encode),
         state=state,
         actions=actions,
         action_steps=steps + lerobot.relative_steps(before, after, actions.size, state.size),
         gripper=gripper,
         groups=named,
-        tokenizer=Folder(card.tokenizer) if card.tokenizer else folder.beside(encode["model_name"]),
+        tokenizer=CheckpointFolder(card.tokenizer)
+        if card.tokenizer
+        else folder.beside(encode["model_name"]),
         shape=shape,
         formalise=pack["formalize_language"],
         frames=pack.get("video_horizon") or 1,
     )
 
 
-def _embodiment(tags: list[str], card: Card) -> str:
+def _embodiment(tags: list[str], card: ModelCard) -> str:
     if not tags:
         raise InputError("statistics.json has statistics for none of its embodiments.")
     if card.embodiment:
-        return choose("embodiment", card.embodiment, tags)
+        return match_choice("embodiment", card.embodiment, tags)
     if len(tags) > 1 and (LIBERO not in tags or "new_embodiment" in tags):
         raise InputError(
             f"It serves several robots. Set `embodiment` in a card to one of: {', '.join(tags)}."
@@ -149,7 +158,7 @@ def _embodiment(tags: list[str], card: Card) -> str:
 
 
 def _number(numbers: Mapping[str, int], tag: str) -> int:
-    return int(numbers[choose("embodiment", tag, numbers)])
+    return int(numbers[match_choice("embodiment", tag, numbers)])
 
 
 def _default_s(tag: str, s: int, origin: str) -> tuple[int, str]:
@@ -160,7 +169,7 @@ def _default_N(config: Mapping[str, Any], place: str) -> tuple[int, str]:
     return config.get("num_inference_timesteps", 4), f"num_inference_timesteps in {place}"
 
 
-def _cameras(slots: list[str], card: Card) -> tuple[str, ...]:
+def _cameras(slots: list[str], card: ModelCard) -> tuple[str, ...]:
     names = name_cameras(slots, card.cameras)
     if len(names) < len(slots):
         raise InputError(f"GR00T has no empty slots: the card must name all of {', '.join(slots)}.")
@@ -179,12 +188,12 @@ def _trained_cameras(features: list[str], wanted: list[str] | None, before: Pipe
 
 def _range(
     step: lerobot.ProcessorStep, feature: str, clip: bool, features: Mapping[str, Any]
-) -> Scaling:
+) -> Normalizer:
     if not step.config.get("normalize_min_max", True):
-        return Scaling.identity(features[feature]["shape"][0])
+        return Normalizer.identity(features[feature]["shape"][0])
     low, high = step.statistics(feature, "min", "max")
     mode = "q01 and q99" if step.config.get("use_percentiles") else "min and max"
-    return Scaling.between(mode, low, high - low, clip)
+    return Normalizer.between(mode, low, high - low, clip)
 
 
 def _refuse_other_encodings(settings: Mapping[str, Any], modalities: Mapping[str, Any]) -> None:

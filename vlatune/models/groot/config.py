@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from vlatune.errors import InputError
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.groot.network import GrootShape
-from vlatune.models.transforms.images import CentreCrop
+from vlatune.models.transforms.images import CenterCrop
 
 BACKBONE = "nvidia/Cosmos-Reason2-2B"
 # Its sizes, so that the architecture needs no gated download.
@@ -34,7 +34,7 @@ RELEASED_DIT = {
 RELEASED_MIXER = {"num_attention_heads": 32, "positional_embeddings": None, "num_layers": 4}
 
 
-def read_shape(folder: Folder, config: Mapping[str, Any], embodiment: int) -> GrootShape:
+def read_shape(folder: CheckpointFolder, config: Mapping[str, Any], embodiment: int) -> GrootShape:
     from transformers import Qwen3VLConfig
 
     dit = config.get("diffusion_model_cfg", RELEASED_DIT)
@@ -72,12 +72,12 @@ def read_shape(folder: Folder, config: Mapping[str, Any], embodiment: int) -> Gr
     )
 
 
-def read_view(settings: Mapping[str, Any]) -> CentreCrop:
+def read_view(settings: Mapping[str, Any]) -> CenterCrop:
     target, crop = settings["image_target_size"], settings.get("image_crop_size")
     fraction = settings.get("crop_fraction")
     if fraction is None:
         fraction = crop[0] / target[0] if crop else 1
-    return CentreCrop(
+    return CenterCrop(
         target=(target[0], target[1]),
         edge=settings.get("shortest_image_edge") or target[0],
         fraction=fraction if 0 < fraction < 1 else 1,

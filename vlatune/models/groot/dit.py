@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from vlatune.models.vla.layers import EncoderNames
-from vlatune.models.vla.parts import Loader
+from vlatune.models.vla.parts import LayerLoader
 from vlatune.ops.plain import Heads, KeyValues, Norm, PlainOps
 
 NAMES = EncoderNames(
@@ -20,7 +20,9 @@ MODULATED_NORM_EPS = 1e-5
 class DitBlock(nn.Module):
     """It attends to its own tokens or, if it `is_cross`, to keys and values from the backbone."""
 
-    def __init__(self, loader: Loader, name: str, heads: int, eps: float, is_cross: bool) -> None:
+    def __init__(
+        self, loader: LayerLoader, name: str, heads: int, eps: float, is_cross: bool
+    ) -> None:
         super().__init__()
         hidden, width = loader.weights.shape(f"{name}.{NAMES.up}.weight")
         self.heads = Heads(heads, heads, width // heads)

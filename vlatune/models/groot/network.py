@@ -12,7 +12,14 @@ from vlatune.errors import InputError
 from vlatune.models.groot import dit
 from vlatune.models.groot.qwen import PatchGrid, QwenBackbone
 from vlatune.models.vla.layers import EncoderLayer
-from vlatune.models.vla.parts import Loader, Sizes, VlaNetwork, composed, frozen, linear_from
+from vlatune.models.vla.parts import (
+    LayerLoader,
+    NetworkSizes,
+    VlaNetwork,
+    compose_linears,
+    frozen_parameter,
+    linear_from,
+)
 from vlatune.ops.plain import KeyValues, Norm, normalize
 
 HEAD, DIT = "action_head", "action_head.model"
@@ -65,7 +72,7 @@ class GrootTiming(NamedTuple):
 
 
 class GrootNetwork(VlaNetwork):
-    def __init__(self, loader: Loader, shape: GrootShape) -> None:
+    def __init__(self, loader: LayerLoader, shape: GrootShape) -> None:
         super().__init__()
         weights, exact = loader.weights, loader.exact
         self.shape, self.horizon, self.dtype = shape, shape.horizon, loader.precision
@@ -102,14 +109,14 @@ class GrootNetwork(VlaNetwork):
         action_in = own("action_encoder.W1")
         both = own("action_encoder.W2")
         width, self.action_dim = action_in.weight.shape
-        self.action_in = composed(action_in, linear_from(both.weight[:, :width]))
+        self.action_in = compose_linears(action_in, linear_from(both.weight[:, :width]))
         self.action_time = linear_from(both.weight[:, width:], both.bias)
         self.action_last = own("action_encoder.W3")
         places = torch.zeros(shape.horizon, width, device=loader.device)
         if shape.has_positions:
             name = f"{HEAD}.position_embedding.weight"
             places = exact.tensor(name, weights.shape(name)[0], width)[: shape.horizon].clone()
-        self.places = frozen(places)
+        self.places = frozen_parameter(places)
 
         count = weights.count(f"{DIT}.transformer_blocks")
         blocks = [f"{DIT}.transformer_blocks.{index}" for index in range(count)]
@@ -135,11 +142,11 @@ class GrootNetwork(VlaNetwork):
         self.modulators = exact.fused(dict.fromkeys(modulators, 2 * width), width)
         outputs = weights.shape(f"{HEAD}.action_decoder.layer1.W")[1]
         project_out = exact.linear(f"{DIT}.proj_out_2", width, outputs)
-        self.decoder_in = composed(project_out, own("action_decoder.layer1"))
+        self.decoder_in = compose_linears(project_out, own("action_decoder.layer1"))
         self.decoder_out = own("action_decoder.layer2")
         self.skipped, self.device = weights.finish(self.backbone.unused), loader.device
         vision = shape.backbone.vision_config
-        self.sizes = Sizes(
+        self.sizes = NetworkSizes(
             *(shape.horizon, self.action_dim, len(self.backbone.words)),
             patch=vision.patch_size,
             merge=vision.spatial_merge_size,

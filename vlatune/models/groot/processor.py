@@ -9,27 +9,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlatune.backends.placement import upload
+from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError
 from vlatune.flow.solvers import MAX_N
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.groot.network import GrootLayout
 from vlatune.models.groot.qwen import patch_grid
 from vlatune.models.transforms.images import resize_bytes
 from vlatune.models.transforms.text import groot_text, pad_rows, require_length, require_vocabulary
 from vlatune.models.vla.backend import Inputs, VlaBackend
-from vlatune.models.vla.parts import cut
-from vlatune.models.vla.recipe import GrootRecipe
+from vlatune.models.vla.parts import patchify
+from vlatune.models.vla.recipe import GrootProcessorConfig
 from vlatune.spec import Array, Observation
 
 MAX_TEXT_TOKENS = 512
 
 
 class GrootBackend(VlaBackend):
-    recipe: GrootRecipe
+    recipe: GrootProcessorConfig
 
     def __init__(
-        self, recipe: GrootRecipe, build: Callable[[], Any], sources: Sequence[Folder]
+        self,
+        recipe: GrootProcessorConfig,
+        build: Callable[[], Any],
+        sources: Sequence[CheckpointFolder],
     ) -> None:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import (
             Qwen2VLImageProcessorPil,
@@ -68,7 +71,7 @@ class GrootBackend(VlaBackend):
     def pixels(self, views: Tensor) -> Tensor:
         """Normalised patches. The present frame stands in for any earlier ones."""
         sizes = self.network.sizes
-        patches = cut((views - self._mean) / self._std, sizes.patch, sizes.merge)
+        patches = patchify((views - self._mean) / self._std, sizes.patch, sizes.merge)
         return patches.repeat(1, self.recipe.frames, 1, 1) if self.recipe.frames > 1 else patches
 
     def text_inputs(self, views: Tensor, prompts: Sequence[str], state: Tensor) -> Inputs:
@@ -79,7 +82,7 @@ class GrootBackend(VlaBackend):
         # The images come before the prompt, so they lie at the same places in every row.
         image_at = np.flatnonzero(texts[0] == sizes.image_token).tobytes()
         layout = self._layout(image_at, tokens.shape[1], rows, columns)
-        return (tokens, real, upload(state.numpy(), self.device)), {"layout": layout}
+        return (tokens, real, to_tensor(state.numpy(), self.device)), {"layout": layout}
 
     def clock(self, t: float) -> Tensor:
         """GR00T's own time runs from 0 to 1, in whole buckets."""
@@ -110,7 +113,7 @@ class GrootBackend(VlaBackend):
             _positions(is_image, rows, columns)[:, None],
             *map(np.flatnonzero, (is_image, ~is_image)),
         )
-        return GrootLayout(grid, *(upload(part, self.device) for part in places))
+        return GrootLayout(grid, *(to_tensor(part, self.device) for part in places))
 
     def _chat(self, prompt: str) -> str:
         text = {"type": "text", "text": groot_text(prompt, self.recipe.formalise)}

@@ -12,7 +12,13 @@ from torch.nn import functional as F
 
 from vlatune.errors import InputError
 from vlatune.models.vla.layers import EncoderLayer, EncoderNames, LanguageLayer
-from vlatune.models.vla.parts import Loader, Sizes, cut, frozen, linear_from
+from vlatune.models.vla.parts import (
+    LayerLoader,
+    NetworkSizes,
+    frozen_parameter,
+    linear_from,
+    patchify,
+)
 from vlatune.ops.plain import Heads, Norm, PlainOps, Rope, normalize
 
 VISION, LANGUAGE = "backbone.model.model.visual", "backbone.model.model.language_model"
@@ -34,21 +40,25 @@ class PatchGrid(NamedTuple):
     sin: Tensor
 
 
-def patch_grid(table: Tensor, rows: int, columns: int, sizes: Sizes) -> PatchGrid:
+def patch_grid(table: Tensor, rows: int, columns: int, sizes: NetworkSizes) -> PatchGrid:
     """For a view of so many patches. `table` [side², width] is the learnt embedding."""
     square = table.T.unflatten(1, (math.isqrt(len(table)), -1))[None]
     embedding = F.interpolate(square, (rows, columns), mode="bilinear", align_corners=True)
     places = torch.stack(torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij"))
     half = table.shape[1] // sizes.vision_heads // 2
     frequencies = 1 / 1e4 ** (torch.arange(0, half, 2) / half)
-    angles = (cut(places, 1, sizes.merge)[..., None] * frequencies).flatten(1)[:, None].to(table)
-    return PatchGrid(cut(embedding[0], 1, sizes.merge).contiguous(), angles.cos(), angles.sin())
+    angles = (
+        (patchify(places, 1, sizes.merge)[..., None] * frequencies).flatten(1)[:, None].to(table)
+    )
+    return PatchGrid(
+        patchify(embedding[0], 1, sizes.merge).contiguous(), angles.cos(), angles.sin()
+    )
 
 
 class PatchMerger(nn.Module):
     """Turns each square of neighboring patches into one token of the language model."""
 
-    def __init__(self, loader: Loader, name: str, merged_width: int, token_width: int) -> None:
+    def __init__(self, loader: LayerLoader, name: str, merged_width: int, token_width: int) -> None:
         super().__init__()
         # The last merger normalizes each patch, and the earlier ones each square.
         (self.norm_width,) = loader.weights.shape(f"{name}.norm.weight")
@@ -62,7 +72,7 @@ class PatchMerger(nn.Module):
 
 
 class QwenVision(nn.Module):
-    def __init__(self, loader: Loader, config: Any, token_width: int) -> None:
+    def __init__(self, loader: LayerLoader, config: Any, token_width: int) -> None:
         super().__init__()
         exact = loader.exact
         width = config.hidden_size
@@ -74,7 +84,7 @@ class QwenVision(nn.Module):
             loader.tensor(f"{VISION}.patch_embed.proj.bias", width),
         )
         table = exact.tensor(f"{VISION}.pos_embed.weight", config.num_position_embeddings, width)
-        self.patch_table = frozen(table)
+        self.patch_table = frozen_parameter(table)
 
         depth = loader.weights.count(f"{VISION}.blocks")
         self.layers = nn.ModuleList(
@@ -106,7 +116,7 @@ class QwenVision(nn.Module):
 
 
 class QwenLayer(LanguageLayer):
-    def __init__(self, loader: Loader, name: str, config: Any) -> None:
+    def __init__(self, loader: LayerLoader, name: str, config: Any) -> None:
         heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
         super().__init__(loader, name, config.hidden_size, heads, "silu")
 
@@ -131,7 +141,7 @@ class QwenLayer(LanguageLayer):
 
 
 class QwenBackbone(nn.Module):
-    def __init__(self, loader: Loader, config: Any, max_layers: int) -> None:
+    def __init__(self, loader: LayerLoader, config: Any, max_layers: int) -> None:
         super().__init__()
         weights = loader.weights
         text = config.text_config
@@ -146,7 +156,7 @@ class QwenBackbone(nn.Module):
         self.layers = nn.ModuleList(
             QwenLayer(loader, f"{LANGUAGE}.layers.{index}", text) for index in range(depth)
         )
-        self.frequencies = frozen(_frequencies_by_axis(text).to(loader.device))
+        self.frequencies = frozen_parameter(_frequencies_by_axis(text).to(loader.device))
 
         spare_layers = "".join(rf"|{LANGUAGE}\.layers\.{i}\." for i in range(depth, stored))
         self.unused = rf"lm_head|{LANGUAGE}\.norm|deepstack_merger_list{spare_layers}"

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vlatune.errors import InputError, choose
+from vlatune.errors import InputError, match_choice
 from vlatune.models.transforms.actions import AddState, ComposePose, LiberoGripper
-from vlatune.models.transforms.normalization import Scaling, statistic
-from vlatune.spec import Groups
+from vlatune.models.transforms.normalization import Normalizer, checked_statistic
+from vlatune.spec import ModalityGroups
 
 
 @dataclass(frozen=True)
@@ -27,21 +27,21 @@ class GroupStatistics:
             spans[key] = range(start, start := start + self._bounds(modality, key)[0].shape[-1])
         return spans
 
-    def named(self, libero_gripper: bool) -> Groups:
+    def named(self, libero_gripper: bool) -> ModalityGroups:
         state, action = (self.spans(modality).items() for modality in ("state", "action"))
         sizes = ({key: len(span) for key, span in spans} for spans in (state, action))
-        return Groups(next(sizes), next(sizes), libero_gripper)
+        return ModalityGroups(next(sizes), next(sizes), libero_gripper)
 
     def gripper(self) -> tuple[int, ...]:
         spans = self.spans("action").items()
         return tuple(index for key, span in spans if "gripper" in key.lower() for index in span)
 
-    def state_scaling(self, clip: bool) -> Scaling:
+    def state_scaling(self, clip: bool) -> Normalizer:
         bounds = [self._bounds("state", key) for key in self.spans("state")]
         low, high = (torch.cat(side) for side in zip(*bounds, strict=True))
-        return Scaling.between(self._mode, low, high - low, clip)
+        return Normalizer.between(self._mode, low, high - low, clip)
 
-    def action_scaling(self, horizon: int) -> Scaling:
+    def action_scaling(self, horizon: int) -> Normalizer:
         """By chunk index: a relative group's range grows along the chunk."""
         relative = self._relative_groups()
         bounds = [
@@ -54,13 +54,13 @@ class GroupStatistics:
             )
             for side in zip(*bounds, strict=True)
         )
-        return Scaling.between(self._mode, low, high - low, clip=True)
+        return Normalizer.between(self._mode, low, high - low, clip=True)
 
     def action_steps(self, libero_gripper: bool) -> list[nn.Module]:
         actions, states = self.spans("action"), self.spans("state")
         steps: list[nn.Module] = []
         for key, config in self._relative_groups().items():
-            anchor = states[choose("state group", config.get("state_key") or key, states)]
+            anchor = states[match_choice("state group", config.get("state_key") or key, states)]
             kind = str(config.get("type")).lower(), str(config.get("format")).lower()
             if kind[0] == "non_eef":
                 steps.append(AddState(actions[key], anchor, anchor.stop))
@@ -71,7 +71,9 @@ class GroupStatistics:
                     f"Its action {key} is relative in a way that vlatune cannot undo: {kind}."
                 )
         if libero_gripper:
-            steps.append(LiberoGripper(actions[choose("action group", "gripper", actions)].start))
+            steps.append(
+                LiberoGripper(actions[match_choice("action group", "gripper", actions)].start)
+            )
         return steps
 
     @property
@@ -91,4 +93,4 @@ class GroupStatistics:
         group = self.statistics.get(modality, {}).get(key, {})
         if low not in group or high not in group:
             raise InputError(f"It lacks the statistics {low} and {high} of {modality} {key}.")
-        return statistic(group[low]), statistic(group[high])
+        return checked_statistic(group[low]), checked_statistic(group[high])

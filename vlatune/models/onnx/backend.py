@@ -10,18 +10,18 @@ from torch import Tensor
 
 from vlatune.backends.staged import Staged
 from vlatune.errors import InputError
-from vlatune.models.checkpoints.cards import Card
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.models.checkpoints.cards import ModelCard
+from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.checkpoints.weights import open_tensors
 from vlatune.models.groot.processor import GrootBackend
-from vlatune.models.onnx.graph import CUDA, Graph
+from vlatune.models.onnx.graph import CUDA, OnnxGraph
 from vlatune.models.pi.processor import PiBackend
 from vlatune.models.pretrained import require_extra
 from vlatune.models.small.backend import TrainedPolicy
-from vlatune.models.vla.parts import Sizes
-from vlatune.models.vla.recipe import PiRecipe
+from vlatune.models.vla.parts import NetworkSizes
+from vlatune.models.vla.recipe import PiProcessorConfig
 from vlatune.models.vla.serialize import from_plain
-from vlatune.plugins import missing
+from vlatune.plugins import missing_extra_error
 
 FORMAT = 1
 MANIFEST, PATCHES = "export.json", "patches.safetensors"
@@ -30,10 +30,12 @@ GRAPHS = {"encode": "prefix.onnx", "velocity": "velocity.onnx", "timing": "timin
 
 def require_runtime() -> None:
     if importlib.util.find_spec("onnxruntime") is None:  # either of two packages provides it
-        raise missing("ONNX needs onnxruntime", "onnx")
+        raise missing_extra_error("ONNX needs onnxruntime", "onnx")
 
 
-def load_exported(folder: Folder, device: torch.device | None, dtype: torch.dtype | None) -> Staged:
+def load_exported(
+    folder: CheckpointFolder, device: torch.device | None, dtype: torch.dtype | None
+) -> Staged:
     manifest = folder.versioned(MANIFEST, FORMAT)
     if dtype not in (None, torch.float32):
         raise InputError("An export runs in fp32. Leave out --dtype.")
@@ -46,19 +48,21 @@ def load_exported(folder: Folder, device: torch.device | None, dtype: torch.dtyp
         require_extra()
         recipe, sizes = (from_plain(manifest[key], folder) for key in ("recipe", "sizes"))
         device = device or torch.device("cuda" if has_cuda else "cpu")
-        kind: Any = PiBackend if isinstance(recipe, PiRecipe) else GrootBackend
+        kind: Any = PiBackend if isinstance(recipe, PiProcessorConfig) else GrootBackend
         policy = kind(recipe, lambda: OnnxNetwork(folder, sizes, device), [folder])
     else:
         policy = OnnxSmall(folder, device, None)
-    stated = Card.parse({"checkpoint": "."} | manifest["spec"], folder.path / MANIFEST)
+    stated = ModelCard.parse({"checkpoint": "."} | manifest["spec"], folder.path / MANIFEST)
     policy.spec = dataclasses.replace(policy.spec, **stated.spec_fields())
     policy.origins = dict.fromkeys("HsN", MANIFEST)
     return policy
 
 
-def _graph(folder: Folder, name: str, device: torch.device, threads: int = 0) -> Graph:
+def _graph(
+    folder: CheckpointFolder, name: str, device: torch.device, threads: int = 0
+) -> OnnxGraph:
     folder.file(f"{GRAPHS[name]}.data")
-    return Graph(folder.file(GRAPHS[name]), device, threads)
+    return OnnxGraph(folder.file(GRAPHS[name]), device, threads)
 
 
 class OnnxNetwork:
@@ -67,7 +71,7 @@ class OnnxNetwork:
     dtype = torch.float32
     engine = "onnx"
 
-    def __init__(self, folder: Folder, sizes: Sizes, device: torch.device) -> None:
+    def __init__(self, folder: CheckpointFolder, sizes: NetworkSizes, device: torch.device) -> None:
         self.sizes, self.device = sizes, device
         self.encode, self.velocity, self.timing = (_graph(folder, name, device) for name in GRAPHS)
         if sizes.patch:

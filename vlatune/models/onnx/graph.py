@@ -60,7 +60,7 @@ def arguments_of(method: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[
     return dict(inspect.signature(method).bind(*args, **kwargs).arguments)
 
 
-class Graph:
+class OnnxGraph:
     """Called as the function was. Tensors never leave `device`; several come back as a tuple."""
 
     def __init__(self, path: Path, device: torch.device, threads: int = 0) -> None:

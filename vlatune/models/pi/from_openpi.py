@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vlatune.errors import InputError, choose
-from vlatune.models.checkpoints.cards import Card
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.errors import InputError, match_choice
+from vlatune.models.checkpoints.cards import ModelCard
+from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.checkpoints.weights import Weights
 from vlatune.models.pi.network import is_pi05
 from vlatune.models.transforms.actions import AddState
 from vlatune.models.transforms.images import Letterbox
-from vlatune.models.transforms.normalization import Scaling, statistic
+from vlatune.models.transforms.normalization import Normalizer, checked_statistic
 from vlatune.models.transforms.text import PiPrompt
-from vlatune.models.vla.recipe import PiRecipe, name_cameras
+from vlatune.models.vla.recipe import PiProcessorConfig, name_cameras
 
 SLOTS = ("base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb")
 TOKENIZER = "google/paligemma-3b-pt-224"
@@ -20,7 +20,7 @@ EPS = 1e-6
 IMAGE_SIZE, DEFAULT_S, DEFAULT_N = 224, 5, 10
 
 
-def read(folder: Folder, card: Card) -> PiRecipe:
+def read(folder: CheckpointFolder, card: ModelCard) -> PiProcessorConfig:
     if not (facts := card.openpi) or not card.cameras:
         raise InputError(
             "It is an openpi PyTorch checkpoint, whose transforms live in openpi's Python config. "
@@ -34,7 +34,7 @@ def read(folder: Folder, card: Card) -> PiRecipe:
     quantiles = adaptive if facts.quantiles is None else facts.quantiles
     statistics = _statistics(folder, facts.assets)
     delta = sorted(set(facts.delta_actions))
-    return PiRecipe(
+    return PiProcessorConfig(
         family="pi0.5" if adaptive else "pi0",
         layout="openpi PyTorch",
         knobs={
@@ -49,7 +49,7 @@ def read(folder: Folder, card: Card) -> PiRecipe:
         actions=_scaling(statistics, "actions", facts.action_dim, quantiles),
         action_steps=[AddState(delta, delta, facts.state_dim)] if delta else [],
         gripper=(),
-        tokenizer=Folder(card.tokenizer or TOKENIZER),
+        tokenizer=CheckpointFolder(card.tokenizer or TOKENIZER),
         prompt=PiPrompt(
             facts.max_tokens or (200 if adaptive else 48),
             facts.state_dim if facts.state_in_prompt else 0,
@@ -59,7 +59,7 @@ def read(folder: Folder, card: Card) -> PiRecipe:
     )
 
 
-def _statistics(folder: Folder, wanted: str | None) -> Mapping[str, Any]:
+def _statistics(folder: CheckpointFolder, wanted: str | None) -> Mapping[str, Any]:
     assets = folder.path / "assets"
     found = sorted(str(path.parent.relative_to(assets)) for path in assets.rglob("norm_stats.json"))
     if not found:
@@ -68,18 +68,20 @@ def _statistics(folder: Folder, wanted: str | None) -> Mapping[str, Any]:
         raise InputError(
             f"Set `assets` in the card's [openpi] table to one of: {', '.join(found)}."
         )
-    name = found[0] if wanted is None else choose("assets", wanted, found)
+    name = found[0] if wanted is None else match_choice("assets", wanted, found)
     return folder.json(f"assets/{name}/norm_stats.json")["norm_stats"]
 
 
-def _scaling(statistics: Mapping[str, Any], key: str, size: int, quantiles: bool) -> Scaling:
+def _scaling(statistics: Mapping[str, Any], key: str, size: int, quantiles: bool) -> Normalizer:
     names = ("q01", "q99") if quantiles else ("mean", "std")
     stored = [(statistics.get(key) or {}).get(name) or () for name in names]
     if min(map(len, stored)) < size:
         raise InputError(
             f"norm_stats.json lacks {' and '.join(names)} for {size} numbers of {key}."
         )
-    first, second = (statistic(values[:size]) for values in stored)  # older files are padded
+    first, second = (
+        checked_statistic(values[:size]) for values in stored
+    )  # older files are padded
     if quantiles:
-        return Scaling.between("q01 and q99", first, second - first + EPS)
-    return Scaling.standard(first, second + EPS)
+        return Normalizer.between("q01 and q99", first, second - first + EPS)
+    return Normalizer.standard(first, second + EPS)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from vlatune.models.vla.layers import LanguageLayer
-from vlatune.models.vla.parts import Loader, frozen
+from vlatune.models.vla.parts import LayerLoader, frozen_parameter
 from vlatune.ops.plain import Heads, KeyValues, Mask, Norm, PlainOps, Rope, rotate
 
 NORM_EPS = 1e-6
@@ -18,14 +18,14 @@ ROPE_BASE = 10_000.0
 NORMS = ("input_layernorm", "post_attention_layernorm")
 
 
-def norm_scale(loader: Loader, name: str, width: int) -> Tensor:
+def norm_scale(loader: LayerLoader, name: str, width: int) -> Tensor:
     return 1 + loader.exact.tensor(f"{name}.weight", width)  # Gemma stores it about zero
 
 
 class GemmaPrefix(nn.Module):
     """The language model, as far as the expert reads it: up to its last keys and values."""
 
-    def __init__(self, loader: Loader, name: str) -> None:
+    def __init__(self, loader: LayerLoader, name: str) -> None:
         super().__init__()
         self.dtype = loader.dtype
         self.depth = loader.weights.count(f"{name}.layers")
@@ -44,7 +44,7 @@ class GemmaPrefix(nn.Module):
         key_and_value = {f"{last}.self_attn.{part}_proj": head_size for part in "kv"}
         self.last_kv = loader.fused(key_and_value, self.width, bias=False)
         exponents = torch.arange(0, head_size, 2).float() / head_size
-        self.frequencies = frozen((1.0 / ROPE_BASE**exponents).to(loader.device))
+        self.frequencies = frozen_parameter((1.0 / ROPE_BASE**exponents).to(loader.device))
 
     def rope(self, positions: Tensor) -> Rope:
         angles = positions[..., None] * self.frequencies
@@ -74,7 +74,7 @@ class GemmaPrefix(nn.Module):
 class GemmaExpert(nn.Module):
     """The action expert, which runs at every solver step."""
 
-    def __init__(self, loader: Loader, name: str, width: int, prefix: GemmaPrefix) -> None:
+    def __init__(self, loader: LayerLoader, name: str, width: int, prefix: GemmaPrefix) -> None:
         super().__init__()
         self.dtype = loader.dtype
         loader = dataclasses.replace(loader, float8_prefix=False)

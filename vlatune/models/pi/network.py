@@ -11,7 +11,14 @@ from torch.nn import functional as F
 from vlatune.errors import InputError
 from vlatune.models.checkpoints.weights import Weights
 from vlatune.models.pi.gemma import GemmaExpert, GemmaPrefix, norm_scale
-from vlatune.models.vla.parts import Loader, Sizes, VlaNetwork, composed, frozen, linear_from
+from vlatune.models.vla.parts import (
+    LayerLoader,
+    NetworkSizes,
+    VlaNetwork,
+    compose_linears,
+    frozen_parameter,
+    linear_from,
+)
 from vlatune.models.vla.siglip import Siglip
 from vlatune.ops.plain import Mask, Rope
 
@@ -37,7 +44,7 @@ class PiContext(NamedTuple):
 
 
 class PiNetwork(VlaNetwork):
-    def __init__(self, loader: Loader, horizon: int, periods: tuple[float, float]) -> None:
+    def __init__(self, loader: LayerLoader, horizon: int, periods: tuple[float, float]) -> None:
         super().__init__()
         weights, exact = loader.weights, loader.exact
         self.horizon, self.periods, self.dtype = horizon, periods, loader.precision
@@ -72,7 +79,7 @@ class PiNetwork(VlaNetwork):
             self.modulators = exact.fused(outputs, width)
         else:
             both = exact.linear(f"{time}_in", 2 * width, width)
-            self.action_in = composed(self.action_in, linear_from(both.weight[:, :width]))
+            self.action_in = compose_linears(self.action_in, linear_from(both.weight[:, :width]))
             self.time_in = linear_from(both.weight[:, width:], both.bias)
             self.state_in = exact.linear(
                 "state_proj", weights.shape("state_proj.weight")[-1], width
@@ -81,11 +88,13 @@ class PiNetwork(VlaNetwork):
                 [norm_scale(loader, norm, width) for norm in self.expert.norm_names]
             )
             parts = [scale, torch.zeros_like(scale), torch.ones_like(scale)]
-            self.modulation = frozen(torch.stack(parts, dim=1))
+            self.modulation = frozen_parameter(torch.stack(parts, dim=1))
 
         self.device = loader.device
         image_size = self.vision.image_size
-        self.sizes = Sizes(horizon, self.action_dim, len(self.words), image_size, self.adaptive)
+        self.sizes = NetworkSizes(
+            horizon, self.action_dim, len(self.words), image_size, self.adaptive
+        )
         last = rf"{LANGUAGE}\.layers\.{self.prefix.depth - 1}\."
         unused = ["lm_head", rf"{LANGUAGE}\.norm", rf"{EXPERT}\.embed_tokens"]
         unused.append(rf"{last}(mlp|post_att|self_attn\.[qo]_)")

@@ -6,20 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlatune.backends.placement import upload
+from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.transforms.text import pad_rows, require_length, require_vocabulary
 from vlatune.models.vla.backend import Inputs, VlaBackend
-from vlatune.models.vla.recipe import PiRecipe
+from vlatune.models.vla.recipe import PiProcessorConfig
 from vlatune.spec import Observation
 
 
 class PiBackend(VlaBackend):
-    recipe: PiRecipe
+    recipe: PiProcessorConfig
 
     def __init__(
-        self, recipe: PiRecipe, build: Callable[[], Any], sources: Sequence[Folder]
+        self,
+        recipe: PiProcessorConfig,
+        build: Callable[[], Any],
+        sources: Sequence[CheckpointFolder],
     ) -> None:
         super().__init__(recipe, build, sources)
         if self.network.sizes.is_pi05 != (recipe.family == "pi0.5"):
@@ -44,7 +47,7 @@ class PiBackend(VlaBackend):
         for prompt, row in zip(prompts, rows, strict=True):
             require_length(prompt, len(row), self.recipe.prompt.max_tokens)
         require_vocabulary(rows, self.network.sizes.vocabulary)
-        return (*pad_rows(rows, self.device), upload(state.numpy(), self.device)), {}
+        return (*pad_rows(rows, self.device), to_tensor(state.numpy(), self.device)), {}
 
     def clock(self, t: float) -> Tensor:
         return torch.tensor(t, dtype=torch.float64)

@@ -13,15 +13,15 @@ from torch import Tensor
 
 from vlatune.backends.base import ModelInput, require_finite
 from vlatune.backends.staged import Staged
-from vlatune.config import Settings, one_of
-from vlatune.errors import InputError, unknown
-from vlatune.flow.guidance import Steer
-from vlatune.flow.solvers import Depth
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.config import StrictModel, one_of
+from vlatune.errors import InputError, unknown_name_error
+from vlatune.flow.guidance import GuidanceFn
+from vlatune.flow.solvers import SolverConfig
+from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.small.heads import FAMILIES
-from vlatune.models.small.heads.base import Context, Family, build
+from vlatune.models.small.heads.base import ActionHead, Context, build_head
 from vlatune.models.small.image_encoder import SIDE
-from vlatune.models.small.network import MlpShape, Senses
+from vlatune.models.small.network import MlpShape, NetworkInputs
 from vlatune.models.transforms.images import thumbnail
 from vlatune.ops.float8 import FLOAT8
 from vlatune.spec import Array, Observation, PolicySpec
@@ -30,7 +30,7 @@ FORMAT = 1
 MANIFEST, WEIGHTS = "policy.json", "model.safetensors"
 
 
-class Manifest(Settings):
+class Manifest(StrictModel):
     format: int = FORMAT
     family: Annotated[str, one_of("family", FAMILIES)]
     network: MlpShape
@@ -49,13 +49,13 @@ def save(folder: Path, manifest: Manifest, tensors: Mapping[str, Tensor]) -> Non
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
 
-def tidy(prompt: str) -> str:
+def normalize_prompt(prompt: str) -> str:
     return " ".join(prompt.casefold().split())
 
 
-def senses_of(
+def network_inputs(
     shape: MlpShape, state: Array, frames: Mapping[str, Iterable[Array]], prompts: Sequence[str]
-) -> Senses:
+) -> NetworkInputs:
     """The one way from observations to the network's input, in training and afterwards."""
     views = np.empty((len(state), len(shape.cameras), SIDE, SIDE, 3), np.uint8)
     for camera, name in enumerate(shape.cameras):
@@ -64,17 +64,17 @@ def senses_of(
     ids = np.zeros(len(state), np.int64)
     if known := {prompt: number for number, prompt in enumerate(shape.prompts)}:
         for row, prompt in enumerate(prompts):
-            if tidy(prompt) not in known:
-                raise unknown(
+            if normalize_prompt(prompt) not in known:
+                raise unknown_name_error(
                     "prompt", prompt, known, ". It was trained on no others; --prompt gives one"
                 )
-            ids[row] = known[tidy(prompt)]
-    return Senses(*map(torch.from_numpy, (state, views, ids)))
+            ids[row] = known[normalize_prompt(prompt)]
+    return NetworkInputs(*map(torch.from_numpy, (state, views, ids)))
 
 
 class TrainedPolicy(Staged):
     def __init__(
-        self, folder: Folder, device: torch.device | None, dtype: torch.dtype | None
+        self, folder: CheckpointFolder, device: torch.device | None, dtype: torch.dtype | None
     ) -> None:
         if dtype == FLOAT8:
             raise InputError("fp8 is for pi0, pi0.5 and GR00T. Choose fp32 or bf16.")
@@ -84,7 +84,7 @@ class TrainedPolicy(Staged):
         )
         self.shape = shape = manifest.network
         with torch.random.fork_rng(devices=[]):  # loading must not move the caller's generator
-            self.network = build(manifest.family, shape).eval()
+            self.network = build_head(manifest.family, shape).eval()
         self.spec = PolicySpec(
             **shape.model_dump(include={"horizon", "action_dim", "state_dim", "cameras"}),
             **manifest.model_dump(exclude={"format", "family", "network", "training"}),
@@ -93,7 +93,7 @@ class TrainedPolicy(Staged):
         )
         self.origins = dict.fromkeys("HsN", MANIFEST)
         self.family, self.training = manifest.family, manifest.training
-        self.is_streaming = type(self.network).stream is not Family.stream
+        self.is_streaming = type(self.network).stream is not ActionHead.stream
         try:
             weights = folder.file(WEIGHTS).read_bytes()
             self._adopt(safetensors.torch.load(weights))
@@ -118,8 +118,8 @@ class TrainedPolicy(Staged):
             "statistics": "mean and std, stored with the weights",
         }
 
-    def preprocess(self, obs: Observation) -> tuple[Senses, Tensor]:
-        senses = Senses(*(part.to(self.device) for part in self._senses(obs)))
+    def preprocess(self, obs: Observation) -> tuple[NetworkInputs, Tensor]:
+        senses = NetworkInputs(*(part.to(self.device) for part in self._senses(obs)))
         past = senses.state.new_full(
             (len(obs), self.spec.past_actions, self.spec.action_dim), np.nan
         )
@@ -129,12 +129,14 @@ class TrainedPolicy(Staged):
             )
         return senses, past
 
-    def prefix(self, inputs: tuple[Senses, Tensor]) -> Context:
+    def prefix(self, inputs: tuple[NetworkInputs, Tensor]) -> Context:
         senses, past = inputs
         return Context(senses.state, self.network.encode(senses), past)
 
-    def solve(self, context: Context, x: Tensor, depth: Depth, steer: Steer) -> Tensor:
-        return self.network.sample(context, x, depth, steer)
+    def solve(
+        self, context: Context, x: Tensor, solver_config: SolverConfig, guidance: GuidanceFn
+    ) -> Tensor:
+        return self.network.sample(context, x, solver_config, guidance)
 
     def decode(self, context: Context, x: Tensor) -> Tensor:
         return self.network.denormalise(context.state, x)
@@ -142,8 +144,8 @@ class TrainedPolicy(Staged):
     def normalise(self, context: Context, actions: Tensor) -> Tensor:
         return self.network.normalise(context.state, actions)
 
-    def evaluations(self, depth: Depth) -> int:
-        return self.network.evaluations(depth)
+    def evaluations(self, solver_config: SolverConfig) -> int:
+        return self.network.evaluations(solver_config)
 
     @torch.inference_mode()
     def stream(
@@ -152,11 +154,11 @@ class TrainedPolicy(Staged):
         if not self.is_streaming:
             yield from super().stream(obs, N, noise=noise)
             return
-        depth, draws = self.prepare(obs, N, "euler", noise, None)
+        solver_config, draws = self.prepare(obs, N, "euler", noise, None)
         context, x = self.encode(obs), torch.tensor(draws[:, 0], device=self.device)
-        for index, action in enumerate(self.network.stream(context, x, depth) or ()):
+        for index, action in enumerate(self.network.stream(context, x, solver_config) or ()):
             decoded = self.decode(context, action[:, None].expand_as(x))[:, index].cpu().numpy()
-            require_finite(decoded, [depth] * len(obs))
+            require_finite(decoded, [solver_config] * len(obs))
             yield decoded
 
     def prompts_to_try(self) -> Sequence[str]:
@@ -173,5 +175,5 @@ class TrainedPolicy(Staged):
     def _adopt(self, tensors: Mapping[str, Tensor]) -> None:
         self.network.load_state_dict(tensors)
 
-    def _senses(self, obs: Observation) -> Senses:
-        return senses_of(self.shape, obs.state, obs.images, obs.prompt or [""] * len(obs))
+    def _senses(self, obs: Observation) -> NetworkInputs:
+        return network_inputs(self.shape, obs.state, obs.images, obs.prompt or [""] * len(obs))

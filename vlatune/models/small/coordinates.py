@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Frame(nn.Module):
+class CoordinateFrame(nn.Module):
     """The state as it is, and the `anchored` action dimensions as offsets from the state's own."""
 
     def __init__(self, anchored: Sequence[int] = ()) -> None:
@@ -33,7 +33,7 @@ class Frame(nn.Module):
         return chunk
 
 
-class PushTFrame(Frame):
+class PushTFrame(CoordinateFrame):
     """Everything as seen from the block, where a push looks the same anywhere on the table."""
 
     SIZE = 512.0  # of the table, in pixels; the goal is at its centre

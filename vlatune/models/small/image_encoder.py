@@ -11,7 +11,7 @@ CHANNELS = (16, 32, 64, 64)
 FEATURES = 64
 
 
-class Eyes(nn.ModuleList):
+class ImageEncoders(nn.ModuleList):
     def __init__(self, cameras: Sequence[str]) -> None:
         super().__init__(_eye() for _ in cameras)
 

@@ -7,15 +7,15 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vlatune.config import Settings
-from vlatune.models.small.coordinates import Frame, PushTFrame
-from vlatune.models.small.image_encoder import FEATURES, Eyes
+from vlatune.config import StrictModel
+from vlatune.models.small.coordinates import CoordinateFrame, PushTFrame
+from vlatune.models.small.image_encoder import FEATURES, ImageEncoders
 
 TIME_FREQUENCIES = 8
 PROMPT_FEATURES = 16
 
 
-class MlpShape(Settings):
+class MlpShape(StrictModel):
     state_dim: int = Field(ge=1, le=10_000)
     action_dim: int = Field(ge=1, le=1000)
     horizon: int = Field(ge=1, le=1000)
@@ -31,7 +31,7 @@ class MlpShape(Settings):
         return self.horizon * self.action_dim
 
 
-class Senses(NamedTuple):
+class NetworkInputs(NamedTuple):
     """A batch of observations, as the network takes them."""
 
     state: Tensor  # [B, D]
@@ -79,12 +79,12 @@ class SmallNetwork(nn.Module):
     def assemble(self, shape: MlpShape, inputs: int, times: int, outputs: int) -> None:
         """With a head of so many inputs, times and outputs."""
         nn.Module.__init__(self)
-        self.frame = PushTFrame() if shape.frame == "pusht" else Frame(shape.anchored)
+        self.frame = PushTFrame() if shape.frame == "pusht" else CoordinateFrame(shape.anchored)
         features = self.frame.features(torch.zeros(1, shape.state_dim)).shape[1]
         width = shape.width
         self.feature_units = Standardiser(features)
         self.action_units = Standardiser(shape.horizon, shape.action_dim)
-        self.eyes = Eyes(shape.cameras)
+        self.eyes = ImageEncoders(shape.cameras)
         self.prompts = nn.Embedding(len(shape.prompts), PROMPT_FEATURES) if shape.prompts else None
         features += FEATURES * len(shape.cameras) + PROMPT_FEATURES * bool(shape.prompts)
         self.encoder = nn.Sequential(
@@ -107,7 +107,7 @@ class SmallNetwork(nn.Module):
     def denormalise(self, state: Tensor, x: Tensor) -> Tensor:
         return self.frame.to_world(state, self.action_units.undo(x))
 
-    def encode(self, senses: Senses) -> Tensor:
+    def encode(self, senses: NetworkInputs) -> Tensor:
         dtype = self.output.weight.dtype
         features = [self.feature_units(self.frame.features(senses.state)).to(dtype)]
         if self.eyes:

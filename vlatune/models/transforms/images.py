@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vlatune.backends.placement import upload
-from vlatune.machine import cores_here
+from vlatune.backends.placement import to_tensor
+from vlatune.machine import available_cores
 from vlatune.spec import Array
 
 FRAMES_WORTH_THREADS = 4
 
 
 def to_device(frames: Array, device: torch.device) -> Tensor:
-    return upload(frames, device).permute(0, 3, 1, 2)
+    return to_tensor(frames, device).permute(0, 3, 1, 2)
 
 
 def resize_bytes(images: Tensor, size: tuple[int, int], mode: str) -> Tensor:
@@ -67,7 +67,7 @@ class Letterbox:
 
 
 @dataclass(frozen=True)
-class CentreCrop:
+class CenterCrop:
     """GR00T's view: resized, cropped about the centre, and resized again."""
 
     target: tuple[int, int]
@@ -111,7 +111,7 @@ class CentreCrop:
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
     """OpenCV resizes outside the GIL."""
-    return ThreadPoolExecutor(min(cores_here(), 8))
+    return ThreadPoolExecutor(min(available_cores(), 8))
 
 
 def _middle(length: int, kept: int) -> slice:

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from vlatune.errors import InputError
 
 
-def statistic(values: Any) -> Tensor:
+def checked_statistic(values: Any) -> Tensor:
     tensor = torch.as_tensor(values, dtype=torch.float32)
     if not tensor.numel() or not tensor.isfinite().all():
         raise InputError("Its statistics are empty, NaN or infinite. Compute them again.")
     return torch.atleast_1d(tensor).clone()
 
 
-class Scaling(nn.Module):
+class Normalizer(nn.Module):
     """normalised = (value − offset) / unit − shift, by dimension [D] or also by row [H, D]."""
 
     offset: Tensor
@@ -53,7 +53,7 @@ class Scaling(nn.Module):
         scaled = (values - self.offset) / self.unit.where(self.unit != 0, math.inf) - self.shift
         return scaled.clamp(-1, 1) if self.clip else scaled
 
-    def restore(self, scaled: Tensor) -> Tensor:
+    def unnormalize(self, scaled: Tensor) -> Tensor:
         scaled = scaled.clamp(-1, 1) if self.clip else scaled
         return (scaled + self.shift) * self.unit + self.offset
 

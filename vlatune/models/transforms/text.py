@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlatune.backends.placement import upload
-from vlatune.errors import InputError, describe
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.backends.placement import to_tensor
+from vlatune.errors import InputError, describe_error
+from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.spec import Array
 
 BUCKET = 16  # token counts are rounded up to a multiple, so that few CUDA graphs are needed
@@ -18,7 +18,7 @@ MAX_CHARACTERS = 10_000
 STATE_BIN_EDGES = np.linspace(-1, 1, 257)[:-1]
 
 
-def load_tokenizer(folder: Folder) -> Any:
+def load_tokenizer(folder: CheckpointFolder) -> Any:
     from transformers import AutoTokenizer
 
     if not any(map(folder.has, ("tokenizer.json", "tokenizer_config.json"))):
@@ -27,7 +27,7 @@ def load_tokenizer(folder: Folder) -> Any:
         return AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds
         raise InputError(
-            f"Cannot load the tokenizer in {folder.name}: {describe(error)}"
+            f"Cannot load the tokenizer in {folder.name}: {describe_error(error)}"
         ) from error
 
 
@@ -53,7 +53,7 @@ def pad_rows(rows: Sequence[Sequence[int] | Array], device: torch.device) -> tup
     real = np.arange(-(-max(lengths.max(), 1) // BUCKET) * BUCKET) < lengths[:, None]
     padded = np.zeros(real.shape, np.int64)
     padded[real] = np.concatenate(rows)
-    return upload(padded, device), upload(real, device)
+    return to_tensor(padded, device), to_tensor(real, device)
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from vlatune.backends import gpu_memory
 from vlatune.backends.staged import LONG, SHORT
-from vlatune.errors import RunError, choose, describe
-from vlatune.machine import cores_here
+from vlatune.errors import RunError, describe_error, match_choice
+from vlatune.machine import available_cores
 from vlatune.models.pytrees import named_leaves
 from vlatune.models.vla.backend import VlaBackend
-from vlatune.models.vla.cuda_graphs import GraphPool, Replayed
+from vlatune.models.vla.cuda_graphs import CudaGraphRunner, GraphPool
 from vlatune.models.vla.parts import VlaNetwork
 from vlatune.ops.float8 import FLOAT8
 from vlatune.ops.plain import PlainOps
@@ -37,7 +37,7 @@ log = logging.getLogger("vlatune")
 
 
 def accelerate(policy: VlaBackend) -> None:
-    is_wanted = choose(SWITCH, os.environ.get(SWITCH) or "on", ("on", "off")) == "on"
+    is_wanted = match_choice(SWITCH, os.environ.get(SWITCH) or "on", ("on", "off")) == "on"
     if policy.device.type != "cuda":
         return
     with torch.cuda.device(policy.device):
@@ -63,7 +63,7 @@ def use_fused_ops(policy: VlaBackend, tiles: Tiles) -> None:
                 _require_agreement(found, expected, TOLERANCES[policy.dtype])
     except Exception as error:  # Triton's errors have no common base
         policy.network.ops = PlainOps()
-        cause = str(error) if isinstance(error, RunError) else describe(error)
+        cause = str(error) if isinstance(error, RunError) else describe_error(error)
         log.warning(
             "The fused kernels cannot be used: %.500s. Going on with the plain operations, which "
             "are slower.",
@@ -101,7 +101,7 @@ def _run_in_parallel(launches: list["Launch"], device: torch.device) -> None:
             launch.run()
 
     if device.type == "cuda":  # elsewhere they are interpreted, and nothing compiles
-        with ThreadPoolExecutor(cores_here()) as pool:
+        with ThreadPoolExecutor(available_cores()) as pool:
             for launch in launches:
                 pool.submit(run, launch)
 
@@ -141,10 +141,12 @@ def use_graphs(policy: VlaBackend, pool: GraphPool) -> None:
     if type(network).see is not VlaNetwork.see:
         stages["see"] = is_small_prefix
     for name, is_small in stages.items():
-        setattr(network, name, Replayed(getattr(network, name), pool, is_small, MAX_GRAPHS))
+        setattr(network, name, CudaGraphRunner(getattr(network, name), pool, is_small, MAX_GRAPHS))
     try:
         policy.warm_up(policy.example(size=(256, 256)), samples=1)
     except RuntimeError as error:
         for name in stages:
             delattr(network, name)
-        log.warning("CUDA graphs cannot be used: %.500s. Calls will be slower.", describe(error))
+        log.warning(
+            "CUDA graphs cannot be used: %.500s. Calls will be slower.", describe_error(error)
+        )

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from vlatune.backends.base import ModelInput
 from vlatune.backends.flow import FlowBackend
-from vlatune.backends.placement import upload
+from vlatune.backends.placement import to_tensor
 from vlatune.backends.staged import Staged
 from vlatune.errors import InputError
-from vlatune.flow.solvers import Depth
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.flow.solvers import SolverConfig
+from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.transforms.text import MAX_CHARACTERS, load_tokenizer, require_length
-from vlatune.models.vla.cuda_graphs import Replayed
-from vlatune.models.vla.recipe import Recipe
+from vlatune.models.vla.cuda_graphs import CudaGraphRunner
+from vlatune.models.vla.recipe import ProcessorConfig
 from vlatune.spec import Observation, PolicySpec
 
 CACHED_TIMES = 256  # about 0.5 MB each
@@ -43,9 +43,9 @@ class VlaBackend(Staged, FlowBackend):
 
     def __init__(
         self,
-        recipe: Recipe,
+        recipe: ProcessorConfig,
         build: Callable[[], Any],
-        sources: Sequence[Folder],
+        sources: Sequence[CheckpointFolder],
     ) -> None:
         self.recipe, self._sources = recipe, sources
         self.tokenizer = load_tokenizer(recipe.tokenizer)  # first: it fails far sooner
@@ -101,7 +101,7 @@ class VlaBackend(Staged, FlowBackend):
         state = self.recipe.state.normalise(torch.from_numpy(obs.state))
         rows, shared = self.text_inputs(views, obs.prompt or [""] * len(obs), state)
         prefix = self.network.encode(seen, *rows, **shared)
-        return VlaContext(upload(obs.state, self.device), prefix)
+        return VlaContext(to_tensor(obs.state, self.device), prefix)
 
     def resized_frames(self, obs: Observation) -> list[Tensor]:
         """The recipe's view [B, 3, height, width] of each camera."""
@@ -128,7 +128,7 @@ class VlaBackend(Staged, FlowBackend):
         return dx
 
     def decode(self, context: VlaContext, x: Tensor) -> Tensor:
-        chunk = self.recipe.actions.restore(super().decode(context, x))
+        chunk = self.recipe.actions.unnormalize(super().decode(context, x))
         state = context.state.repeat_interleave(len(x) // len(context.state), dim=0)
         for step in self.recipe.action_steps:
             chunk = step(chunk, state)
@@ -144,15 +144,15 @@ class VlaBackend(Staged, FlowBackend):
 
     def warm_up(self, obs: Observation, samples: int) -> None:
         """Capture the CUDA graphs of every prompt length, for such a batch and such frames."""
-        if not isinstance(self.network.encode, Replayed):
+        if not isinstance(self.network.encode, CudaGraphRunner):
             return
         # pi0.5 spells out its state, so its length moves with the arm. This state is the shortest.
-        state = self.recipe.state.restore(torch.full(obs.state.shape, -1 + 1e-3)).numpy()
+        state = self.recipe.state.unnormalize(torch.full(obs.state.shape, -1 + 1e-3)).numpy()
         noise = np.zeros((len(obs), samples, *self.spec.noise_shape), np.float32)
         with contextlib.suppress(InputError):  # the prompt has passed the model's limit
             for words in WARM_PROMPT_WORDS:
                 longer = dataclasses.replace(obs, state=state, prompt=["the " * words] * len(obs))
-                self.draw_chunks(longer, [Depth(1, "euler")] * len(obs), noise)
+                self.draw_chunks(longer, [SolverConfig(1, "euler")] * len(obs), noise)
 
     def checkpoint_hash(self) -> str:
         """Of the files that were read, and of what a card changed in their meaning."""

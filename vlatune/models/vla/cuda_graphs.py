@@ -75,14 +75,14 @@ class Buffer:
         return self.memory[: like.numel()].view(like.shape)
 
 
-class Graph(NamedTuple):
+class CapturedGraph(NamedTuple):
     replay: Callable[[], None]
     inputs: list[Buffer]
     outputs: list[Tensor]
     nesting: Any  # of the outputs
 
 
-class Replayed:
+class CudaGraphRunner:
     """`function`, with a graph for each shape of its arguments. A new shape is captured once.
 
     Calls that `is_small` rejects run directly. Their kernels take longer than Python needs to
@@ -101,7 +101,7 @@ class Replayed:
         self._pool = pool
         self._is_small = is_small
         self._max_graphs = max_graphs
-        self._graphs = dict[Hashable, Graph]()
+        self._graphs = dict[Hashable, CapturedGraph]()
         self._buffers: dict[Hashable, Buffer] = {}
 
     @torch.inference_mode()
@@ -119,7 +119,7 @@ class Replayed:
             graph.replay()
             return unflatten([output.clone() for output in graph.outputs], graph.nesting)
 
-    def _capture(self, leaves: list[Tensor], nesting: Any) -> Graph:
+    def _capture(self, leaves: list[Tensor], nesting: Any) -> CapturedGraph:
         inputs = [self._buffer(("input", place), leaf) for place, leaf in enumerate(leaves)]
         views = []
         for buffer, leaf in zip(inputs, leaves, strict=True):
@@ -136,7 +136,7 @@ class Replayed:
             return unflatten(kept, output_nesting)
 
         replay, outputs = self._pool.capture(run)
-        return Graph(replay, inputs, *flatten(outputs))
+        return CapturedGraph(replay, inputs, *flatten(outputs))
 
     def _buffer(self, name: Hashable, like: Tensor) -> Buffer:
         """If the buffer must grow, the graphs that were captured earlier keep the old one."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from vlatune.models.vla.parts import Loader, padded_mlp
+from vlatune.models.vla.parts import LayerLoader, padded_mlp
 from vlatune.ops.plain import Activation, Heads, KeyValues, Norm, PlainOps, Rope
 
 GPU_ALIGNMENT = 64  # SigLIP's rows of 4,304 numbers would straddle the lines of the L2 cache
@@ -29,7 +29,7 @@ class EncoderLayer(nn.Module):
     """A vision transformer's layer: layer norms, full attention and a GELU MLP, all with biases."""
 
     def __init__(
-        self, loader: Loader, name: str, names: EncoderNames, heads: int, eps: float
+        self, loader: LayerLoader, name: str, names: EncoderNames, heads: int, eps: float
     ) -> None:
         super().__init__()
         hidden, width = loader.weights.shape(f"{name}.{names.up}.weight")
@@ -63,7 +63,7 @@ class LanguageLayer(nn.Module):
     """The matrices of a Gemma or Qwen layer. Its owner supplies the norms and the attention."""
 
     def __init__(
-        self, loader: Loader, name: str, width: int, heads: Heads, activation: Activation
+        self, loader: LayerLoader, name: str, width: int, heads: Heads, activation: Activation
     ) -> None:
         super().__init__()
         self.heads = heads

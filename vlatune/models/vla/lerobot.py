@@ -7,16 +7,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from vlatune.errors import InputError
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.checkpoints.weights import Weights
 from vlatune.models.transforms.actions import AddState
-from vlatune.models.transforms.normalization import Scaling, statistic
+from vlatune.models.transforms.normalization import Normalizer, checked_statistic
 
-BEFORE, AFTER = "policy_preprocessor.json", "policy_postprocessor.json"
+PREPROCESSOR_FILE, POSTPROCESSOR_FILE = "policy_preprocessor.json", "policy_postprocessor.json"
 STATE, ACTION, IMAGES = "observation.state", "action", "observation.images."
 RENAME, RELATIVE = "rename_observations_processor", "relative_actions_processor"
 ABSOLUTE = "absolute_actions_processor"
-NORMALISE, RESTORE = "normalizer_processor", "unnormalizer_processor"
+NORMALIZE, UNNORMALIZE = "normalizer_processor", "unnormalizer_processor"
 RANGES = {"MIN_MAX": ("min", "max"), "QUANTILES": ("q01", "q99"), "QUANTILE10": ("q10", "q90")}
 PLUMBING = ("to_batch_processor", "device_processor")
 
@@ -24,7 +24,7 @@ PLUMBING = ("to_batch_processor", "device_processor")
 @dataclass(frozen=True)
 class ProcessorStep:
     config: Mapping[str, Any]
-    folder: Folder
+    folder: CheckpointFolder
     state_file: str | None
 
     def statistics(self, feature: str, *names: str) -> list[Tensor]:
@@ -36,13 +36,13 @@ class ProcessorStep:
                 f"It lacks the statistics {' and '.join(keys)}, without which its units are "
                 "unknown. Use a fine-tuned checkpoint, saved with its data set's statistics."
             )
-        return [statistic(stored.read(key, *stored.shape(key))) for key in keys]
+        return [checked_statistic(stored.read(key, *stored.shape(key))) for key in keys]
 
 
 class Pipeline(dict[str, ProcessorStep]):
     """A processor file's steps by name. One that vlatune does not know is an error."""
 
-    def __init__(self, folder: Folder, file: str, *orders: Sequence[str]) -> None:
+    def __init__(self, folder: CheckpointFolder, file: str, *orders: Sequence[str]) -> None:
         """Each of `orders` lists known steps in the only order that vlatune reproduces."""
         self._file = file
         for step in folder.json(file)["steps"]:
@@ -70,18 +70,20 @@ class Pipeline(dict[str, ProcessorStep]):
         return self[name].config if name in self else {}
 
 
-def scaling(step: ProcessorStep, feature: str, kind: str, features: Mapping[str, Any]) -> Scaling:
+def read_normalizer(
+    step: ProcessorStep, feature: str, kind: str, features: Mapping[str, Any]
+) -> Normalizer:
     mode, eps = step.config["norm_map"].get(kind, "IDENTITY"), step.config.get("eps", 1e-8)
     only = step.config.get("normalize_observation_keys")
     if mode == "IDENTITY" or (kind != "ACTION" and only is not None and feature not in only):
-        return Scaling.identity(1 if kind == "VISUAL" else features[feature]["shape"][0])
+        return Normalizer.identity(1 if kind == "VISUAL" else features[feature]["shape"][0])
     if mode == "MEAN_STD":
         mean, std = step.statistics(feature, "mean", "std")
-        return Scaling.standard(mean, std + eps if kind != "ACTION" else std)
+        return Normalizer.standard(mean, std + eps if kind != "ACTION" else std)
     if mode not in RANGES:
         raise InputError(f"It normalises {feature} by {mode}, which vlatune does not reproduce.")
     low, high = step.statistics(feature, *RANGES[mode])
-    return Scaling.between(" and ".join(RANGES[mode]), low, (high - low).where(high != low, eps))
+    return Normalizer.between(" and ".join(RANGES[mode]), low, (high - low).where(high != low, eps))
 
 
 def image_features(config: Mapping[str, Any]) -> list[str]:
@@ -91,7 +93,7 @@ def image_features(config: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def outer_names(features: Sequence[str], before: Pipeline) -> list[str]:
+def observation_camera_names(features: Sequence[str], before: Pipeline) -> list[str]:
     """What an observation calls each camera: its key before any renaming, less the prefix."""
     renamed_from = {new: old for old, new in before.config(RENAME).get("rename_map", {}).items()}
     keys = (renamed_from.get(feature, feature) for feature in features)
@@ -110,15 +112,18 @@ def relative_steps(
 ) -> list[nn.Module]:
     relative = before.config(RELATIVE)
     if bool(relative.get("enabled")) != bool(after.config(ABSOLUTE).get("enabled")):
-        raise InputError(f"{BEFORE} and {AFTER} disagree on whether its actions are relative.")
+        raise InputError(
+            f"{PREPROCESSOR_FILE} and {POSTPROCESSOR_FILE} disagree on whether its actions are "
+            "relative."
+        )
     if not relative.get("enabled"):
         return []
-    absolute = named(relative.get("action_names"), relative.get("exclude_joints") or ())
+    absolute = indices_matching(relative.get("action_names"), relative.get("exclude_joints") or ())
     dimensions = [index for index in range(action_dim) if index not in absolute]
     return [AddState(dimensions, dimensions, state_dim)]
 
 
-def named(names: Sequence[str] | None, words: Sequence[str]) -> tuple[int, ...]:
+def indices_matching(names: Sequence[str] | None, words: Sequence[str]) -> tuple[int, ...]:
     """The indices of the `names` that contain one of `words`."""
     return tuple(
         index

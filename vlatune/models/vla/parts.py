@@ -21,7 +21,7 @@ from vlatune.ops.plain import Matrix, Norm, PlainOps
 ALIGNMENT = 64  # bytes, as torch aligns its own
 
 
-class Sizes(NamedTuple):
+class NetworkSizes(NamedTuple):
     """What a VLA's preprocessing must know of its network."""
 
     horizon: int  # of the noise
@@ -42,7 +42,7 @@ class VlaNetwork(nn.Module):
     They take what is batch first by position, and the rest by keyword.
     """
 
-    sizes: Sizes
+    sizes: NetworkSizes
     device: torch.device
     dtype: torch.dtype
     skipped: int  # tensors of the checkpoint
@@ -70,16 +70,16 @@ class VlaNetwork(nn.Module):
         )
 
 
-def frozen(tensor: Tensor) -> nn.Parameter:
+def frozen_parameter(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
 
 
 def linear_from(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
     layer = nn.Linear(1, 1, bias=bias is not None, device="meta")
     layer.out_features, layer.in_features = weight.shape
-    layer.weight = frozen(weight.contiguous())
+    layer.weight = frozen_parameter(weight.contiguous())
     if bias is not None:
-        layer.bias = frozen(bias)
+        layer.bias = frozen_parameter(bias)
     return layer
 
 
@@ -92,7 +92,7 @@ def padded_mlp(up: nn.Linear, down: nn.Linear, multiple: int) -> tuple[nn.Linear
     )
 
 
-def composed(first: nn.Linear, second: nn.Linear) -> nn.Linear:
+def compose_linears(first: nn.Linear, second: nn.Linear) -> nn.Linear:
     """One layer that equals two with no activation between them."""
     weight = second.weight.double() @ first.weight.double()
     bias = second.weight.double() @ first.bias.double()
@@ -101,21 +101,23 @@ def composed(first: nn.Linear, second: nn.Linear) -> nn.Linear:
     return linear_from(weight.float(), bias.float())
 
 
-def cut(pixels: Tensor, patch: int, merge: int = 1) -> Tensor:
+def patchify(pixels: Tensor, patch: int, merge: int = 1) -> Tensor:
     """[..., C, height, width] as [..., patches, C·patch²]. Those of one token lie together."""
     parts = pixels.unflatten(-1, (-1, merge, patch)).unflatten(-4, (-1, merge, patch))
     return parts.movedim((-6, -3, -5, -2), (-7, -6, -5, -4)).flatten(-3).flatten(-5, -2)
 
 
 @dataclass(frozen=True)
-class Loader:
+class LayerLoader:
     weights: Weights
     device: torch.device
     dtype: torch.dtype  # of the big matrices
     float8_prefix: bool = False  # the MLPs of the prefix's language model take FP8
 
     @classmethod
-    def at_precision(cls, weights: Weights, device: torch.device, dtype: torch.dtype) -> "Loader":
+    def at_precision(
+        cls, weights: Weights, device: torch.device, dtype: torch.dtype
+    ) -> "LayerLoader":
         """With FP8, all but the prefix's MLPs stay in bf16."""
         if dtype == FLOAT8:
             return cls(weights, device, torch.bfloat16, float8_prefix=True)
@@ -127,8 +129,8 @@ class Loader:
         return FLOAT8 if self.float8_prefix else self.dtype
 
     @property
-    def exact(self) -> "Loader":
-        return Loader(self.weights, self.device, torch.float32)
+    def exact(self) -> "LayerLoader":
+        return LayerLoader(self.weights, self.device, torch.float32)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self._stacked({name: shape[0]}, *shape[1:])
@@ -146,7 +148,7 @@ class Loader:
         """A word table. A look-up loses nothing, so one stored in 16 bits stays in them."""
         words = self.weights.read(name, self.weights.shape(name)[0], width)
         dtype = words.dtype if words.itemsize == 2 else self.dtype
-        return frozen(_empty(words.shape, dtype, self.device).copy_(words))
+        return frozen_parameter(_empty(words.shape, dtype, self.device).copy_(words))
 
     def mlp_matrix(self, outputs: Mapping[str, int], inputs: int) -> Matrix:
         """Like `fused`, but with no bias, and in FP8 if that was asked for."""

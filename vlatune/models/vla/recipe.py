@@ -6,38 +6,38 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from vlatune.errors import InputError, unknown
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.errors import InputError, unknown_name_error
+from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.groot.network import GrootShape
-from vlatune.models.transforms.normalization import Scaling
+from vlatune.models.transforms.normalization import Normalizer
 from vlatune.models.transforms.text import PiPrompt
-from vlatune.spec import Array, Groups
+from vlatune.spec import Array, ModalityGroups
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class ProcessorConfig:
     family: str
     layout: str
     knobs: Mapping[str, tuple[int, str]]  # H, s and N, each with where it came from
     cameras: tuple[str, ...]  # the observation's names, in the model's order
     view: Callable[[Array, torch.device], Tensor]
-    state: Scaling
-    actions: Scaling
+    state: Normalizer
+    actions: Normalizer
     action_steps: Sequence[nn.Module]
     gripper: tuple[int, ...]
-    tokenizer: Folder
-    groups: Groups | None = None
+    tokenizer: CheckpointFolder
+    groups: ModalityGroups | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class PiRecipe(Recipe):
+class PiProcessorConfig(ProcessorConfig):
     prompt: PiPrompt
     image_size: int
     periods: tuple[float, float] = (4e-3, 4.0)  # of the time embedding
 
 
 @dataclass(frozen=True, kw_only=True)
-class GrootRecipe(Recipe):
+class GrootProcessorConfig(ProcessorConfig):
     shape: GrootShape
     formalise: bool  # the prompt, to lower case with no punctuation
     frames: int  # of each camera; the present one stands in for the past ones, as in lerobot
@@ -47,7 +47,7 @@ def name_cameras(slots: Sequence[str], stated: Mapping[str, str] | None) -> tupl
     """The observation's name for each slot in use. A slot that a card leaves out stays empty."""
     for slot in stated or ():
         if slot not in slots:
-            raise unknown("camera in the card:", slot, slots)
+            raise unknown_name_error("camera in the card:", slot, slots)
     names = tuple(slots if stated is None else (stated[slot] for slot in slots if slot in stated))
     if not names:
         raise InputError("It has no camera, and the model needs at least one.")

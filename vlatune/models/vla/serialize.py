@@ -8,26 +8,38 @@ import torch
 from torch import Tensor
 
 from vlatune.errors import InputError
-from vlatune.models.checkpoints.folder import Folder
+from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.groot.network import GrootShape
 from vlatune.models.transforms.actions import AddState, ComposePose, LiberoGripper
-from vlatune.models.transforms.images import CentreCrop, Letterbox
-from vlatune.models.transforms.normalization import Scaling
+from vlatune.models.transforms.images import CenterCrop, Letterbox
+from vlatune.models.transforms.normalization import Normalizer
 from vlatune.models.transforms.text import PiPrompt
-from vlatune.models.vla.parts import Sizes
-from vlatune.models.vla.recipe import GrootRecipe, PiRecipe
-from vlatune.spec import Groups
+from vlatune.models.vla.parts import NetworkSizes
+from vlatune.models.vla.recipe import GrootProcessorConfig, PiProcessorConfig
+from vlatune.spec import ModalityGroups
 
 KIND, TOKENIZER = "$", "tokenizer"
-RECIPES = (PiRecipe, GrootRecipe, Sizes, Groups)
-STEPS = (Letterbox, CentreCrop, PiPrompt, Scaling, AddState, ComposePose, LiberoGripper)
-PARTS = {part.__name__: part for part in (*RECIPES, *STEPS)}
+# Each class has a fixed tag in export.json, so a class may be renamed and a tag may not.
+PARTS: dict[str, type] = {
+    "PiRecipe": PiProcessorConfig,
+    "GrootRecipe": GrootProcessorConfig,
+    "Sizes": NetworkSizes,
+    "Groups": ModalityGroups,
+    "Letterbox": Letterbox,
+    "CentreCrop": CenterCrop,
+    "PiPrompt": PiPrompt,
+    "Scaling": Normalizer,
+    "AddState": AddState,
+    "ComposePose": ComposePose,
+    "LiberoGripper": LiberoGripper,
+}
+TAGS = {part: tag for tag, part in PARTS.items()}
 
 
 def to_plain(value: Any) -> Any:
-    if type(value) in PARTS.values():
+    if type(value) in TAGS:
         names = inspect.signature(type(value)).parameters
-        return {KIND: type(value).__name__} | {n: to_plain(getattr(value, n)) for n in names}
+        return {KIND: TAGS[type(value)]} | {n: to_plain(getattr(value, n)) for n in names}
     if isinstance(value, Tensor):
         values = value.tolist()
         return {KIND: "Tensor", "values": values} if value.is_floating_point() else values
@@ -35,12 +47,12 @@ def to_plain(value: Any) -> Any:
         return {key: to_plain(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
         return list(map(to_plain, value))
-    if isinstance(value, Folder):
+    if isinstance(value, CheckpointFolder):
         return {KIND: "Tokenizer"}
     return None if isinstance(value, GrootShape) else value  # that is in the graphs
 
 
-def from_plain(value: Any, folder: Folder) -> Any:
+def from_plain(value: Any, folder: CheckpointFolder) -> Any:
     if isinstance(value, list):
         return tuple(from_plain(part, folder) for part in value)
     if not isinstance(value, dict):
@@ -53,7 +65,7 @@ def from_plain(value: Any, folder: Folder) -> Any:
         case "Tensor":
             return torch.tensor(value["values"], dtype=torch.float32)
         case "Tokenizer":
-            return Folder(str(folder.path / TOKENIZER))
+            return CheckpointFolder(str(folder.path / TOKENIZER))
         case kind if str(kind) not in PARTS:
             raise InputError(f"{damaged}: {kind!r:.40} is no part of a recipe. Export again.")
         case kind:

@@ -5,7 +5,7 @@ import math
 from torch import Tensor, nn
 
 from vlatune.models.vla.layers import EncoderLayer, EncoderNames
-from vlatune.models.vla.parts import Loader, cut, frozen, linear_from
+from vlatune.models.vla.parts import LayerLoader, frozen_parameter, linear_from, patchify
 from vlatune.ops.plain import PlainOps
 
 HEADS = 16  # the one size that no tensor's shape gives
@@ -20,7 +20,7 @@ NAMES = EncoderNames(
 
 
 class Siglip(nn.Module):
-    def __init__(self, loader: Loader, name: str) -> None:
+    def __init__(self, loader: LayerLoader, name: str) -> None:
         super().__init__()
         weights = loader.weights
         embedding = f"{name}.embeddings.patch_embedding"
@@ -32,7 +32,7 @@ class Siglip(nn.Module):
         table = f"{name}.embeddings.position_embedding.weight"
         patches = weights.shape(table)[0]
         bias = loader.exact.tensor(f"{embedding}.bias", self.width)
-        self.positions = frozen(loader.exact.tensor(table, patches, self.width) + bias)
+        self.positions = frozen_parameter(loader.exact.tensor(table, patches, self.width) + bias)
         self.image_size = math.isqrt(patches) * self.patch
 
         self.layers = nn.ModuleList(
@@ -44,7 +44,7 @@ class Siglip(nn.Module):
     def forward(self, ops: PlainOps, images: Tensor) -> Tensor:
         """From images [views, 3, side, side] between −1 and 1 to tokens [views, patches, width]."""
         dtype = self.patch_in.weight.dtype
-        x = self.patch_in(cut(images.to(dtype), self.patch)) + self.positions
+        x = self.patch_in(patchify(images.to(dtype), self.patch)) + self.positions
         update = None
         for layer in self.layers:
             x, update = layer(ops, x, update)

@@ -10,9 +10,9 @@ import numpy as np
 
 from vlatune.errors import InputError, RunError
 from vlatune.robot.file import RobotFile
-from vlatune.robot.franka.gripper import Hand
-from vlatune.robot.franka.limits import RATINGS, Limits
-from vlatune.robot.state import Reading
+from vlatune.robot.franka.gripper import FrankaGripper
+from vlatune.robot.franka.limits import RATINGS, JointLimits
+from vlatune.robot.state import RobotState
 from vlatune.spec import Array
 
 HEADROOM = 1.5  # over the layer's own limits, for the ramps' corners and the tracking correction
@@ -27,14 +27,14 @@ class ReflexError(RunError):
     """The arm stopped itself. It can be recovered."""
 
 
-class Arm:
+class FrankaArm:
     def __init__(self, robot: RobotFile, address: str, is_realtime: bool) -> None:
         kernel = franky.RealtimeConfig.Enforce if is_realtime else franky.RealtimeConfig.Ignore
         try:
             self._robot = franky.Robot(address, realtime_config=kernel)
             # franky has just replaced the arm's thresholds with its own.
             self._robot.set_collision_behavior(robot.collision_torque, robot.collision_force)
-            self._hand = Hand(franky.Gripper(address)) if robot.gripper else None
+            self._hand = FrankaGripper(franky.Gripper(address)) if robot.gripper else None
         except franky.RealtimeException as error:
             raise InputError(f"{error} Use a real-time kernel, or set realtime = false.") from None
         except Exception as error:  # franky's errors have no common base
@@ -43,7 +43,7 @@ class Arm:
             ) from None
         self._require_model(robot.model)
         # franky would run at a Panda's full speed.
-        limits, rating = Limits.of(robot), RATINGS[robot.model]
+        limits, rating = JointLimits.of(robot), RATINGS[robot.model]
         for limit, wanted in (
             (
                 self._robot.joint_velocity_limit,
@@ -58,12 +58,12 @@ class Arm:
             limit.set(np.minimum(wanted, limit.max))
         self._tick = franky.Duration(round(limits.dt * 1000))
 
-    def read(self) -> Reading:
+    def read(self) -> RobotState:
         with _faults():
             self._robot.poll_motion()  # raises what the control thread met
             state = self._robot.state
         closure = self._hand.closure if self._hand else 0.0
-        return Reading(state.time.to_sec(), np.array(state.q), np.array(state.dq), closure)
+        return RobotState(state.time.to_sec(), np.array(state.q), np.array(state.dq), closure)
 
     def ramp_through(self, velocities: Array) -> None:
         """Reach each of [m, 7] a tick after the last. They end in a stop, unless others come."""

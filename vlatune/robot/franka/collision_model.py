@@ -40,7 +40,7 @@ PARTS = tuple(CAPSULES)
 LEVERS = np.array([0.96, 0.96, 0.72, 0.65, 0.25, 0.25, 0.08])
 
 
-class Body:
+class CollisionModel:
     def __init__(self, robot: RobotFile, more: Sequence[Obstacle] = ()) -> None:
         require_package("mujoco", "A Franka", "franka")
         import mujoco

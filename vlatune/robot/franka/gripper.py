@@ -15,7 +15,7 @@ READ_TRIES = 3  # in a row that must fail before the hand counts as failed
 RETRY_S = 0.02
 
 
-class Hand:
+class FrankaGripper:
     def __init__(self, gripper: Any) -> None:
         """`gripper` is franky's."""
         self._gripper, self._has_failed = gripper, False

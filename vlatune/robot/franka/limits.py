@@ -37,7 +37,7 @@ NEAR_STOP_K = np.array([12, 5.17, 7, 8, 34, 11, 34])
 NEAR_STOP_C = np.array([0.3, 0.2, 0.2, 0.3, 0.35, 0.35, 0.35])
 
 
-class Limits(NamedTuple):
+class JointLimits(NamedTuple):
     """By joint, for one control tick. A step is the change in the target from tick to tick."""
 
     low: Array

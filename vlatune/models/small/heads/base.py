@@ -7,11 +7,11 @@ from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
-from vlatune.flow.guidance import Steer
-from vlatune.flow.solvers import Depth
+from vlatune.flow.guidance import GuidanceFn
+from vlatune.flow.solvers import SolverConfig
 from vlatune.models.small.network import MlpShape, SmallNetwork
 
-ONLY_FLOW = "its guidance needs a velocity from noise to actions"
+RTC_NEEDS_FLOW = "its guidance needs a velocity from noise to actions"
 
 
 class Context(NamedTuple):
@@ -22,7 +22,7 @@ class Context(NamedTuple):
     past: Tensor  # [B, PAST_ACTIONS, A] in the frame's coordinates; NaN before the episode
 
 
-class Family(SmallNetwork, ABC):
+class ActionHead(SmallNetwork, ABC):
     """Chunks are [B, H, A], in the network's normalised units."""
 
     N: ClassVar[int] = 1  # the default
@@ -37,18 +37,22 @@ class Family(SmallNetwork, ABC):
         """`progress` runs from 0 to 1 over the training."""
 
     @abstractmethod
-    def sample(self, context: Context, noise: Tensor, depth: Depth, steer: Steer) -> Tensor: ...
+    def sample(
+        self, context: Context, noise: Tensor, solver_config: SolverConfig, guidance: GuidanceFn
+    ) -> Tensor: ...
 
-    def stream(self, context: Context, noise: Tensor, depth: Depth) -> Iterator[Tensor] | None:
+    def stream(
+        self, context: Context, noise: Tensor, solver_config: SolverConfig
+    ) -> Iterator[Tensor] | None:
         """Each action [B, A] as soon as it is known, if that is before the others are."""
         return None
 
-    def evaluations(self, depth: Depth) -> int:
-        return depth.nfe
+    def evaluations(self, solver_config: SolverConfig) -> int:
+        return solver_config.nfe
 
     def examples_a_batch(self, usual: int) -> int:
         return usual
 
 
-def build(family: str, shape: MlpShape) -> Family:
+def build_head(family: str, shape: MlpShape) -> ActionHead:
     return importlib.import_module(f"vlatune.models.small.heads.{family}").Policy(shape)

@@ -9,9 +9,9 @@ from diffusers.schedulers.scheduling_ddim import DDIMScheduler
 from torch import Tensor
 from torch.nn import functional as F
 
-from vlatune.flow.guidance import Steer
-from vlatune.flow.solvers import MAX_N, Depth
-from vlatune.models.small.heads.base import ONLY_FLOW, Context, Family
+from vlatune.flow.guidance import GuidanceFn
+from vlatune.flow.solvers import MAX_N, SolverConfig
+from vlatune.models.small.heads.base import RTC_NEEDS_FLOW, ActionHead, Context
 from vlatune.models.small.network import MlpShape
 
 LEVELS = MAX_N  # of noise
@@ -20,9 +20,12 @@ SETTINGS: dict[str, Any] = {"prediction_type": "v_prediction", "clip_sample": Fa
 SCHEDULE: Any = DDIMScheduler(LEVELS, beta_schedule="squaredcos_cap_v2", **SETTINGS)
 
 
-class Policy(Family):
+class Policy(ActionHead):
     N = 10
-    FIXED: ClassVar = {"solver": "DDIM is its own solver, and N counts its steps", "rtc": ONLY_FLOW}
+    FIXED: ClassVar = {
+        "solver": "DDIM is its own solver, and N counts its steps",
+        "rtc": RTC_NEEDS_FLOW,
+    }
 
     def __init__(self, shape: MlpShape) -> None:
         self.assemble(shape, inputs=shape.chunk_size, times=1, outputs=shape.chunk_size)
@@ -32,9 +35,11 @@ class Policy(Family):
         predicted = self._predict(context, SCHEDULE.add_noise(chunk, noise, level), level)
         return F.mse_loss(predicted, SCHEDULE.get_velocity(chunk, noise, level))
 
-    def sample(self, context: Context, noise: Tensor, depth: Depth, steer: Steer) -> Tensor:
-        (scheduler, levels), x = _respaced(depth.N), noise
-        for step in reversed(range(depth.N)):
+    def sample(
+        self, context: Context, noise: Tensor, solver_config: SolverConfig, guidance: GuidanceFn
+    ) -> Tensor:
+        (scheduler, levels), x = _respaced(solver_config.N), noise
+        for step in reversed(range(solver_config.N)):
             predicted = self._predict(context, x, x.new_full(x.shape[:1], levels[step]))
             x = scheduler.step(predicted, step, x).prev_sample
         return x

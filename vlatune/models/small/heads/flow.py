@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vlatune.flow.guidance import Steer
-from vlatune.flow.solvers import Depth, integrate
-from vlatune.models.small.heads.base import Context, Family
+from vlatune.flow.guidance import GuidanceFn
+from vlatune.flow.solvers import SolverConfig, integrate
+from vlatune.models.small.heads.base import ActionHead, Context
 from vlatune.models.small.network import MlpShape
 
 
-class Policy(Family):
+class Policy(ActionHead):
     N = 10
 
     def __init__(self, shape: MlpShape) -> None:
@@ -24,8 +24,10 @@ class Policy(Family):
         x = chunk.lerp(noise, t[:, None, None])
         return F.mse_loss(self.velocity(context, x, t), noise - chunk)
 
-    def sample(self, context: Context, noise: Tensor, depth: Depth, steer: Steer) -> Tensor:
+    def sample(
+        self, context: Context, noise: Tensor, solver_config: SolverConfig, guidance: GuidanceFn
+    ) -> Tensor:
         def velocity(x: Tensor, t: float) -> Tensor:
-            return steer(self.velocity(context, x, x.new_full(x.shape[:1], t)), x, t)
+            return guidance(self.velocity(context, x, x.new_full(x.shape[:1], t)), x, t)
 
-        return integrate(velocity, noise, depth)
+        return integrate(velocity, noise, solver_config)

@@ -5,16 +5,19 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from vlatune.flow.guidance import Steer
-from vlatune.flow.solvers import Depth
-from vlatune.models.small.heads.base import ONLY_FLOW, Context, Family
+from vlatune.flow.guidance import GuidanceFn
+from vlatune.flow.solvers import SolverConfig
+from vlatune.models.small.heads.base import RTC_NEEDS_FLOW, ActionHead, Context
 from vlatune.models.small.network import MlpShape
 
 SLOW_CLOCK = 0.25  # the target holds d/dt of the network, which fast waves in t would make noisy
 
 
-class Policy(Family):
-    FIXED: ClassVar = {"solver": "each of its N steps jumps by a learnt average", "rtc": ONLY_FLOW}
+class Policy(ActionHead):
+    FIXED: ClassVar = {
+        "solver": "each of its N steps jumps by a learnt average",
+        "rtc": RTC_NEEDS_FLOW,
+    }
 
     def __init__(self, shape: MlpShape) -> None:
         self.assemble(shape, inputs=shape.chunk_size, times=2, outputs=shape.chunk_size)
@@ -37,10 +40,12 @@ class Policy(Family):
             target[:half] -= span[:half, None, None] * rate
         return (self._average(context.encoded, x, t, span) - target).square().mean()
 
-    def sample(self, context: Context, noise: Tensor, depth: Depth, steer: Steer) -> Tensor:
-        x, span = noise, noise.new_full(noise.shape[:1], 1 / depth.N)
-        for remaining in range(depth.N, 0, -1):
-            x = x - self._average(context.encoded, x, span * remaining, span) / depth.N
+    def sample(
+        self, context: Context, noise: Tensor, solver_config: SolverConfig, guidance: GuidanceFn
+    ) -> Tensor:
+        x, span = noise, noise.new_full(noise.shape[:1], 1 / solver_config.N)
+        for remaining in range(solver_config.N, 0, -1):
+            x = x - self._average(context.encoded, x, span * remaining, span) / solver_config.N
         return x
 
     def _average(self, encoded: Tensor, x: Tensor, t: Tensor, span: Tensor) -> Tensor:

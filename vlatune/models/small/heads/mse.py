@@ -3,13 +3,13 @@
 from torch import Tensor
 from torch.nn import functional as F
 
-from vlatune.flow.guidance import Steer
-from vlatune.flow.solvers import Depth
-from vlatune.models.small.heads.base import Context, Family
+from vlatune.flow.guidance import GuidanceFn
+from vlatune.flow.solvers import SolverConfig
+from vlatune.models.small.heads.base import ActionHead, Context
 from vlatune.models.small.network import MlpShape
 
 
-class Policy(Family):
+class Policy(ActionHead):
     FIXED = dict.fromkeys(
         ("N", "solver", "noise", "K", "rtc"), "MSE gives one chunk in one pass, from no noise"
     )
@@ -20,7 +20,9 @@ class Policy(Family):
     def loss(self, context: Context, chunk: Tensor, progress: float) -> Tensor:
         return F.mse_loss(self._regress(context).view_as(chunk), chunk)
 
-    def sample(self, context: Context, noise: Tensor, depth: Depth, steer: Steer) -> Tensor:
+    def sample(
+        self, context: Context, noise: Tensor, solver_config: SolverConfig, guidance: GuidanceFn
+    ) -> Tensor:
         return self._regress(context).view_as(noise)
 
     def _regress(self, context: Context) -> Tensor:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vlatune.flow.guidance import Steer
-from vlatune.flow.solvers import Depth
-from vlatune.models.small.heads.base import ONLY_FLOW, Context, Family
+from vlatune.flow.guidance import GuidanceFn
+from vlatune.flow.solvers import SolverConfig
+from vlatune.models.small.heads.base import RTC_NEEDS_FLOW, ActionHead, Context
 from vlatune.models.small.network import MlpShape
 
 START_NOISE = 0.7  # in strides: the usual change from one action to the next
@@ -21,8 +21,11 @@ PULL = 0.4  # k, toward the demonstration, for each action's time
 LEAST_SCALE = 0.05  # of the whole path's
 
 
-class Policy(Family):
-    FIXED: ClassVar = {"solver": "it streams by Euler steps, N for each action", "rtc": ONLY_FLOW}
+class Policy(ActionHead):
+    FIXED: ClassVar = {
+        "solver": "it streams by Euler steps, N for each action",
+        "rtc": RTC_NEEDS_FLOW,
+    }
     PAST_ACTIONS = 1
     stride: Tensor  # [A], in the units of `nodes`
 
@@ -46,10 +49,14 @@ class Policy(Family):
             self.velocity(context.encoded, point, share, index) / self.stride, target / self.stride
         )
 
-    def sample(self, context: Context, noise: Tensor, depth: Depth, steer: Steer) -> Tensor:
-        return torch.stack(list(self.stream(context, noise, depth)), dim=1)
+    def sample(
+        self, context: Context, noise: Tensor, solver_config: SolverConfig, guidance: GuidanceFn
+    ) -> Tensor:
+        return torch.stack(list(self.stream(context, noise, solver_config)), dim=1)
 
-    def stream(self, context: Context, noise: Tensor, depth: Depth) -> Iterator[Tensor]:
+    def stream(
+        self, context: Context, noise: Tensor, solver_config: SolverConfig
+    ) -> Iterator[Tensor]:
         point = self.history(context)[:, -1] + START_NOISE * self.stride * noise[:, 0]
         conditions, (centre, scale), units = (
             self.conditions(context),
@@ -59,13 +66,13 @@ class Policy(Family):
         next(conditions)
         for index in range(noise.shape[1]):
             encoded, at = conditions.send(point), torch.full_like(point[:, 0], index)
-            for step in range(depth.N):
-                share = torch.full_like(at, step / depth.N)
-                point = point + self.velocity(encoded, point, share, at) / depth.N
+            for step in range(solver_config.N):
+                share = torch.full_like(at, step / solver_config.N)
+                point = point + self.velocity(encoded, point, share, at) / solver_config.N
             yield (point * scale + centre - units.mean[index]) / units.scale[index]
 
-    def evaluations(self, depth: Depth) -> int:
-        return depth.N * len(self.action_units.mean)
+    def evaluations(self, solver_config: SolverConfig) -> int:
+        return solver_config.N * len(self.action_units.mean)
 
     def conditions(self, context: Context) -> Generator[Tensor, Tensor, None]:
         """Is sent each node as the flow reaches it, and yields what the next stretch is given."""
