@@ -11,7 +11,6 @@ from typing import Any, Self
 import numpy as np
 
 from vlatune.control.candidates import Score
-from vlatune.control.holding import require_known_gripper
 from vlatune.control.realtime import RealTimeScheduler
 from vlatune.control.requests import InferenceRequest
 from vlatune.control.scheduler import ChoosePhase, Correct, Hooks, Scheduler
@@ -146,8 +145,14 @@ class Client:
 
     def _adopt_gripper(self, gripper: Sequence[int] | None) -> None:
         if gripper is None:
-            if self.setting.delay:  # then any late chunk makes the robot hold still
-                require_known_gripper(self.spec)
+            # With a delay, any late chunk makes the robot hold still.
+            if self.setting.delay and self.spec.actions.might_drop_grip:
+                raise InputError(
+                    "While it waits for a chunk, this robot is sent zeros except for its gripper, "
+                    "and nothing says which actions are the gripper's. State `gripper` in the card "
+                    "or the profile, or pass Client their indices: gripper=[6], or gripper=[] if "
+                    "there is none."
+                )
             return
         if not isinstance(gripper, Sequence) or not all(isinstance(n, Integral) for n in gripper):
             raise InputError("gripper must be a list of action indices, as in gripper=[6].")

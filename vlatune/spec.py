@@ -1,22 +1,20 @@
 """What a policy sees, and what it states about itself."""
 
+import dataclasses
 import itertools
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Integral
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vlatune.errors import InputError, unknown_name_error
+from vlatune.actions import ActionSpace
+from vlatune.errors import InputError
 
 Array: TypeAlias = NDArray[Any]
-# A target is held by repeating it; a change or a velocity, by sending zeros.
-ACTION_KINDS = ("position", "delta")
-# What an environment or a profile supplies where a policy's spec is silent.
-ROBOT_FACTS = ("state_dim", "rate_hz", "action_kind", "gripper")
-LIBERO_ACTIONS = "change in end effector position and rotation, then gripper (-1 open, +1 closed)"
 # What clients and environments call the instruction. The first that holds any text counts.
 INSTRUCTION_KEYS = ("prompt", "task_description", "language_instruction", "instruction", "task")
 _SAME_CAMERAS = {
@@ -215,11 +213,16 @@ class PolicySpec:
         if self.s > self.horizon:
             raise InputError(f"PolicySpec's s={self.s} is over its horizon of {self.horizon}.")
         require_name_tuple(self, "cameras")
-        if not set(self.gripper) <= set(range(self.action_dim)):
-            raise InputError(f"PolicySpec's gripper must hold indices below {self.action_dim}.")
-        if self.action_kind not in (None, *ACTION_KINDS):
-            raise unknown_name_error("action_kind", str(self.action_kind), ACTION_KINDS)
-        object.__setattr__(self, "gripper", tuple(self.gripper))
+        object.__setattr__(self, "gripper", self.actions.gripper)  # this validates them too
+
+    @cached_property
+    def actions(self) -> ActionSpace:
+        """The size, meaning and rate of this policy's actions."""
+        return ActionSpace.of(self)
+
+    def with_actions(self, actions: ActionSpace) -> Self:
+        """Return a copy of this spec with another action space."""
+        return dataclasses.replace(self, **actions.as_dict())
 
     def require_instruction(self, obs: Observation, cause: str) -> None:
         """`cause` says who gave none, and how to give one."""

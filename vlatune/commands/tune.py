@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from vlatune.actions import ActionKeys
 from vlatune.backends.base import Backend
 from vlatune.backends.latency import require_delay
-from vlatune.control.holding import might_drop_grip
 from vlatune.control.knobs import MEASURED
 from vlatune.control.profile import Profile
 from vlatune.control.setting import Setting
@@ -21,7 +21,7 @@ from vlatune.errors import InputError, RunError
 from vlatune.models.loading import absolute_model_ref
 from vlatune.runs.coverage import seen_by_grids
 from vlatune.runs.results import RunResults
-from vlatune.spec import ROBOT_FACTS, Array
+from vlatune.spec import Array
 from vlatune.stats.confirmation import UNSURE, Confirmation, confirm
 from vlatune.stats.interaction import edge_note
 from vlatune.stats.race import RACE_SHARE, is_for_the_race, race
@@ -122,7 +122,7 @@ def _as_served(
     if not any(delays):
         return session.measured(cells)
     spec = session.setup.policy.spec
-    if "wait" in joins and spec.action_dim > PLANAR_ACTIONS and might_drop_grip(spec):
+    if "wait" in joins and spec.action_dim > PLANAR_ACTIONS and spec.actions.might_drop_grip:
         raise InputError(
             "The robot must stand still while a call runs, and nothing says which actions are the "
             "gripper's, so it would drop what it holds. State `gripper` in the card or the spec. "
@@ -293,7 +293,8 @@ class Tuner:
             env=self._session.setup.env_arguments["name"],
             **{key: protocol[key] for key in ("checkpoint", "device", "dtype")},
             prompt=self._prompt(),
-            **{key: getattr(policy, key) for key in ROBOT_FACTS},
+            state_dim=policy.state_dim,
+            **{key: getattr(policy.actions, key) for key in ActionKeys.model_fields},
             fingerprint=self._session.fingerprint,
             evidence={key: value for key, value in evidence.items() if value is not None},
         ).model_copy(update=dict.fromkeys({"N", "solver"} & set(policy.fixed)))

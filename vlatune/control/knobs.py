@@ -9,7 +9,6 @@ from vlatune.errors import match_choice
 from vlatune.flow.noise import Noise
 from vlatune.flow.solvers import MAX_N, SOLVERS
 from vlatune.plugins import is_code_ref
-from vlatune.spec import ACTION_KINDS
 
 JOINS = ("wait", "splice", "blend", "rtc")
 SELECTORS = ("first", "medoid", "closest")
@@ -36,7 +35,6 @@ SolverName = Annotated[str, one_of("solver", SOLVERS)]
 NoiseName = Annotated[str, AfterValidator(lambda text: str(Noise.parse(text)))]
 Delay = Annotated[int | str, BeforeValidator(_delay)]
 JoinName = Annotated[str, one_of("join", JOINS)]
-ActionKind = Annotated[str, one_of("action_kind", ACTION_KINDS)]
 Candidates = Annotated[int, int_range(1, MAX_K)]
 Selector = Annotated[str, AfterValidator(_selector)]
 

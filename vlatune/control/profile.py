@@ -6,9 +6,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
+from vlatune.actions import ActionKeys
 from vlatune.config import int_range, read_toml, resolve_code_ref, resolve_model_ref
 from vlatune.control.fingerprint import Fingerprint
-from vlatune.control.knobs import ActionKind, Knobs
+from vlatune.control.knobs import Knobs
 from vlatune.control.phases import MAX_PHASES, Phase, Phases
 from vlatune.control.setting import KNOBS, Setting
 from vlatune.errors import InputError
@@ -18,7 +19,7 @@ from vlatune.spec import PolicySpec
 FORMAT = 1
 
 
-class Profile(Knobs):
+class Profile(ActionKeys, Knobs):
     format: int = FORMAT
     model: str | None = None
     checkpoint: str | None = None  # its hash
@@ -28,9 +29,6 @@ class Profile(Knobs):
     device: str | None = None
     dtype: str | None = None
     state_dim: Annotated[int, int_range(1, 100_000)] | None = None
-    rate_hz: float | None = Field(None, gt=0)
-    action_kind: ActionKind | None = None
-    gripper: tuple[Annotated[int, int_range(0, 100_000)], ...] | None = None
     phase_function: str | None = None
     phases: tuple[Phase, ...] = Field((), max_length=MAX_PHASES)
     fingerprint: Fingerprint | None = None

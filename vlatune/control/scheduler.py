@@ -12,7 +12,6 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from vlatune.control.candidates import Score, apply_correction, built_in_score, rank_candidates
-from vlatune.control.holding import standing_still
 from vlatune.control.knobs import SELECTORS
 from vlatune.control.setting import BatchKey, PhaseSetting, Setting
 from vlatune.errors import unknown_name_error
@@ -168,7 +167,7 @@ class Scheduler:
             self._last = actions[-1:]
             self.sources.append((self._chunks_received, count))
         if self.is_waiting and count < most:
-            self._last = standing_still(self.policy, self._last)
+            self._last = self.policy.actions.hold_still(self._last)
             actions = np.concatenate([actions, self._last.repeat(most - count, axis=0)])
             self.sources.append((HELD, most - count))
         self.step += len(actions)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlatune.actions import ActionSpace
 from vlatune.control.scheduler import SafetyFilter
 from vlatune.errors import InputError, match_choice
 from vlatune.robot.file import RobotFile
@@ -81,6 +82,11 @@ class EnvSpec:
             require_name_tuple(self, name)
         if not self.tasks:
             raise InputError("EnvSpec's tasks must name at least one.")
+
+    @property
+    def actions(self) -> ActionSpace:
+        """The size, meaning and rate of the actions that this environment takes."""
+        return ActionSpace.of(self)
 
 
 class Environment(ABC):

@@ -5,15 +5,7 @@ from collections.abc import Mapping
 
 from vlatune.envs.base import EnvSpec, NamedEnv
 from vlatune.errors import InputError, unknown_name_error
-from vlatune.spec import ROBOT_FACTS, PolicySpec, resolve_camera_alias
-
-FACTS = {
-    "action_dim": "action size",
-    "state_dim": "state size",
-    "action_meaning": "action meaning",
-    "action_kind": "kind of action",
-    "rate_hz": "control rate",
-}
+from vlatune.spec import PolicySpec, resolve_camera_alias
 
 
 def require_fit(policy: PolicySpec, env: NamedEnv, renames: Mapping[str, str]) -> dict[str, str]:
@@ -25,12 +17,12 @@ def require_fit(policy: PolicySpec, env: NamedEnv, renames: Mapping[str, str]) -
             )
     wanted = {camera: renames.get(camera, camera) for camera in policy.cameras}
     cameras = {ours: resolve_camera_alias(name, env.spec.cameras) for ours, name in wanted.items()}
+    conflicts = policy.actions.conflicts_with(env.spec.actions)
+    if policy.state_dim not in (None, env.spec.state_dim, *env.spec.shorter_states):
+        conflicts.append(("state size", policy.state_dim, env.spec.state_dim))
     faults = [
-        f"its {fact} is {theirs!r} and the environment's is {ours!r}"
-        for key, fact in FACTS.items()
-        if None not in (theirs := getattr(policy, key), ours := getattr(env.spec, key))
-        and str(theirs).casefold().split() != str(ours).casefold().split()
-        and theirs not in (ours, *env.spec.shorter_states * (key == "state_dim"))
+        f"its {description} is {of_policy!r} and the environment's is {of_env!r}"
+        for description, of_policy, of_env in conflicts
     ]
     absent = [name for name in cameras.values() if name not in env.spec.cameras]
     offered = ", ".join(env.spec.cameras) or "none"
@@ -60,5 +52,5 @@ def with_action_kind(policy: PolicySpec, kind: str | None) -> PolicySpec:
 
 def with_env_defaults(policy: PolicySpec, env: EnvSpec) -> PolicySpec:
     """With the environment's facts wherever the policy states none."""
-    unstated = [key for key in ROBOT_FACTS if not getattr(policy, key)]
-    return dataclasses.replace(policy, **{key: getattr(env, key) for key in unstated})
+    policy = policy.with_actions(policy.actions.with_defaults_from(env.actions))
+    return dataclasses.replace(policy, state_dim=policy.state_dim or env.state_dim)

@@ -10,16 +10,15 @@ from vlatune.control.fingerprint import Fingerprint
 from vlatune.models.vla.backend import VlaBackend
 from vlatune.models.vla.recipe import PiProcessorConfig
 from vlatune.models.vla.serialize import to_plain
-from vlatune.spec import ROBOT_FACTS
 
-ACTION_FACTS = ("horizon", "action_dim", "action_meaning", *ROBOT_FACTS)
 # Stored fingerprints hold this sentence's tokens, so it must never change.
 SENTENCE = "Pick up the black bowl, and put it in the top drawer: 0 17 255"
 
 
 def fingerprint_of(policy: Backend, checkpoint: str) -> Fingerprint:
     """`checkpoint` is its hash, which is slow to compute."""
-    stated = {key: getattr(policy.spec, key) for key in ACTION_FACTS}
+    spec = policy.spec
+    stated = {"horizon": spec.horizon, "state_dim": spec.state_dim, **spec.actions.as_dict()}
     return Fingerprint(
         weights=checkpoint,
         hardware=policy.hardware_name(),

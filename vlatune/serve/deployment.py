@@ -31,7 +31,7 @@ from vlatune.models.loading import load
 from vlatune.models.vla.acceleration import MAX_GRAPHED_OBSERVATIONS
 from vlatune.models.vla.backend import VlaBackend
 from vlatune.serve.options import ServeOptions
-from vlatune.spec import ROBOT_FACTS, resolve_camera_alias
+from vlatune.spec import resolve_camera_alias
 
 DEFAULT_FRAME = (480, 640)
 USUAL_FRAMES = ((256, 256), DEFAULT_FRAME, (360, 640))  # GR00T has graphs for each aspect ratio
@@ -193,7 +193,9 @@ def _complete_spec(policy: Backend, options: ServeOptions, profile: Profile) -> 
     policy.spec = with_action_kind(policy.spec, options.action_kind)
     if options.env:
         policy.spec = with_env_defaults(policy.spec, find_env(options.env).spec)
-    facts = profile.model_dump(include=set(ROBOT_FACTS), exclude_none=True)
+    facts = profile.stated_actions()
+    if profile.state_dim:
+        facts["state_dim"] = profile.state_dim
     if not facts.get("gripper"):  # an empty list only says that none was known
         facts.pop("gripper", None)
     if options.rate:

@@ -6,8 +6,9 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from vlatune.actions import ActionKind
 from vlatune.config import CameraMapping, PathText, int_range
-from vlatune.control.knobs import ActionKind, Knobs
+from vlatune.control.knobs import Knobs
 from vlatune.wire.connections import KEY_VARIABLE
 
 Port = Annotated[int, int_range(0, 65_535)]  # 0 takes any that is free

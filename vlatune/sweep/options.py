@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
+from vlatune.actions import ActionKind
 from vlatune.addresses import without_secrets
 from vlatune.config import (
     CameraMapping,
@@ -67,7 +68,7 @@ class RunOptions(EnvOptions):
     seed: Annotated[int, int_range(0, 2**32 - 1)] = 0
     prompt: str | None = Field(None, max_length=10_000)
     camera: CameraMapping = Field(default_factory=dict)
-    action_kind: knobs.ActionKind | None = None
+    action_kind: ActionKind | None = None
     workers: Workers = None
     device: Annotated[str, BeforeValidator(str)] | None = None
     dtype: str | None = None

@@ -13,7 +13,6 @@ from typing import Any
 
 from vlatune.backends.placement import dtype_name
 from vlatune.control.fingerprint import Fingerprint
-from vlatune.control.holding import gripper_of
 from vlatune.models.fingerprint import fingerprint_of
 from vlatune.runs.store import Store
 from vlatune.spec import Observation, PolicySpec
@@ -65,7 +64,7 @@ def require_grip_was_kept(store: Store, policy: PolicySpec) -> None:
         return
     cells, tasks, episodes = store.extent()
     tallies = (store.tallies(cell, task, range(episodes)) for cell in cells for task in tasks)
-    if any(one.get("held_steps") for one in tallies) and gripper_of(policy):
+    if any(one.get("held_steps") for one in tallies) and policy.actions.infer_gripper():
         raise store.differs("its gripper was sent zeros while the robot waited for a chunk")
 
 

@@ -6,6 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vlatune.actions import LIBERO_ACTIONS
 from vlatune.addresses import is_server
 from vlatune.backends.base import Backend
 from vlatune.backends.batching import batch_size
@@ -18,7 +19,7 @@ from vlatune.models.loading import load
 from vlatune.models.remote import BlackBoxServer, ObservationShape, address_hash, connect
 from vlatune.plugins import absolute_code_ref, is_code_ref
 from vlatune.runs.store import read_store
-from vlatune.spec import LIBERO_ACTIONS, Observation, PolicySpec
+from vlatune.spec import Observation, PolicySpec
 from vlatune.sweep.options import RunOptions
 from vlatune.workers.rollout import WorkerConfig
 

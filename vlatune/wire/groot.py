@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from vlatune.actions import LIBERO_ACTIONS
 from vlatune.errors import InputError
 from vlatune.spec import (
     INSTRUCTION_KEYS,
-    LIBERO_ACTIONS,
     Array,
     ModalityGroups,
     Observation,

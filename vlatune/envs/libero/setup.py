@@ -9,12 +9,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+from vlatune.actions import LIBERO_ACTIONS
 from vlatune.envs.base import EnvSpec, NamedEnv
 from vlatune.envs.libero.env import CAMERAS, Libero, Task
 from vlatune.envs.libero.protocols import PROTOCOLS, STANDARD_SUITES, STORED_STARTS, SUITES
 from vlatune.errors import InputError, match_choice
 from vlatune.plugins import installed_version, missing_extra_error
-from vlatune.spec import LIBERO_ACTIONS
 
 PINNED = {"hf-libero": "0.1.6", "robosuite": "1.4.0", "mujoco": "3.3.7"}
 ASSETS_REPOSITORY = "lerobot/libero-assets"

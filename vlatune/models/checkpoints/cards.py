@@ -3,19 +3,17 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field
-
-from vlatune.config import StrictModel, int_range, one_of, read_toml, resolve_code_ref
+from vlatune.actions import ActionKeys
+from vlatune.config import StrictModel, int_range, read_toml, resolve_code_ref
 from vlatune.errors import InputError, match_choice
 from vlatune.flow.solvers import MAX_N
 from vlatune.models.checkpoints.folder import is_hub_id
 from vlatune.plugins import absolute_code_ref, is_code_ref
-from vlatune.spec import ACTION_KINDS
 
 Size = Annotated[int, int_range(1, 100_000)]
 Indices = tuple[Annotated[int, int_range(0, 100_000)], ...]
 
-SPEC_KEYS = {"env", "protocol", "s", "N", "action_meaning", "action_kind", "rate_hz", "gripper"}
+SPEC_KEYS = {"env", "protocol", "s", "N", *ActionKeys.model_fields}
 PLACE_KEYS = ("checkpoint", "base", "tokenizer")
 
 
@@ -32,7 +30,7 @@ class OpenpiConfig(StrictModel):
     max_tokens: Size | None = None
 
 
-class ModelCard(StrictModel):
+class ModelCard(ActionKeys):
     checkpoint: str
     revision: str | None = None
     description: str = ""
@@ -41,10 +39,6 @@ class ModelCard(StrictModel):
     checkpoint_by_env: dict[str, str] | None = None  # where each environment has its own fine-tune
     s: Size | None = None
     N: Annotated[int, int_range(1, MAX_N)] | None = None
-    action_meaning: str | None = None
-    action_kind: Annotated[str, one_of("action_kind", ACTION_KINDS)] | None = None
-    rate_hz: float | None = Field(default=None, gt=0)
-    gripper: Indices | None = None
     cameras: dict[str, str] | None = None  # the checkpoint's name for each, and the observation's
     tokenizer: str | None = None
     base: str | None = None

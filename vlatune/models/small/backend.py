@@ -11,9 +11,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from vlatune.actions import ActionKeys
 from vlatune.backends.base import ModelInput, require_finite
 from vlatune.backends.staged import Staged
-from vlatune.config import StrictModel, one_of
+from vlatune.config import one_of
 from vlatune.errors import InputError, unknown_name_error
 from vlatune.flow.guidance import GuidanceFn
 from vlatune.flow.solvers import SolverConfig
@@ -30,23 +31,22 @@ FORMAT = 1
 MANIFEST, WEIGHTS = "policy.json", "model.safetensors"
 
 
-class Manifest(StrictModel):
+class Manifest(ActionKeys):
     format: int = FORMAT
     family: Annotated[str, one_of("family", FAMILIES)]
     network: MlpShape
     s: int
     N: int
     env: str | None = None
-    action_meaning: str | None = None
-    action_kind: str | None = None
-    rate_hz: float | None = None
     training: dict[str, Any] = {}  # how it was made  # noqa: RUF012
 
 
 def save(folder: Path, manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
     """The manifest goes last, so a folder that has one is whole."""
     (folder / WEIGHTS).write_bytes(safetensors.torch.save(dict(tensors)))
-    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    (folder / MANIFEST).write_text(
+        manifest.model_dump_json(indent=2, exclude_none=True) + "\n", encoding="utf-8"
+    )
 
 
 def normalize_prompt(prompt: str) -> str:
@@ -87,7 +87,8 @@ class TrainedPolicy(Staged):
             self.network = build_head(manifest.family, shape).eval()
         self.spec = PolicySpec(
             **shape.model_dump(include={"horizon", "action_dim", "state_dim", "cameras"}),
-            **manifest.model_dump(exclude={"format", "family", "network", "training"}),
+            **manifest.model_dump(include={"s", "N", "env"}),
+            **manifest.stated_actions(),
             past_actions=self.network.PAST_ACTIONS,
             fixed=dict(self.network.FIXED),
         )
