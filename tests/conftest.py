@@ -1,3 +1,4 @@
+import importlib
 import os
 from unittest import mock
 
@@ -6,18 +7,12 @@ import pytest
 import vlatune
 
 pytest.register_assert_rewrite("helpers")
+importlib.import_module("helpers")  # it notes the environment variables before a test changes any
 
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def no_reports():
-    """A page takes a second to draw, and the commands' own tests draw enough of them."""
-    with mock.patch("vlatune.api.refresh_report"):
-        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import LINE, ROOT, TESTS, own, run_cli
+from helpers import LINE, ROOT, TESTS, own, run_cli, run_grid
 
 import vlatune
 from vlatune.config import shipped_files
@@ -51,7 +51,7 @@ REFUSED = [
 @pytest.mark.parametrize(("options", "message"), REFUSED)
 def test_bad_input_is_refused_before_anything_is_written(options, message):
     with pytest.raises(vlatune.InputError, match=message):
-        vlatune.grid(**options)
+        run_grid(**options)
     assert not list(Path().iterdir())
 
 
@@ -89,7 +89,7 @@ def test_the_command_exits_2_with_no_traceback(arguments, message):
 def test_a_bad_grid_file_is_named_with_the_cause(content, message):
     Path("grid.toml").write_bytes(content)
     with pytest.raises(vlatune.InputError, match=message):
-        vlatune.grid("grid.toml")
+        run_grid("grid.toml")
 
 
 def test_a_grid_file_as_people_save_it():

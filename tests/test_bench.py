@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 import torch
-from helpers import LINE, run_json
+from helpers import LINE, run_grid, run_json
 
 import vlatune
 from vlatune.backends import energy
@@ -64,7 +64,7 @@ def test_energy_is_the_counters_rise_over_the_calls(metered, monkeypatch):
 
 def test_a_grid_amortizes_energy_over_s(monkeypatch):
     monkeypatch.setattr("vlatune.sweep.timing.joules_per_call", lambda *_: 6.0)
-    result = vlatune.grid(model=Metered(), env=LINE, s="2,4", N=1, episodes=1, workers=1)
+    result = run_grid(model=Metered(), env=LINE, s="2,4", N=1, episodes=1, workers=1)
     assert [cell.joules_per_step for cell in result.cells] == [3, 1.5]
 
 

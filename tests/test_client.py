@@ -12,7 +12,7 @@ import msgpack
 import numpy as np
 import pytest
 import zmq
-from helpers import LINE, RIGHTMOST, own, serving, stored_episodes
+from helpers import LINE, RIGHTMOST, own, run_grid, serving, stored_episodes
 from openpi_client import msgpack_numpy as openpi_codec
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 from own_env import rightmost
@@ -38,7 +38,7 @@ STILL = vlatune.Observation([[100, 120, 300, 280, 1.0]])
 def test_the_client_executes_the_sweeps_actions(knobs):
     lines = [f"{key} = {value!r}\n" for key, value in knobs.items() if key != "phases"]
     Path("p.toml").write_text("".join(["s = 8\nN = 2\n", *lines, PHASES * ("phases" in knobs)]))
-    rows = stored_episodes(vlatune.grid(s=8, N=2, episodes=2, seed=3, **knobs).run)
+    rows = stored_episodes(run_grid(s=8, N=2, episodes=2, seed=3, **knobs).run)
     env = gymnasium.make("gym_pusht:gym_pusht/PushT-v0")
     with serving("--profile", "p.toml", "--rate", 0.1) as server:
         with vlatune.Client(server.openpi, score=rightmost, timeout_s=60) as client:
@@ -140,7 +140,7 @@ def test_a_profiles_server_pads_only_to_repeat_keeps_a_named_phase_and_is_swept_
     with serving(*model, "--profile", "plain.toml") as server:
         reply = WebsocketClientPolicy(server.openpi).infer({"observation/state": np.zeros(1)})
         assert reply["actions"][0, 0] == 100
-        result = vlatune.grid(model=server.openpi, env=LINE, s=[1, 4], episodes=1, workers=1)
+        result = run_grid(model=server.openpi, env=LINE, s=[1, 4], episodes=1, workers=1)
         assert [cell.s for cell in result.cells] == [1, 4]
 
 
@@ -154,8 +154,8 @@ def test_the_client_loads_no_torch(pusht):
 
 def test_a_vlatune_server_sweeps_every_knob_as_the_checkpoint_does(pusht):
     options = {"s": 12, "N": [1, 3], "solver": "heun", "join": ["splice", "rtc"], "episodes": 3}
-    local = vlatune.grid(**options)
-    remote = vlatune.grid(model=pusht.groot, **options)  # its ping leads to the websocket
+    local = run_grid(**options)
+    remote = run_grid(model=pusht.groot, **options)  # its ping leads to the websocket
     assert stored_episodes(remote.run) == stored_episodes(local.run)
     assert remote.protocol["device"] == "cpu behind a server"
 
@@ -215,10 +215,10 @@ def other_groot(seen):
 def test_another_makers_server_is_swept_over_s_only(other):
     with other(seen := []) as address:
         options = {"model": address, "env": LINE.replace(":Line", ":Arm"), "episodes": 1}
-        result = vlatune.grid(**options, s=[2, 10])
+        result = run_grid(**options, s=[2, 10])
         for knob in ({"N": "2,10"}, {"solver": "heun"}, {"noise": "frozen"}):
             with pytest.raises(vlatune.InputError, match="only a vlatune server"):
-                vlatune.grid(**options, **knob)
+                run_grid(**options, **knob)
         with pytest.raises(vlatune.InputError, match="Name the --env"):
             vlatune.load(address)
     assert [(cell.s, cell.N, cell.nfe_per_step) for cell in result.cells] == [

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, LINE, own, stored_episodes
+from helpers import COMMAND, LINE, own, run_grid, stored_episodes
 
 import vlatune
 from vlatune.report.page import write_report
@@ -14,7 +14,7 @@ SWEEP = {"model": own("Gaussian"), "env": LINE, "s": 2, "N": 1, "workers": 1, "o
 
 
 def test_a_full_disk_loses_nothing_and_the_same_command_resumes():
-    vlatune.grid(**SWEEP, episodes=20)
+    run_grid(**SWEEP, episodes=20)
     before = stored_episodes("run")
     done = subprocess.run(
         [*COMMAND, "grid", "--episodes=100", *(f"--{key}={v}" for key, v in SWEEP.items())],
@@ -25,8 +25,8 @@ def test_a_full_disk_loses_nothing_and_the_same_command_resumes():
     assert done.returncode == 1
     assert "Cannot go on with run/run.sqlite" in done.stderr
     assert set(before) < set(stored_episodes("run"))
-    vlatune.grid(**SWEEP, episodes=100)
-    vlatune.grid(**SWEEP | {"out": "whole"}, episodes=100)
+    run_grid(**SWEEP, episodes=100)
+    run_grid(**SWEEP | {"out": "whole"}, episodes=100)
     assert stored_episodes("run") == stored_episodes("whole")
 
 
@@ -40,10 +40,10 @@ def test_a_full_disk_loses_nothing_and_the_same_command_resumes():
     ids=["cut short", "no header", "zeros"],
 )
 def test_a_damaged_store_is_named_and_left_as_it_is(damage):
-    vlatune.grid(**SWEEP, episodes=300)
+    run_grid(**SWEEP, episodes=300)
     (file := Path("run/run.sqlite")).write_bytes(damaged := damage(file.read_bytes()))
     for command in (
-        lambda: vlatune.grid(**SWEEP, episodes=301),
+        lambda: run_grid(**SWEEP, episodes=301),
         lambda: write_report([Path("run")]),
     ):
         with pytest.raises((vlatune.InputError, vlatune.RunError), match=r"run\.sqlite"):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import typer
-from helpers import COMMAND, ROOT, run_cli
+from helpers import COMMAND, ROOT, run_cli, run_tune
 
 import vlatune
 from vlatune.cli.main import app
@@ -37,7 +37,7 @@ def test_a_pages_commands_run_in_order_or_at_least_parse(page):
         for name, program in zip(("policy", "reach"), blocks(page, "python")[1:], strict=False):
             Path(f"{name}.py").write_text(program)
     if page.name == "serving.md":  # it goes on from tuning.md
-        vlatune.tune(s=8, N=10, budget=5, out="run")
+        run_tune(s=8, N=10, budget=5, out="run")
     if page.name == "training.md":
         state = np.random.default_rng(0).uniform(0, 500, (100, 5))
         np.savez("demos.npz", state=state, action=state[:, :2], episode_ends=[100])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import LINE, serving, stored_episodes
+from helpers import LINE, run_grid, run_tune, serving, stored_episodes
 
 import vlatune
 from vlatune.models.small.heads import FAMILIES
@@ -76,14 +76,14 @@ def test_mse_lands_between_them_with_no_spread(trained):
 )
 def test_a_knob_with_no_meaning_is_refused_with_the_reason(trained, family, knob, reason):
     with pytest.raises(vlatune.InputError, match=reason):
-        vlatune.grid(model=trained(family), env=LINE, **knob)
+        run_grid(model=trained(family), env=LINE, **knob)
 
 
 def test_every_family_is_swept_tuned_probed_and_compared(trained):
     runs = []
     for family in FAMILIES:
         options = {"model": trained(family), "env": LINE, "workers": 1}
-        result = vlatune.tune(**options, s=[2, 4], budget=20, out=family)
+        result = run_tune(**options, s=[2, 4], budget=20, out=family)
         assert vlatune.spread(**options, observations=4).rows[0].radius >= 0
         runs.append(result.run)
     found = write_report(runs)
@@ -111,7 +111,7 @@ def test_sfpjs_history_is_the_episodes_in_a_sweep_and_through_a_server(trained):
     assert not np.allclose(policy.sample(right, noise=noise), first, atol=0.01)
     assert np.array_equal(policy.sample(left, noise=noise), first)
 
-    rows = stored_episodes(vlatune.grid(model=folder, env=LINE, s=2, N=1, tasks="far").run)
+    rows = stored_episodes(run_grid(model=folder, env=LINE, s=2, N=1, tasks="far").run)
     with (
         serving("--model", folder, "--s", 2) as server,
         vlatune.Client(server.openpi, timeout_s=60) as client,

@@ -7,9 +7,16 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import COMMAND, LINE, count_episodes, own, run_cli, stored_episodes, wait_for
-
-import vlatune
+from helpers import (
+    COMMAND,
+    LINE,
+    count_episodes,
+    own,
+    run_cli,
+    run_grid,
+    stored_episodes,
+    wait_for,
+)
 
 SWEEP = {"s": "6,24", "N": "2,5", "episodes": 60}
 LINE_SWEEP = {"model": own("Gaussian"), "env": LINE, "s": 2, "N": 2}
@@ -21,7 +28,7 @@ def as_arguments(options):
 
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
-    return stored_episodes(vlatune.grid(**SWEEP, workers=1, out=tmp_path_factory.mktemp("a")).run)
+    return stored_episodes(run_grid(**SWEEP, workers=1, out=tmp_path_factory.mktemp("a")).run)
 
 
 @pytest.fixture
@@ -54,18 +61,18 @@ def is_gone(process):
 
 @pytest.mark.parametrize("workers", [2, 5])
 def test_any_number_of_workers_gives_the_same_bits(undisturbed, workers):
-    assert stored_episodes(vlatune.grid(**SWEEP, workers=workers).run) == undisturbed
+    assert stored_episodes(run_grid(**SWEEP, workers=workers).run) == undisturbed
     assert not psutil.Process().children()
 
 
 def test_an_episode_does_not_depend_on_the_rest_of_the_grid(undisturbed):
-    alone = stored_episodes(vlatune.grid(s=6, N=5, episodes=1).run)
+    alone = stored_episodes(run_grid(s=6, N=5, episodes=1).run)
     assert len(alone) == 1
     assert alone[0] in undisturbed
 
 
 def test_threads_do_not_share_what_a_policy_keeps_on_self():
-    assert vlatune.grid(model=own("Stashing"), s=4, N=10, episodes=200, workers=4).cells
+    assert run_grid(model=own("Stashing"), s=4, N=10, episodes=200, workers=4).cells
 
 
 @pytest.mark.parametrize(
@@ -81,7 +88,7 @@ def test_a_stopped_sweep_resumes_to_the_same_bits(start, undisturbed, signal_num
     assert len(workers) == 2
     wait_for(lambda: all(map(is_gone, workers)), seconds=10)
     assert 0 < len(stored_episodes("run")) < len(undisturbed)
-    assert stored_episodes(vlatune.grid(**SWEEP, out="run").run) == undisturbed
+    assert stored_episodes(run_grid(**SWEEP, out="run").run) == undisturbed
 
 
 def test_a_killed_push_t_worker_changes_nothing(start, undisturbed):
@@ -95,17 +102,17 @@ def test_a_killed_push_t_worker_changes_nothing(start, undisturbed):
 
 @pytest.mark.parametrize("fault", ["die", "hang", "raise"])
 def test_a_lost_episode_is_run_again(fault, monkeypatch):
-    expected = stored_episodes(vlatune.grid(**LINE_SWEEP, out="clean").run)
+    expected = stored_episodes(run_grid(**LINE_SWEEP, out="clean").run)
     monkeypatch.setenv("FAULT", fault)
     monkeypatch.setenv("FAULT_MARK", "mark")
-    assert stored_episodes(vlatune.grid(**LINE_SWEEP, out="run").run) == expected
+    assert stored_episodes(run_grid(**LINE_SWEEP, out="run").run) == expected
     assert not psutil.pid_exists(int(Path("mark").read_text()))
 
 
 def test_a_simulator_that_keeps_crashing_under_many_lanes_still_finishes():
     options = LINE_SWEEP | {"episodes": 45, "workers": 1}
-    flaky = vlatune.grid(**options | {"env": LINE.replace(":Line", ":Flaky")})
-    assert stored_episodes(flaky.run) == stored_episodes(vlatune.grid(**options).run)
+    flaky = run_grid(**options | {"env": LINE.replace(":Line", ":Flaky")})
+    assert stored_episodes(flaky.run) == stored_episodes(run_grid(**options).run)
 
 
 def test_an_episode_that_always_crashes_stops_the_run_and_is_not_a_failure():

@@ -8,7 +8,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import LINE, ROOT, own, run_cli, run_json, stored_episodes, wait_for
+from helpers import (
+    LINE,
+    ROOT,
+    own,
+    run_cli,
+    run_grid,
+    run_json,
+    stored_episodes,
+    wait_for,
+)
 from own_policies import Gaussian, Large, Seeing
 
 import vlatune
@@ -21,7 +30,7 @@ from vlatune.sweep.options import GridOptions
 
 
 def line_grid(model="Gaussian", **options):
-    return vlatune.grid(model=own(model), env=LINE, **{"s": 2, "N": 2, **options})
+    return run_grid(model=own(model), env=LINE, **{"s": 2, "N": 2, **options})
 
 
 def query(folder, sql):
@@ -60,7 +69,7 @@ def test_json_is_alone_on_standard_output():
 
 
 def test_the_shipped_policy_solves_push_t():
-    (cell,) = vlatune.grid(s=8, N=10, episodes=200).cells
+    (cell,) = run_grid(s=8, N=10, episodes=200).cells
     assert cell.reward > 0.95
     assert (ROOT / "backends/pusht/model.safetensors").stat().st_size < 5e6
 
@@ -90,7 +99,7 @@ def test_a_policy_gets_each_rows_own_image_and_the_prompt():
             agent_colours.update(obs.images["image"][np.arange(len(obs)), y, x, 0].tolist())
             return super().encode(obs)
 
-    vlatune.grid(model=Watching(), s=8, N=2, episodes=3, prompt="push the T")
+    run_grid(model=Watching(), s=8, N=2, episodes=3, prompt="push the T")
     assert prompts == {"push the T"}
     assert agent_colours == {78}  # the red part of its blue
 
@@ -113,7 +122,7 @@ def test_other_simulators_step_while_the_policy_computes():
             return super().encode(obs)
 
     env, options = LINE.replace(":Line", ":Gated"), {"s": 4, "N": 2, "episodes": 2, "workers": 2}
-    vlatune.grid(model=Slow(), env=env, progress=lambda _: Path("sweeping").touch(), **options)
+    run_grid(model=Slow(), env=env, progress=lambda _: Path("sweeping").touch(), **options)
     assert Path("stepped").exists()
 
 
@@ -144,7 +153,7 @@ def test_more_episodes_and_cells_reuse_what_is_stored():
 
 
 def test_the_store_holds_versions_and_hashes():
-    run = vlatune.grid(s=24, N=1, episodes=1).run
+    run = run_grid(s=24, N=1, episodes=1).run
     protocol = json.loads(query(run, "SELECT value FROM facts WHERE name = 'protocol'")[0][0])
     details = json.loads(query(run, "SELECT details FROM commands")[0][0])
     assert (len(protocol["checkpoint"]), protocol["gym-pusht"]) == (64, "0.1.8")
@@ -168,12 +177,12 @@ def test_another_protocol_is_never_pooled(change, cause):
 def test_changed_weights_are_never_pooled():
     shutil.copytree(ROOT / "backends/pusht", "copy")
     options = {"s": 24, "N": 1, "episodes": 1, "out": "run"}
-    vlatune.grid(**options)
-    vlatune.grid(model="copy", **options)  # the same weights under another name
+    run_grid(**options)
+    run_grid(model="copy", **options)  # the same weights under another name
     weights = Path("copy/model.safetensors")
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
     with pytest.raises(vlatune.InputError, match="checkpoint was"):
-        vlatune.grid(model="copy", **options)
+        run_grid(model="copy", **options)
 
 
 def test_a_change_that_no_hash_sees_is_never_pooled(monkeypatch):

@@ -3,14 +3,14 @@
 import gymnasium
 import numpy as np
 import pytest
-from helpers import LINE, own, stored_episodes
+from helpers import LINE, own, run_grid, stored_episodes
 from own_env import GymPushT
 
 import vlatune
 
 
 def test_a_swept_episode_is_the_one_that_gymnasium_gives():
-    result = vlatune.grid(model=own("Swinging"), env=LINE.replace(":Line", ":Car"), episodes=2)
+    result = run_grid(model=own("Swinging"), env=LINE.replace(":Line", ":Car"), episodes=2)
     assert max(cell.success for cell in result.cells) == 1
     for _, _, index, success, _, _, _, actions, rewards in stored_episodes(result.run):
         env = gymnasium.make("MountainCarContinuous-v0")
@@ -33,7 +33,7 @@ def test_a_dictionary_gives_the_state_and_the_cameras():
 
 def test_an_environment_that_never_says_what_success_is_gets_no_rate_of_zero():
     with pytest.raises(vlatune.InputError, match="Define `succeeded"):
-        vlatune.grid(model=own("Swinging"), env=LINE.replace(":Line", ":Unjudged"))
+        run_grid(model=own("Swinging"), env=LINE.replace(":Line", ":Unjudged"))
 
 
 def test_a_camera_never_gets_the_rendered_picture_in_place_of_a_misnamed_one():

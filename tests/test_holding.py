@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import LINE
+from helpers import LINE, run_grid
 from test_scheduler import run
 
 import vlatune
@@ -97,9 +97,9 @@ class Gripping(vlatune.FlowBackend):
 @pytest.mark.parametrize("delay", [0, 1])
 def test_an_older_run_whose_gripper_was_zeroed_is_not_resumed(delay):
     options = {"env": LINE, "s": 2, "N": 1, "delay": delay, "join": "wait", "workers": 1}
-    folder = vlatune.grid(model=Gripping(), episodes=1, **options).run
+    folder = run_grid(model=Gripping(), episodes=1, **options).run
     with contextlib.closing(sqlite3.connect(folder / "run.sqlite")) as database, database:
         database.execute("DELETE FROM facts WHERE name = 'fingerprint'")  # as 0.1.0 left it
     refusal = pytest.raises(vlatune.InputError, match="gripper was sent zeros")
     with refusal if delay else contextlib.nullcontext():
-        assert vlatune.grid(model=Gripping(), episodes=2, **options).cells[0].episodes == 4
+        assert run_grid(model=Gripping(), episodes=2, **options).cells[0].episodes == 4

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import LINE, TESTS, own, run_cli, stored_episodes
+from helpers import LINE, TESTS, own, run_cli, run_grid, stored_episodes
 from openpi_client import msgpack_numpy
 from own_policies import Gaussian, LiberoEcho
 from websockets.sync.server import serve
@@ -202,7 +202,7 @@ def test_a_vla_is_never_run_without_an_instruction(vlas, vla):
         warm_up(deploy(ServeOptions.parse({"model": model})), waiting=0.5)  # as for an arm
     Path("mute.py").write_text((vlas / "arm.py").read_text().replace('"lift the cube"', "None"))
     with pytest.raises(vlatune.InputError, match="gives none for the task 'default'"):
-        vlatune.grid(model=vla, env="mute.py:Arm", **QUICK)
+        run_grid(model=vla, env="mute.py:Arm", **QUICK)
 
 
 def test_a_prompt_may_be_a_numpy_array(vla):
@@ -246,15 +246,15 @@ def test_an_older_gymnasium_run_resumes_only_if_it_was_right(kitchen, case):
         options["prompt"] = "wipe"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OLDER", "1")
-        vlatune.grid(**options)
+        run_grid(**options)
     as_stored_by_0_1_0()
     if case == "--prompt":
-        vlatune.grid(**options | {"episodes": 2})
+        run_grid(**options | {"episodes": 2})
         assert [np.frombuffer(row[7], "<f4")[0] for row in stored_episodes("run")] == [4, 4]
         return
     cause = "given no instruction" if case == "no instruction" else "in place of the camera 'front'"
     with pytest.raises(vlatune.InputError, match=cause):
-        vlatune.grid(**options | {"episodes": 2})
+        run_grid(**options | {"episodes": 2})
 
 
 def test_a_flipped_gripper_is_not_pooled():
@@ -265,30 +265,30 @@ def test_a_flipped_gripper_is_not_pooled():
             return self.sign * x.sign()
 
     Gripping.sign = 1
-    vlatune.grid(model=Gripping(), env=LINE, **QUICK)
+    run_grid(model=Gripping(), env=LINE, **QUICK)
     Gripping.sign = -1
     with pytest.raises(vlatune.InputError, match="gives other actions"):
-        vlatune.grid(model=Gripping(), env=LINE, **QUICK)
+        run_grid(model=Gripping(), env=LINE, **QUICK)
 
 
 def test_a_changed_environment_is_not_pooled(own_env, monkeypatch):
-    vlatune.grid(**own_env)
+    run_grid(**own_env)
     more = own_env | {"episodes": 2}
     for variable, cause in {"START": "begins in another state", "GAIN": "goes differently"}.items():
         with monkeypatch.context() as patch, pytest.raises(vlatune.InputError, match=cause):
             patch.setenv(variable, "2")
-            vlatune.grid(**more)
+            run_grid(**more)
     Path("goals.txt").write_text("1 " * 8 + "2")  # which no stored episode has met
     with pytest.raises(vlatune.InputError, match=r"goals\.txt, which has changed"):
-        vlatune.grid(**more)
+        run_grid(**more)
     Path("goals.txt").write_text("1 " * 9)
-    assert len(stored_episodes(vlatune.grid(**more).run)) == 2  # though its log has grown
+    assert len(stored_episodes(run_grid(**more).run)) == 2  # though its log has grown
 
 
 def test_an_environment_that_never_repeats_itself_still_resumes(own_env, monkeypatch):
     monkeypatch.setenv("FICKLE", "1")
-    vlatune.grid(**own_env)
-    assert len(stored_episodes(vlatune.grid(**own_env | {"episodes": 2}).run)) == 2
+    run_grid(**own_env)
+    assert len(stored_episodes(run_grid(**own_env | {"episodes": 2}).run)) == 2
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -296,7 +296,7 @@ def test_every_environment_is_closed(own_env, monkeypatch, fails):
     if fails:
         monkeypatch.setenv("BREAK", "1")
     with pytest.raises(vlatune.InputError) if fails else contextlib.nullcontext():
-        vlatune.grid(**own_env)
+        run_grid(**own_env)
     assert Path("log.txt").read_text().split() == ["made", "made", "closed", "closed"]
 
 
@@ -308,7 +308,7 @@ def test_a_restarted_server_is_not_pooled_and_its_password_is_never_kept(caplog)
         Path("grid.toml").write_text(f"model = 'ws://me:hunter2@{address}/?token=hunter2'")
         options = {"file": "grid.toml", "env": LINE, "s": 4, "episodes": 1, "workers": 1}
         with service_for(profile="a.toml") as current.service:
-            run = vlatune.grid(**options).run
+            run = run_grid(**options).run
         assert current.logins == ["Basic bWU6aHVudGVyMg=="]
         kept = [file.read_bytes() for file in run.iterdir()]
         assert not any(b"hunter2" in text for text in (bytes(run), caplog.text.encode(), *kept))
@@ -317,7 +317,7 @@ def test_a_restarted_server_is_not_pooled_and_its_password_is_never_kept(caplog)
                 service_for(profile=profile) as current.service,
                 pytest.raises(vlatune.InputError, match=cause),
             ):
-                vlatune.grid(**options, out=run)
+                run_grid(**options, out=run)
 
 
 @pytest.mark.parametrize("scheme", ["ws://me:hunter2", "ws://me:x/hunter2", "tcp://me:hunter2"])

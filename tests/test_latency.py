@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import LINE, stored_episodes
+from helpers import LINE, run_grid, run_tune, stored_episodes
 from own_policies import Gaussian
 
 import vlatune
@@ -61,7 +61,7 @@ def timed(clock, ms, all_N=(1,)):
 
 
 def cells_of(policy, **options):
-    return vlatune.grid(model=policy, episodes=1, **COINS | options).cells
+    return run_grid(model=policy, episodes=1, **COINS | options).cells
 
 
 def served(policy, profile, monkeypatch):
@@ -147,7 +147,7 @@ def test_other_hardware_is_timed_afresh_for_every_cell_in_the_run(clock, monkeyp
 
 def test_tune_by_default_measures_what_a_stock_client_can_be_served(clock, monkeypatch):
     policy = Paced(clock, lambda N: 40 * N, N=3)
-    result = vlatune.tune(model=policy, N=[1, 3], budget=20, **COINS)
+    result = run_tune(model=policy, N=[1, 3], budget=20, **COINS)
     raced = [[one.setting[knob] for knob in ("N", "delay", "join")] for one in result.race]
     assert raced == [[1, 0, "wait"], [3, 3, "wait"]]
     assert (result.default["delay"], result.default["join"]) == (3, "wait")
@@ -157,7 +157,7 @@ def test_tune_by_default_measures_what_a_stock_client_can_be_served(clock, monke
 def test_a_profile_on_a_ticks_edge_is_served_and_one_from_a_faster_machine_is_not(
     clock, monkeypatch
 ):
-    result = vlatune.tune(model=Paced(clock, lambda _: 99), N=2, budget=10, **COINS)
+    result = run_tune(model=Paced(clock, lambda _: 99), N=2, budget=10, **COINS)
     assert served(Paced(clock, lambda _: 102), result.profile, monkeypatch).setting.delay == 2
     times = itertools.cycle([80] * 8 + [150])
     for ms in (lambda _: 115, lambda _: next(times)):
@@ -173,7 +173,7 @@ def test_an_arm_tolerates_no_overrun():
 def test_a_fast_policy_is_tuned_with_no_delay_on_a_grids_episodes(clock):
     policy = Paced(clock, lambda _: 49, action_kind=None)
     cells_of(policy, N=2)
-    result = vlatune.tune(model=policy, N=2, budget=10, **COINS)
+    result = run_tune(model=policy, N=2, budget=10, **COINS)
     assert (result.chosen["delay"], result.chosen["join"]) == (0, "splice")
     assert len({row[0] for row in stored_episodes("run")}) == 1
 
@@ -184,20 +184,20 @@ def test_the_kind_of_action_is_asked_for_before_the_budget_is_spent(clock):
     cells_of(policy, N=2)
     before = stored_episodes("run")
     with pytest.raises(vlatune.InputError, match="--action-kind"):
-        vlatune.tune(**options)
+        run_tune(**options)
     assert stored_episodes("run") == before
-    profile = Profile.read(vlatune.tune(**options, action_kind="Position").profile)
+    profile = Profile.read(run_tune(**options, action_kind="Position").profile)
     assert (profile.action_kind, profile.delay, profile.join) == ("position", 2, "wait")
     assert policy.spec.action_kind is None
     with pytest.raises(vlatune.InputError, match="action_kind was 'position' and is now 'delta'"):
-        vlatune.tune(**options, action_kind="delta")
+        run_tune(**options, action_kind="delta")
     with pytest.raises(vlatune.InputError, match="the model states position"):
-        vlatune.tune(action_kind="delta")
+        run_tune(action_kind="delta")
 
 
 def test_a_delay_that_no_profile_could_hold_stops_the_tune(clock):
     with pytest.raises(vlatune.InputError, match="give that machine's --delay"):
-        vlatune.tune(model=Paced(clock, lambda _: 60_000), N=2, budget=10, **COINS)
+        run_tune(model=Paced(clock, lambda _: 60_000), N=2, budget=10, **COINS)
 
 
 def test_tune_does_not_wait_with_a_gripper_that_it_cannot_find(clock):

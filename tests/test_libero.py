@@ -4,7 +4,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from helpers import own, run_cli, run_json
+from helpers import own, run_cli, run_grid, run_json
 from libero_speed import differences, trace
 from libero_stock import StockEpisode, wandering
 
@@ -126,7 +126,7 @@ def test_a_worker_loads_no_torch_and_writes_nothing_home(tmp_path, monkeypatch):
 )
 def test_bad_input(options, message):
     with pytest.raises(vlatune.InputError, match=message):
-        vlatune.grid(**{"model": own("Still"), "env": "libero:long", **options})
+        run_grid(**{"model": own("Still"), "env": "libero:long", **options})
 
 
 def test_a_renderer_that_cannot_draw_is_found_at_the_start():

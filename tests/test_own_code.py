@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import own, stored_episodes
+from helpers import own, run_grid, stored_episodes
 from own_policies import Gaussian
 
 import vlatune
@@ -83,9 +83,9 @@ def test_two_neighbours_of_one_name_are_never_mixed_up():
 
 
 def test_a_script_that_sweeps_itself_is_told_of_the_guard():
-    write({"env.py": ENV + "vlatune.grid(env='env.py:Env')"})
+    write({"env.py": ENV + "run_grid(env='env.py:Env')"})
     with pytest.raises(vlatune.InputError, match=r"^env\.py: importing it .*__main__"):
-        vlatune.grid(**QUICK)
+        run_grid(**QUICK)
 
 
 def test_a_state_that_is_written_over_leaves_the_history_and_numpy_tallies_are_stored():
@@ -99,7 +99,7 @@ def test_a_state_that_is_written_over_leaves_the_history_and_numpy_tallies_are_s
             return 0 * x + change
 
     write({"env.py": ENV + "    def tallies(self): return {'bumps': np.float32(2)}"})
-    result = vlatune.grid(**QUICK | {"model": Remembering()})
+    result = run_grid(**QUICK | {"model": Remembering()})
     assert np.frombuffer(stored_episodes(result.run)[0][7], "<f4").tolist() == [0, 1, 1, 1]
     assert result.cells[0].counts["bumps"] == 2
 
@@ -127,7 +127,7 @@ def test_a_replay_that_fails_is_never_labelled_solved():
         "Step(self.state", "Step(state=self.state, images={'top': np.zeros((16, 16, 3), 'u1')}"
     )
     write({"env.py": seeing.replace("success=False", "success=not cameras")})
-    run = vlatune.grid(**QUICK).run
+    run = run_grid(**QUICK).run
     with pytest.raises(vlatune.InputError, match="does not repeat itself"):
         make_videos(VideoOptions(run=str(run), outcome="solved"), lambda *_: None)
 
@@ -142,5 +142,5 @@ def test_a_cards_environment_lies_beside_it_and_its_facts_are_in_the_protocol():
     for kind in ("delta", "position"):
         card = f"checkpoint = '../policy'\nenv = 'env.py:Env'\naction_kind = '{kind}'"
         write({"cards/card.toml": card})
-        runs.add(vlatune.grid(model="cards/card.toml", s=1, N=1, episodes=1).run)
+        runs.add(run_grid(model="cards/card.toml", s=1, N=1, episodes=1).run)
     assert len(runs) == 2

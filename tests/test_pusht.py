@@ -5,7 +5,7 @@ import gymnasium
 import numpy as np
 import pymunk
 import pytest
-from helpers import stored_episodes
+from helpers import run_grid, stored_episodes
 
 import vlatune
 from vlatune.envs.pusht.env import PushT
@@ -65,7 +65,7 @@ def test_images_are_stocks_and_are_rendered_only_after_the_last_action():
 
 
 def test_a_sweeps_episodes_replay_in_stock(fixed_shape_order):
-    result = vlatune.grid(s=7, N=10, episodes=16)
+    result = run_grid(s=7, N=10, episodes=16)
     theirs, rows = stock(), stored_episodes(result.run)
     for _, _, episode, success, reward, steps, replans, actions, rewards in rows:
         theirs.reset(seed=episode)

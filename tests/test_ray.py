@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import COMMAND, count_episodes, stored_episodes, wait_for
+from helpers import COMMAND, count_episodes, run_grid, stored_episodes, wait_for
 
 import vlatune
 
@@ -64,7 +64,7 @@ def cluster():
 @pytest.mark.skipif(not psutil.LINUX, reason="Ray has clusters of several nodes on Linux only")
 def test_a_cluster_gives_the_local_results_even_if_a_node_is_killed(cluster):
     address, second_node = cluster
-    expected = stored_episodes(vlatune.grid(**SWEEP).run)
+    expected = stored_episodes(run_grid(**SWEEP).run)
 
     def start(out):
         options = [f"--{key}={value}" for key, value in SWEEP.items()]
@@ -91,5 +91,5 @@ def test_a_cluster_gives_the_local_results_even_if_a_node_is_killed(cluster):
 def test_an_address_without_a_cluster_is_refused_at_once(address):
     pytest.importorskip("ray")
     with pytest.raises(vlatune.InputError, match="No Ray cluster answers"):
-        vlatune.grid(ray=address.format(free_port()))
+        run_grid(ray=address.format(free_port()))
     assert not list(Path().iterdir())

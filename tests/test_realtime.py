@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import LINE, RIGHTMOST, own, stored_episodes
+from helpers import LINE, RIGHTMOST, own, run_grid, stored_episodes
 from own_policies import Gaussian
 
 import vlatune
@@ -53,7 +53,7 @@ def test_rtc_keeps_the_actions_that_will_have_run(N):
 
 def test_joins_differ_only_where_they_should():
     joins = ["wait", "splice", "blend", "rtc"]
-    result = vlatune.grid(s=8, N=2, delay=[0, 4], join=joins, episodes=12)
+    result = run_grid(s=8, N=2, delay=[0, 4], join=joins, episodes=12)
     cells = {(cell.delay, cell.join): cell for cell in result.cells}
     assert cells[0, "wait"].reward == cells[0, "splice"].reward
     assert cells[4, "wait"].starved == pytest.approx(4 / 12, abs=0.02)
@@ -63,7 +63,7 @@ def test_joins_differ_only_where_they_should():
 
 def test_candidates_and_a_users_score_reach_the_robot():
     options = {"model": own("Gaussian"), "env": LINE, "s": 1, "N": 10, "tasks": "far"}
-    result = vlatune.grid(**options, K=[1, 8], select=["medoid", RIGHTMOST])
+    result = run_grid(**options, K=[1, 8], select=["medoid", RIGHTMOST])
     actions = {}
     for row in stored_episodes(result.run):
         cell = json.loads(row[0])
@@ -79,11 +79,11 @@ def test_candidates_and_a_users_score_reach_the_robot():
 def test_phases_are_an_axis_and_their_cost_is_weighed():
     Path("fine.toml").write_text(PHASES)
     options = {"model": own("Gaussian"), "env": LINE, "s": 4, "N": 1, "tasks": "far", "out": "run"}
-    plain, phased = vlatune.grid(**options, phases="None, fine.toml").cells
+    plain, phased = run_grid(**options, phases="None, fine.toml").cells
     assert (plain.phases, plain.nfe_per_step, phased.phases) == (None, 1 / 4, "fine")
     assert phased.nfe_per_step == pytest.approx((2 * 1 + 4 * 10) / 12, rel=0.05)  # a few end early
     Path("fine.toml").write_text(PHASES.replace("= 8", "= 4"))
-    (edited,) = vlatune.grid(**options, phases="fine.toml").cells
+    (edited,) = run_grid(**options, phases="fine.toml").cells
     assert edited.nfe_per_step > phased.nfe_per_step * 1.5  # never pooled with the earlier file
 
 
@@ -92,7 +92,7 @@ def test_a_delay_longer_than_s_sets_the_cost():
         spec = vlatune.PolicySpec(4, 1, s=2, N=1, action_kind="delta")
 
     options = {"model": Steered(), "env": LINE, "tasks": "far", "episodes": 1}
-    result = vlatune.grid(**options, s=1, N=2, delay=2, join=["splice", "wait"])
+    result = run_grid(**options, s=1, N=2, delay=2, join=["splice", "wait"])
     assert [cell.nfe_per_step for cell in result.cells] == [1, 2]
 
 
@@ -105,9 +105,9 @@ def test_a_measured_delay_is_each_cells_own_and_stays_the_same():
             return super().velocity(*arguments)
 
     options = {"env": LINE, "s": 2, "delay": "Measured", "episodes": 1, "out": "run"}
-    shallow, deep = vlatune.grid(model=Slow(), N=[1, 20], **options).cells
+    shallow, deep = run_grid(model=Slow(), N=[1, 20], **options).cells
     assert (1 <= shallow.delay < deep.delay, deep.delay >= 9) == (True, True)
-    assert vlatune.grid(model=Slow(), N=[1, 3, 20], **options).cells[::2][1].delay == deep.delay
+    assert run_grid(model=Slow(), N=[1, 3, 20], **options).cells[::2][1].delay == deep.delay
 
 
 @pytest.mark.parametrize(
@@ -131,4 +131,4 @@ def test_a_measured_delay_is_each_cells_own_and_stays_the_same():
 def test_bad_input(options, phases, message):
     Path("p.toml").write_text(phases)
     with pytest.raises(vlatune.InputError, match=message):
-        vlatune.grid(**{"model": own("Gaussian"), "env": LINE, **options})
+        run_grid(**{"model": own("Gaussian"), "env": LINE, **options})

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import LINE, own, run_cli, run_json, stored_episodes
+from helpers import LINE, own, run_cli, run_grid, run_json, stored_episodes
 
 import vlatune
 from vlatune.report.findings import RunReport
@@ -73,7 +73,7 @@ def visit():
 
 @pytest.fixture(scope="module")
 def pusht(tmp_path_factory):
-    run = vlatune.grid(s=[8, 24], episodes=12, out=tmp_path_factory.mktemp("pusht")).run
+    run = run_grid(s=[8, 24], episodes=12, out=tmp_path_factory.mktemp("pusht")).run
     run_json("video", run, "--limit", 1)
     return run
 
@@ -107,9 +107,7 @@ def test_the_curves_are_those_of_the_stored_episodes(pusht):
 
 
 def test_names_stay_text_and_the_figures_agree_everywhere(visit):
-    result = vlatune.grid(
-        **COINS, s=2, N=[2, 10], episodes=150, prompt="</dd><img src=x>", out="=run"
-    )
+    result = run_grid(**COINS, s=2, N=[2, 10], episodes=150, prompt="</dd><img src=x>", out="=run")
     found = run_json("report", "=run")
     page = visit(found["report"])
     assert page.locator("script, img").count() == 0
@@ -134,7 +132,7 @@ def test_names_stay_text_and_the_figures_agree_everywhere(visit):
 
 def test_a_claim_allows_for_the_number_of_cells():
     def width(**options):
-        run = vlatune.grid(**COINS, N=[2, 10], episodes=40, out="run", **options).run
+        run = run_grid(**COINS, N=[2, 10], episodes=40, out="run", **options).run
         with read_store(run) as store:
             entry = next(e for e in RunReport(store).entries if str(e.cell) == "s=2 N=2")
         return entry.difference.gain.high - entry.difference.gain.low
@@ -146,8 +144,8 @@ def test_a_claim_allows_for_the_number_of_cells():
 
 def test_a_cell_that_ran_only_the_hard_task_is_judged_on_that_task():
     options = {**COINS, "env": LINE.replace(":Line", ":Uneven"), "s": 2, "out": "run"}
-    (default,) = vlatune.grid(**options, N=10, episodes=400).cells
-    (other,) = vlatune.grid(**options, N=2, episodes=400, tasks="hard").cells
+    (default,) = run_grid(**options, N=10, episodes=400).cells
+    (other,) = run_grid(**options, N=2, episodes=400, tasks="hard").cells
     assert other.success < default.success
     (text,) = write_report(["run"])["runs"][0]["recommendations"]
     theirs = default.tasks[0].successes / 400
@@ -163,7 +161,7 @@ def test_runs_are_compared_and_differing_protocols_are_named(visit):
         "b": {"N": 10},
         "c": {"N": 10, "seed": 1, "delay": 1},
     }.items():
-        vlatune.grid(**COINS, s=2, episodes=150, out=out, **options)
+        run_grid(**COINS, s=2, episodes=150, out=out, **options)
     page = visit(write_report(["a", "b"])["report"])
     assert "it beats every other run" in page.locator(".verdict").first.inner_text()
     assert page.locator(".warning").count() == 0
@@ -174,7 +172,7 @@ def test_runs_are_compared_and_differing_protocols_are_named(visit):
 
 
 def test_a_run_that_is_being_written_can_be_reported_and_an_empty_one_cannot():
-    vlatune.grid(**COINS, s=2, N=2, episodes=2, out="run")
+    run_grid(**COINS, s=2, N=2, episodes=2, out="run")
     with open_store(Path("run")), open_store(Path("empty")):
         assert write_report(["run"])["runs"][0]["cells"][0]["episodes"] == 4
         for folder, message in {"empty": "no episodes yet", "absent": "is not a run"}.items():

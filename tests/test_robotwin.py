@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import TESTS, run_json, stored_episodes
+from helpers import TESTS, run_grid, run_json, stored_episodes
 
 import vlatune
 
@@ -50,9 +50,7 @@ def calls(tmp_path, monkeypatch):
 
 
 def sweep(**options):
-    return vlatune.grid(
-        model=LeftArm(), **{**INSTALL, "s": [1, 2], "N": 1, "episodes": 4, **options}
-    )
+    return run_grid(model=LeftArm(), **{**INSTALL, "s": [1, 2], "N": 1, "episodes": 4, **options})
 
 
 def test_cells_share_vetted_seeds_and_instructions(calls):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import LINE, own, run_cli, run_json, stored_episodes
+from helpers import LINE, own, run_cli, run_grid, run_json, run_tune, stored_episodes
 from own_policies import Gaussian
 
 import vlatune
@@ -87,25 +87,25 @@ def test_an_interrupted_tune_resumes_to_the_same_result():
             raise KeyboardInterrupt
 
     options = {**COINS, "N": [2, 3, 4], "budget": 400}
-    whole = vlatune.tune(**options, margin=0, out="whole")
+    whole = run_tune(**options, margin=0, out="whole")
     with pytest.raises(KeyboardInterrupt):
-        vlatune.tune(**options, margin=0, out="parts", progress=interrupt)
-    resumed = vlatune.tune(**options, margin=0, out="parts")
+        run_tune(**options, margin=0, out="parts", progress=interrupt)
+    resumed = run_tune(**options, margin=0, out="parts")
     assert (resumed.confirmation, resumed.chosen) == (whole.confirmation, whole.chosen)
     assert stored_episodes("parts") == stored_episodes("whole")
 
 
 def test_a_cell_over_the_latency_limit_never_runs_and_an_edited_profile_is_kept():
     options = {**COINS, "N": [10, 1000], "budget": 50, "out": "run"}
-    first = vlatune.tune(**options | {"N": 10})
+    first = run_tune(**options | {"N": 10})
     assert (first.verdict, first.confirmation) == ("keep the default", None)
     first.profile.write_text(edited := first.profile.read_text() + "# mine")
-    result = vlatune.tune(**options, max_ms_per_step=first.ms_per_step * 20)
+    result = run_tune(**options, max_ms_per_step=first.ms_per_step * 20)
     assert [entrant.episodes > 0 for entrant in result.race] == [True, False]
     assert Path("run/tuned.1.toml").read_text() == edited
     assert Profile.read(result.profile).N == 10
     with pytest.raises(vlatune.InputError, match="No cell is within"):
-        vlatune.tune(**options, max_ms_per_step=1e-6)
+        run_tune(**options, max_ms_per_step=1e-6)
 
 
 class Heavy(Gaussian):
@@ -118,10 +118,10 @@ class Heavy(Gaussian):
 
 def test_a_slow_policy_is_warned_of_and_then_tuned_at_its_measured_delay(caplog):
     options = {**COINS, "model": Heavy(), "N": 1, "prompt": "flip", "budget": 10}
-    vlatune.tune(**options, delay=0)
+    run_tune(**options, delay=0)
     assert "would refuse s=2 N=1 here" in caplog.text
     caplog.clear()
-    result = vlatune.tune(**options, delay="measured", join="wait")
+    result = run_tune(**options, delay="measured", join="wait")
     profile = Profile.read(result.profile)
     assert (profile.delay >= 4, profile.prompt, profile.model) == (True, "flip", None)
     assert (profile.join, result.default["join"]) == ("wait", "wait")
@@ -146,9 +146,9 @@ def test_asking_again_for_more_episodes_keeps_false_claims_within_five_percent()
 
 def test_a_folder_counts_its_confirmations_and_a_later_grid_keeps_the_tune():
     options = {**COINS, "N": 2, "out": "run"}
-    results = [vlatune.tune(**options, budget=budget) for budget in (100, 200, 200)]
+    results = [run_tune(**options, budget=budget) for budget in (100, 200, 200)]
     assert [result.confirmation.earlier_looks for result in results] == [0, 1, 1]
-    grid = vlatune.grid(**options | {"s": [1, 2], "N": [2, 10]}, episodes=5)
+    grid = run_grid(**options | {"s": [1, 2], "N": [2, 10]}, episodes=5)
     (found,) = write_report(["run"])["runs"]
     assert results[-1].summary in found["recommendations"][-1]
     assert found["interaction"]["ci"] == list(grid.interaction.ci)
@@ -171,4 +171,4 @@ def test_the_command_says_what_it_found():
 )
 def test_bad_input(options, message):
     with pytest.raises(vlatune.InputError, match=message):
-        vlatune.tune(**options)
+        run_tune(**options)

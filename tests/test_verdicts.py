@@ -14,10 +14,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import typer
-from helpers import TESTS, own, stored_episodes
+from helpers import TESTS, own, run_grid, run_tune, stored_episodes
 from own_policies import Gaussian
 
-import vlatune
 from vlatune.cli.main import app
 from vlatune.control.profile import Profile
 from vlatune.report.findings import RunReport
@@ -65,7 +64,7 @@ def stop_after(count):
 def test_a_stopped_grid_does_not_count_the_successes_that_finished_first():
     options = on("Hasty", N=2, episodes=30)
     with pytest.raises(KeyboardInterrupt):
-        vlatune.grid(**options, progress=stop_after(1))
+        run_grid(**options, progress=stop_after(1))
     assert {row[3] for row in stored_episodes("run")} == {1}
     found = report()
     (run,) = found["runs"]
@@ -73,9 +72,9 @@ def test_a_stopped_grid_does_not_count_the_successes_that_finished_first():
     assert (run["complete"], run["tasks_not_run"]) == (False, ["first", "second"])
     assert "This run is unfinished" in Path(found["report"]).read_text()
 
-    vlatune.grid(**options | {"out": "whole"})
+    run_grid(**options | {"out": "whole"})
     assert report("run", "whole")["verdict"] == "There is nothing to compare yet in run."
-    vlatune.grid(**options)
+    run_grid(**options)
     (run,) = report()["runs"]
     assert (run["complete"], run["tasks_not_run"]) == (True, [])
     assert (run["cells"][0]["episodes"], run["cells"][0]["successes"]) == (60, 40)
@@ -83,7 +82,7 @@ def test_a_stopped_grid_does_not_count_the_successes_that_finished_first():
 
 @pytest.mark.parametrize("is_from_version_0_1", [False, True])
 def test_an_unfinished_grid_counts_only_episodes_that_had_time_to_fail(is_from_version_0_1):
-    vlatune.grid(**on("Hasty", N=[2, 10], episodes=30))
+    run_grid(**on("Hasty", N=[2, 10], episodes=30))
     if is_from_version_0_1:
         as_version_0_1_stored_it()
     assert report()["runs"][0]["complete"]
@@ -106,7 +105,7 @@ def test_an_unfinished_grid_counts_only_episodes_that_had_time_to_fail(is_from_v
 
 @pytest.mark.parametrize("is_from_version_0_1", [False, True])
 def test_a_grid_that_never_reached_a_cell_is_unfinished_and_recommends_nothing(is_from_version_0_1):
-    vlatune.grid(**on("Chance", N=[1, 2, 10], episodes=100))
+    run_grid(**on("Chance", N=[1, 2, 10], episodes=100))
     if is_from_version_0_1:
         as_version_0_1_stored_it()
     edit("DELETE FROM episodes WHERE json_extract(cell, '$.N') = 1")
@@ -117,7 +116,7 @@ def test_a_grid_that_never_reached_a_cell_is_unfinished_and_recommends_nothing(i
 
 
 def test_trials_that_ran_one_at_a_time_all_count():
-    vlatune.grid(**on("Hasty", N=2, episodes=6, tasks="first"))
+    run_grid(**on("Hasty", N=2, episodes=6, tasks="first"))
     edit("DELETE FROM episodes WHERE episode > 1")
     assert report()["runs"][0]["cells"] == []
     with open_store(Path("run")) as store:
@@ -130,14 +129,14 @@ def test_trials_that_ran_one_at_a_time_all_count():
 def test_a_stopped_tune_is_unfinished_until_one_finishes():
     options = on("Chance", N=[2, 3], budget=200)
     with pytest.raises(KeyboardInterrupt):
-        vlatune.tune(**options, progress=stop_after(40))
+        run_tune(**options, progress=stop_after(40))
     assert not report()["runs"][0]["complete"]
-    vlatune.tune(**options | {"budget": 20})
+    run_tune(**options | {"budget": 20})
     assert report()["runs"][0]["complete"]
 
 
 def test_tune_leaves_the_default_only_on_evidence():
-    result = vlatune.tune(**on("Hasty", N=200, budget=40))
+    result = run_tune(**on("Hasty", N=200, budget=40))
     assert (result.verdict, result.chosen["N"]) == ("cannot tell", 10)
     assert Profile.read(result.profile).N == 10
     assert result.ms_per_step == result.default_ms_per_step
@@ -149,31 +148,31 @@ def test_a_default_over_the_latency_limit_is_left_without_evidence():
         spec = dataclasses.replace(Gaussian.spec, N=1000)
 
     options = on("Hasty", model=Deep(), N=1, budget=20)
-    first = vlatune.tune(**options)
+    first = run_tune(**options)
     limit = (first.race[0].ms_per_step + first.default_ms_per_step) / 2
-    result = vlatune.tune(**options, max_ms_per_step=limit)
+    result = run_tune(**options, max_ms_per_step=limit)
     assert (first.chosen["N"], result.chosen["N"], result.verdict) == (1000, 1, "cannot tell")
     assert "holds s=2 N=1, because the default is over" in result.summary
 
 
 @pytest.mark.parametrize("is_from_version_0_1", [False, True])
 def test_a_confirmation_runs_no_episode_that_a_grid_has_shown(is_from_version_0_1):
-    vlatune.grid(**on("Chance", N=[2, 10], episodes=50))
+    run_grid(**on("Chance", N=[2, 10], episodes=50))
     if is_from_version_0_1:
         as_version_0_1_stored_it()
     before = set(stored_episodes("run"))
-    result = vlatune.tune(**on("Chance", N=2, budget=82))
+    result = run_tune(**on("Chance", N=2, budget=82))
     new = set(stored_episodes("run")) - before
     assert len(new) == 2 * result.confirmation.episodes == 80
     solved = [row[3] for row in new if json.loads(row[0])["N"] == 10]
     assert result.confirmation.default_success == np.mean(solved)
-    assert vlatune.tune(**on("Chance", N=2, budget=82)).confirmation == result.confirmation
+    assert run_tune(**on("Chance", N=2, budget=82)).confirmation == result.confirmation
 
 
 @pytest.mark.parametrize(("episodes", "earlier_cells"), [(6, 0), (10, 3)])
 def test_a_confirmation_allows_for_a_grid_that_used_its_starts(episodes, earlier_cells):
-    vlatune.grid(**on("FewStarts", N=[1, 2, 3, 10], episodes=episodes))
-    result = vlatune.tune(**on("FewStarts", N=2, budget=40))
+    run_grid(**on("FewStarts", N=[1, 2, 3, 10], episodes=episodes))
+    result = run_tune(**on("FewStarts", N=2, budget=40))
     assert result.confirmation.earlier_cells == earlier_cells
 
 
@@ -191,12 +190,12 @@ def test_more_episodes_are_not_promised_where_the_starts_are_too_few():
 
 
 def test_the_terminal_and_the_page_name_the_same_cell():
-    tie = vlatune.grid(**on("Hasty", N=2, s=[1, 3, 4], episodes=6, out="tie"))
+    tie = run_grid(**on("Hasty", N=2, s=[1, 3, 4], episodes=6, out="tie"))
     assert tie.verdict == report("tie")["runs"][0]["recommendations"][0]
     assert tie.verdict.startswith("We cannot tell the best cell. s=4 N=2 solved")  # the cheapest
 
-    vlatune.grid(**on("Chance", N=1, episodes=60))
-    later = vlatune.grid(**on("Chance", N=[2, 10], episodes=60))
+    run_grid(**on("Chance", N=1, episodes=60))
+    later = run_grid(**on("Chance", N=[2, 10], episodes=60))
     (text,) = report()["runs"][0]["recommendations"]
     assert text.startswith("Use s=2 N=1.")
     assert later.verdict == f"With the other episodes in this folder:\n{text}"
@@ -204,7 +203,7 @@ def test_the_terminal_and_the_page_name_the_same_cell():
 
 @pytest.mark.parametrize("count", [2, 3, 12])
 def test_equal_cells_rarely_get_a_winner(count):
-    vlatune.grid(**on("Chance", N=range(1, count + 1), episodes=100, tasks="a"))
+    run_grid(**on("Chance", N=range(1, count + 1), episodes=100, tasks="a"))
     generator = np.random.default_rng(1)
     claims = []
     with open_store(Path("run")) as store:
@@ -216,12 +215,12 @@ def test_equal_cells_rarely_get_a_winner(count):
 
 
 def test_runs_are_paired_by_cell_and_by_the_name_of_the_task():
-    vlatune.grid(**on("Chance", N=[2, 10], episodes=40, tasks="b", out="one"))
-    vlatune.grid(**on("Chance", N=200, episodes=3, tasks="a", out="one"))
-    vlatune.grid(**on("Chance", N=[2, 10], episodes=30, tasks="b", out="same"))
+    run_grid(**on("Chance", N=[2, 10], episodes=40, tasks="b", out="one"))
+    run_grid(**on("Chance", N=200, episodes=3, tasks="a", out="one"))
+    run_grid(**on("Chance", N=[2, 10], episodes=30, tasks="b", out="same"))
     assert "cannot tell it from" in report("one", "same")["verdict"]
 
-    vlatune.grid(**on("Chance", N=[2, 3], episodes=30, tasks="b", seed=1, out="other"))
+    run_grid(**on("Chance", N=[2, 3], episodes=30, tasks="b", seed=1, out="other"))
     (shared,) = report("one", "other")["paired"]
     rates = [
         np.mean([row[3] for row in stored_episodes(run) if '"N": 2,' in row[0] and row[2] < 30])
@@ -246,13 +245,13 @@ def test_the_default_sweep_covers_a_short_s(horizon, s, expected):
 def test_a_winner_on_the_edge_is_called_so():
     options = on("Chance", N=[2, 10], episodes=100)
     note = "s=2 N=2 is on the edge of the grid, with no lower N tried"
-    assert note in vlatune.grid(**options).verdict
-    assert note in vlatune.tune(**options, budget=100).summary
-    assert "edge" not in vlatune.grid(**options | {"N": [1, 2, 10]}).verdict  # there is no N=0
+    assert note in run_grid(**options).verdict
+    assert note in run_tune(**options, budget=100).summary
+    assert "edge" not in run_grid(**options | {"N": [1, 2, 10]}).verdict  # there is no N=0
 
 
 def test_runs_on_a_read_only_disk_are_reported():
-    vlatune.grid(**on("Chance", N=2, episodes=3))
+    run_grid(**on("Chance", N=2, episodes=3))
     with open_store(Path("run")) as store:  # as a killed command leaves it
         store._db.execute("UPDATE episodes SET success = 1")
         store._db.commit()
@@ -275,7 +274,7 @@ def test_runs_on_a_read_only_disk_are_reported():
 
 @pytest.mark.parametrize("sim", [True, False])
 def test_a_reports_command_can_be_pasted(sim):
-    vlatune.grid(**on("Chance", N=2, episodes=1))
+    run_grid(**on("Chance", N=2, episodes=1))
     edit(
         "UPDATE commands SET details = json_set(details, '$.options.sim', json(?))", json.dumps(sim)
     )

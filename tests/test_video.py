@@ -7,7 +7,7 @@ import av
 import gymnasium
 import numpy as np
 import pytest
-from helpers import LINE, own, run_cli, run_json, stored_episodes
+from helpers import LINE, own, run_cli, run_grid, run_json, stored_episodes
 
 import vlatune
 from vlatune.commands.video import VideoOptions, make_videos
@@ -15,7 +15,7 @@ from vlatune.commands.video import VideoOptions, make_videos
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return vlatune.grid(s=[8, 24], N=2, episodes=6, out=tmp_path_factory.mktemp("run")).run
+    return run_grid(s=[8, 24], N=2, episodes=6, out=tmp_path_factory.mktemp("run")).run
 
 
 def film(run, **options):
@@ -67,7 +67,7 @@ def test_bad_input(run, options, message):
 
 def test_a_replay_that_differs_makes_no_video():
     fickle = LINE.replace(":Line", ":Fickle")
-    vlatune.grid(model=own("Swinging"), env=fickle, s=4, N=2, episodes=1, out="run")
+    run_grid(model=own("Swinging"), env=fickle, s=4, N=2, episodes=1, out="run")
     done = run_cli("video", "run", "--outcome", "any")
     assert (done.returncode, "does not repeat itself" in done.stderr) == (2, True)
     assert not list(Path("run/videos").iterdir())
