@@ -1,4 +1,4 @@
-"""What the commands do, from Python. The options are a command's, and override those in `file`."""
+"""`vlatune.grid`, `vlatune.tune` and `vlatune.spread`: the commands as Python functions."""
 
 import logging
 import os
@@ -17,13 +17,13 @@ from vlatune.sweep.options import GridOptions, RunOptions, SpreadOptions, TuneOp
 from vlatune.sweep.session import Progress
 
 File = str | os.PathLike[str]
-Model = File | Backend | None  # a name, or a policy that is already loaded
+Model = File | Backend | None  # anything that --model takes, or a policy that is already loaded
 Options = TypeVar("Options", bound=RunOptions)
 
 log = logging.getLogger("vlatune")
 
 
-def _quietly(*_: Any) -> None:
+def _ignore_progress(*_: Any) -> None:
     pass
 
 
@@ -31,45 +31,89 @@ def grid(
     file: File | None = None,
     *,
     model: Model = None,
-    progress: Callable[[Progress], None] = _quietly,
+    progress: Callable[[Progress], None] = _ignore_progress,
     **options: Any,
 ) -> GridResult:
-    """Sweep the knobs in closed loop, and write the run's report."""
-    asked, loaded = _gather(GridOptions, file, model, options)
-    result = run_grid(asked, loaded, progress)
-    if asked.report:
-        refresh_report(result.run)
-    return result
+    """Sweep the knobs in closed loop, and write the run's report.
+
+    Args:
+        file: A grid file, or the name of one that comes with vlatune.
+        model: Anything that `--model` takes, or a policy from `vlatune.load`.
+        progress: Called whenever episodes finish.
+        **options: The options of `vlatune grid`, such as `s=[5, 20]`. They override `file`.
+    """
+    grid_options, policy = _gather_options(GridOptions, file, model, options)
+    return grid_with_report(grid_options, policy, progress)
 
 
 def tune(
     file: File | None = None,
     *,
     model: Model = None,
-    progress: Callable[[Progress], None] = _quietly,
+    progress: Callable[[Progress], None] = _ignore_progress,
     **options: Any,
 ) -> TuneResult:
-    """Find the best setting within a budget of episodes, and write its profile and report."""
-    asked, loaded = _gather(TuneOptions, file, model, options)
-    result = run_tune(asked, loaded, progress)
-    if asked.report:
+    """Find the best setting within a budget of episodes, and write its profile and report.
+
+    The arguments are those of `grid`, and `options` also takes those of `vlatune tune`.
+    """
+    tune_options, policy = _gather_options(TuneOptions, file, model, options)
+    return tune_with_report(tune_options, policy, progress)
+
+
+def spread(
+    *,
+    model: Model = None,
+    progress: Callable[[int, int], None] = _ignore_progress,
+    **options: Any,
+) -> SpreadResult:
+    """Measure how the sampled chunks scatter at each N and solver, and plot some of them.
+
+    Args:
+        model: Anything that `--model` takes, or a policy from `vlatune.load`.
+        progress: Called with the number of observations done, and their total.
+        **options: The options of `vlatune spread`, such as `N=[1, 2, 10]`.
+    """
+    spread_options, policy = _gather_options(SpreadOptions, None, model, options)
+    return spread_with_plot(spread_options, policy, progress)
+
+
+def grid_with_report(
+    options: GridOptions, policy: Backend | None, progress: Callable[[Progress], None]
+) -> GridResult:
+    """Run `grid` on validated options. `policy` takes the place of `options.model` if given."""
+    result = run_grid(options, policy, progress)
+    if options.report:
         refresh_report(result.run)
     return result
 
 
-def spread(
-    *, model: Model = None, progress: Callable[[int, int], None] = _quietly, **options: Any
+def tune_with_report(
+    options: TuneOptions, policy: Backend | None, progress: Callable[[Progress], None]
+) -> TuneResult:
+    """Run `tune` on validated options. `policy` takes the place of `options.model` if given."""
+    result = run_tune(options, policy, progress)
+    if options.report:
+        refresh_report(result.run)
+    return result
+
+
+def spread_with_plot(
+    options: SpreadOptions, policy: Backend | None, progress: Callable[[int, int], None]
 ) -> SpreadResult:
-    """Measure how the sampled chunks scatter at each depth, and draw their fans."""
-    result, fans = run_spread(*_gather(SpreadOptions, None, model, options), progress)
+    """Run `spread` on validated options. `policy` takes the place of `options.model` if given."""
+    result, trajectories = run_spread(options, policy, progress)
     from vlatune.report.fans import save_spread  # matplotlib is slow to import
 
-    save_spread(result, fans)
+    save_spread(result, trajectories)
     return result
 
 
 def refresh_report(run: Path) -> None:
-    """The episodes are stored by now, so a report that cannot be written is no reason to fail."""
+    """Write the report of the run in this folder.
+
+    A failure is only a warning, because the episodes are already stored.
+    """
     from vlatune.report.page import write_report
 
     try:
@@ -78,11 +122,12 @@ def refresh_report(run: Path) -> None:
         log.warning("%s `vlatune report` tries again.", error)
 
 
-def _gather(
-    kind: type[Options], file: File | None, model: Model, options: dict[str, Any]
+def _gather_options(
+    options_class: type[Options], file: File | None, model: Model, options: dict[str, Any]
 ) -> tuple[Options, Backend | None]:
+    """Validate the options, and separate a policy that is already loaded from them."""
     if isinstance(options.get("env"), type | Environment):
         raise InputError('Workers import the environment themselves. Give env="file.py:Name".')
     if isinstance(model, Backend):
-        return kind.gather(file, {**options, "model": type(model).__name__}), model
-    return kind.gather(file, {**options, "model": model}), None
+        return options_class.gather(file, {**options, "model": type(model).__name__}), model
+    return options_class.gather(file, {**options, "model": model}), None

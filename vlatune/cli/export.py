@@ -3,35 +3,32 @@
 import json
 import shlex
 from pathlib import Path
+from typing import Any
+
+import click
 
 from vlatune.cli.console import command
-from vlatune.cli.options import Json, drop_unset, takes
+from vlatune.cli.options import drop_unset, options_from
+from vlatune.commands.options import ExportOptions
 
 
-@takes(
-    "model",
-    env=("NAME", "For a card that has a checkpoint for each environment."),
-    out=("DIR", "A new or empty folder. Required."),
-)
-def export(as_json: Json = False, **given: str | None) -> None:
-    """Write a policy as ONNX graphs, and check them against it."""
+@click.command()
+@options_from(ExportOptions)
+def export(as_json: bool, **given: Any) -> None:
+    """Write a policy as ONNX graphs, and check them against torch."""
     with command("Nothing is kept.") as output:
-        from vlatune.config import StrictModel
+        options = ExportOptions.parse(drop_unset(given))
 
-        class Options(StrictModel):
-            model: str = "pusht"
-            env: str | None = None
-            out: str
-
-        options = Options.parse(drop_unset(given))
-
-        from vlatune.commands.export import export
+        from vlatune.commands.export import export as write_export
         from vlatune.envs.registry import canonical_name
 
-        env = options.env and canonical_name(options.env)
-        found = export(options.model, Path(options.out).expanduser(), env)
-        words = (
-            f"It agrees with torch within {found['largest_difference']:.1e}, and takes "
-            f"{found['bytes'] / 1e6:,.1f} MB. To use it: --model {shlex.quote(found['model'])}"
+        env = canonical_name(options.env) if options.env else None
+        summary = write_export(options.model, Path(options.out).expanduser(), env)
+        if as_json:
+            print(json.dumps(summary), file=output)
+            return
+        print(
+            f"The export agrees with torch within {summary['largest_difference']:.1e}, and takes "
+            f"{summary['bytes'] / 1e6:,.1f} MB. To use it: --model {shlex.quote(summary['model'])}",
+            file=output,
         )
-        print(json.dumps(found) if as_json else words, file=output)

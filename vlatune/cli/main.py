@@ -1,42 +1,51 @@
-"""The `vlatune` command. Each subcommand imports what it needs only when it runs."""
+"""The entry point of the `vlatune` command."""
 
-from typing import Annotated
+import importlib
 
-import typer
+import click
 
-from vlatune.cli.bench import bench
-from vlatune.cli.check import check
-from vlatune.cli.export import export
-from vlatune.cli.options import Debug
-from vlatune.cli.report import report
-from vlatune.cli.serve import serve
-from vlatune.cli.spread import spread
-from vlatune.cli.sweeps import grid, tune
-from vlatune.cli.train import train
-from vlatune.cli.video import video
+from vlatune.cli.options import debug_option
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None)
-for command in (grid, spread, tune, report, video, serve, check, bench, export, train):
-    app.command()(command)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        import importlib.metadata
-
-        print(f"vlatune {importlib.metadata.version('vlatune')}")
-        raise typer.Exit
+# Each is a module of this package that defines a click command of the same name.
+COMMANDS = (
+    "grid",
+    "spread",
+    "tune",
+    "report",
+    "video",
+    "serve",
+    "check",
+    "bench",
+    "export",
+    "train",
+)
 
 
-@app.callback()
-def _top(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-    debug: Debug = False,
-) -> None:
+class LazyGroup(click.Group):
+    """A group of subcommands that imports each one only when it is needed."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        # A mistyped name loads them all, so that click can suggest the nearest.
+        for name in [cmd_name] if cmd_name in COMMANDS else COMMANDS:
+            self.add_command(getattr(importlib.import_module(f"vlatune.cli.{name}"), name))
+        return super().get_command(ctx, cmd_name)
+
+
+@click.group(cls=LazyGroup, context_settings={"max_content_width": 120})
+@click.version_option(package_name="vlatune", message="vlatune %(version)s")
+@debug_option
+def app() -> None:
     """Tune a flow-matching robot policy's solver steps (N) and execution horizon (s) together."""
 
 
 def main() -> None:
-    app(prog_name="vlatune")
+    """Run the command in `sys.argv`, and exit with its status."""
+    import typer
+
+    try:
+        app(prog_name="vlatune")
+    except typer.Exit as stop:
+        raise SystemExit(stop.exit_code) from None

@@ -1,135 +1,89 @@
-"""Each option's name and help, once. All arrive as text, and are checked as a file's keys are."""
+"""Generates a command's options from the fields of its pydantic model.
 
-import functools
-import inspect
+Every value reaches the command as text, and the model then validates it. So an option, a key in
+a file and an argument in Python all accept the same values and give the same errors.
+"""
+
 import os
-from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
 
-import typer
+import click
+from pydantic.fields import FieldInfo
 
+from vlatune.config import StrictModel
 from vlatune.errors import DEBUG_VARIABLE
 
-Command = TypeVar("Command", bound=Callable[..., None])
-Help = tuple[str, str]  # what stands for the value, and a sentence or two
-
-SHARED: dict[str, Help] = {
-    "model": (
-        "NAME",
-        "A card, a checkpoint folder, a hub id, file.py:Name or a server. Default: pusht.",
-    ),
-    "device": ("NAME", "cpu, cuda, cuda:1 or mps."),
-    "dtype": ("NAME", "fp32, bf16, or fp8 for a VLA's prefix. Default: bf16 for a VLA on a GPU."),
-    "env": (
-        "NAME",
-        "pusht, libero:spatial, :object, :goal, :long, :90, :all, robotwin, franka-reach, franka "
-        "or file.py:Name. Default: the card's.",
-    ),
-    "tasks": ("LIST", "Names or indices. Default: all."),
-    "prompt": ("TEXT", "The instruction, if the environment has none."),
-    "camera": ("LIST", "POLICY=ENV, for each camera whose names differ."),
-    "action_kind": (
-        "NAME",
-        "position or delta, for a model that does not say: how the robot holds still in a delay.",
-    ),
-    "protocol": ("NAME", "LIBERO's: openpi, lerobot or groot. RoboTwin's: easy or hard."),
-    "assets": ("DIR", "LIBERO's assets. Default: from the hub."),
-    "checkout": ("DIR", "Your RoboTwin folder."),
-    "python": ("FILE", "Your RoboTwin interpreter."),
-    "robot": ("FILE", "The robot file, for franka and franka-reach."),
-    "safety": ("ON", "off runs franka-reach without the safety layer."),
-    "s": (
-        "LIST",
-        "Actions run from each chunk. Default: the model's, H/2, H, and H/5 if those are all long.",
-    ),
-    "N": ("LIST", "Solver steps. Default: 2 and the model's."),
-    "solver": ("LIST", "euler, midpoint or heun. Default: euler."),
-    "noise": ("LIST", "fresh, frozen or scaled:0.5. Default: fresh."),
-    "delay": ("LIST", "Control steps that a chunk takes to come, or measured. Default: 0."),
-    "join": ("LIST", "How chunks join: wait, splice, blend or rtc."),
-    "K": ("LIST", "Candidate chunks to choose among. Default: 1."),
-    "select": ("LIST", "first, medoid, closest or file.py:function. Default: medoid."),
-    "correct": ("LIST", "file.py:function that changes the candidates, or none."),
-    "phases": ("LIST", "Profiles whose phases to use, or none."),
-    "seed": ("NUMBER", "Of the starts and the noise. Default: 0."),
-    "workers": ("COUNT", "Simulator processes. Default: as the cores and memory allow."),
-    "ray": ("ADDRESS", "Run on this Ray cluster: HOST:PORT, or auto."),
-    "out": ("DIR", "The run's folder. Default: under reports/."),
-}
-MODEL = ("model", "device", "dtype")
-ENV = (
-    "env",
-    "tasks",
-    "prompt",
-    "camera",
-    "action_kind",
-    "protocol",
-    "assets",
-    "checkout",
-    "python",
-    "robot",
-    "safety",
-)
-KNOBS = ("s", "N", "solver", "noise", "delay", "join", "K", "select", "correct", "phases")
-SWEEP = (*MODEL, *ENV, *KNOBS, "seed", "workers", "ray", "out")
-
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
-NoReport = Annotated[bool, typer.Option("--no-report", help="Do not write the report.")]
-Sim = Annotated[bool, typer.Option("--sim", help="Rehearse a Franka in franky-sim, on loopback.")]
-GridFile = Annotated[
-    str | None,
-    typer.Argument(
-        help="A grid file, or the name of one that ships. Options override it.", show_default=False
-    ),
-]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _turn_on_debugging(asked: bool) -> None:
-    if asked:
+def _turn_on_debugging(context: click.Context, parameter: click.Parameter, is_set: bool) -> None:
+    if is_set:
         os.environ[DEBUG_VARIABLE] = "1"
 
 
-Debug = Annotated[
-    bool,
-    typer.Option("--debug", callback=_turn_on_debugging, help="Show an error's traceback."),
-]
+debug_option = click.option(
+    "--debug",
+    is_flag=True,
+    expose_value=False,
+    callback=_turn_on_debugging,
+    help="Show an error's traceback.",
+)
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print one JSON object, and nothing else."
+)
 
 
-def takes(*shared: str, **own: Help) -> Callable[[Command], Command]:
-    """Give a command these options, and --debug.
+def options_from(
+    model: type[StrictModel],
+    exclude: Collection[str] = (),
+    help: Mapping[str, str] | None = None,
+) -> Callable[[Function], Function]:
+    """Return a decorator that adds an option for each field of `model`, then --json and --debug.
 
-    They reach its `**given` as text, or None if left out.
+    The command gets `as_json`, and one keyword argument per field, which is None if the user left
+    the option out. `help` replaces the help text of some fields.
     """
 
-    def add_options(command: Any) -> Any:
-        *named, _ = inspect.signature(command).parameters.values()
-        helps = {name: SHARED[name] for name in shared} | own
-        added = [_parameter(name, *help) for name, help in helps.items()]
-        named = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in named]
-        debug = inspect.Parameter(
-            "debug", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Debug
-        )
-        parameters = [*added, *named, debug]
-
-        @functools.wraps(command)
-        def run(debug: bool = False, **given: Any) -> None:
-            command(**given)
-
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {one.name: one.annotation for one in parameters}
-        return run
+    def add_options(function: Function) -> Function:
+        decorators = [
+            _option_for(name, field, (help or {}).get(name))
+            for name, field in model.model_fields.items()
+            if name not in exclude
+        ]
+        for decorator in reversed([*decorators, json_option, debug_option]):
+            function = decorator(function)
+        return function
 
     return add_options
 
 
-def drop_unset(given: dict[str, Any]) -> dict[str, Any]:
-    """Without the options and flags that were left out."""
-    return {key: value for key, value in given.items() if value is not None and value is not False}
+def drop_unset(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `given` without the options that the user left out."""
+    return {name: value for name, value in given.items() if value is not None}
 
 
-def _parameter(name: str, metavar: str, help: str) -> inspect.Parameter:
-    flag = f"--{name.replace('_', '-')}"
-    option = typer.Option(flag, metavar=metavar, help=help, show_default=False)
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, option]
-    )
+def _option_for(name: str, field: FieldInfo, help: str | None) -> Callable[[Function], Function]:
+    """Return click's decorator for one field. A field that defaults to True becomes --no-NAME."""
+    flag = name.replace("_", "-")
+    if field.annotation in (bool, bool | None):
+        value_if_given = field.default is not True
+        return click.option(
+            f"--{flag}" if value_if_given else f"--no-{flag}",
+            name,
+            is_flag=True,
+            callback=lambda context, parameter, is_set: value_if_given if is_set else None,
+            help=field.description,
+        )
+    assert isinstance(field.json_schema_extra, dict), f"declare {name} with config.option"
+    metavar = str(field.json_schema_extra["metavar"])
+    return click.option(f"--{flag}", name, metavar=metavar, help=help or _help_with_default(field))
+
+
+def _help_with_default(field: FieldInfo) -> str:
+    if field.is_required():
+        return f"{field.description} Required."
+    if field.default_factory or field.default in (None, ""):
+        return str(field.description)
+    values = field.default if isinstance(field.default, tuple) else [field.default]
+    return f"{field.description} Default: {','.join(map(str, values))}."

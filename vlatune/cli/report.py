@@ -1,34 +1,44 @@
 """`vlatune report`."""
 
 import json
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Any, TextIO
 
-import typer
+import click
 
 from vlatune.cli.console import command
-from vlatune.cli.options import Json, takes
+from vlatune.cli.options import drop_unset, options_from
+from vlatune.commands.options import ReportOptions
 
 
-@takes(out=("DIR", "Default: the run's folder; under reports/ for several or a read-only one."))
-def report(
-    runs: Annotated[list[str], typer.Argument(help="Runs' folders.", show_default=False)],
-    as_json: Json = False,
-    **given: str | None,
-) -> None:
-    """Write one offline page, with CSV and JSON, from stored runs. Several are compared."""
-    with command("The runs are as they were.") as output:
+@click.command(short_help="Write an HTML page, CSV and JSON from stored runs.")
+@click.argument("runs", nargs=-1, required=True)
+@options_from(ReportOptions)
+def report(runs: tuple[str, ...], as_json: bool, **given: Any) -> None:
+    """Write an HTML page that works offline, with CSV and JSON, from stored runs.
+
+    RUNS are the runs' folders. Several runs are compared with each other.
+    """
+    with command("The runs are unchanged.") as output:
+        options = ReportOptions.parse(drop_unset(given))
+
         from vlatune.report.page import write_report
 
-        found = write_report(runs, given["out"])
+        summary = write_report(runs, options.out)
         if as_json:
-            print(json.dumps(found), file=output)
-            return
-        for run in found["runs"]:
-            print(
-                *(f"{run['run']}: {text}" for text in run["recommendations"]), sep="\n", file=output
-            )
-        if found["verdict"]:
-            print(found["verdict"], file=output)
-        if differing := ", ".join(found["protocol_differences"]):
-            print(f"The runs are not directly comparable: they differ in {differing}.", file=output)
-        print(f"Report: {found['report']}", file=output)
+            print(json.dumps(summary), file=output)
+        else:
+            _print_summary(summary, output)
+
+
+def _print_summary(summary: Mapping[str, Any], output: TextIO) -> None:
+    """Print each run's recommendations, the comparison of the runs, and the page's path."""
+    for run in summary["runs"]:
+        for recommendation in run["recommendations"]:
+            print(f"{run['run']}: {recommendation}", file=output)
+    if summary["verdict"]:
+        print(summary["verdict"], file=output)
+    if summary["protocol_differences"]:
+        differences = ", ".join(summary["protocol_differences"])
+        print(f"The runs are not directly comparable: they differ in {differences}.", file=output)
+    print(f"Report: {summary['report']}", file=output)

@@ -1,33 +1,28 @@
 """`vlatune spread`."""
 
+from typing import Any
+
+import click
+
 from vlatune.cli.console import command, print_result
-from vlatune.cli.options import ENV, MODEL, Json, takes
+from vlatune.cli.options import options_from
+from vlatune.sweep.options import SpreadOptions
 
 
-@takes(
-    *MODEL,
-    *ENV,
-    "solver",
-    "seed",
-    "workers",
-    N=("LIST", "Solver steps. Default: 1, 2 and the model's."),
-    s=("NUMBER", "The actions that the corridor and the error cover. Default: the model's."),
-    data=("PATH", "An .npz, a recording, or a LeRobot folder or hub id, in place of rollouts."),
-    samples=("K", "For each observation. Default: 32, or 8 for a VLA."),
-    observations=("M", "Default: 128, or 32 for a VLA."),
-    out=("DIR", "For the picture and the figures. Default: under reports/."),
-)
-def spread(as_json: Json = False, **given: str | None) -> None:
-    """Show how each (N, solver) scatters its chunks, on the same observations and noise."""
+@click.command(short_help="Show how the sampled chunks scatter at each N and solver.")
+@options_from(SpreadOptions, exclude=["sim"])
+def spread(as_json: bool, **given: Any) -> None:
+    """Show how the sampled chunks scatter at each N and solver.
+
+    Every N and solver gets the same observations and the same noise.
+    """
     with command("Nothing was saved.") as output:
-        from vlatune.sweep.options import SpreadOptions
+        options = SpreadOptions.gather(None, given)
 
-        SpreadOptions.gather(None, given)  # a typo is reported before torch loads
-
-        from vlatune import api
+        from vlatune.api import spread_with_plot
         from vlatune.report.progress import counting_bar
         from vlatune.report.terminal import print_spread
 
         with counting_bar("observations") as progress:
-            result = api.spread(progress=progress, **given)
+            result = spread_with_plot(options, None, progress)
         print_result(result, as_json, print_spread, output)

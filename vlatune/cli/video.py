@@ -1,37 +1,36 @@
 """`vlatune video`."""
 
 import json
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
 from vlatune.cli.console import command
-from vlatune.cli.options import KNOBS, Json, drop_unset, takes
+from vlatune.cli.options import drop_unset, options_from
+from vlatune.commands.options import VideoOptions
+from vlatune.control.knob_table import KNOBS
+
+FILTER_HELP = {name: f"Only the cells that have one of these values of {name}." for name in KNOBS}
 
 
-@takes(
-    "tasks",
-    "workers",
-    **{knob: ("LIST", f"Only cells with this {knob}.") for knob in KNOBS},
-    episodes=("LIST", "Only the episodes with these indices."),
-    outcome=("NAME", "failed, solved or any. Default: failed, or any with --episodes."),
-    limit=("COUNT", "The most videos to make. Default: 8."),
-    camera=("LIST", "The environment's cameras, side by side. Default: its first."),
-)
-def video(
-    run: Annotated[str, typer.Argument(help="A run's folder.", show_default=False)],
-    as_json: Json = False,
-    **given: str | None,
-) -> None:
-    """Film episodes of a stored run, by replaying their actions."""
+@click.command(short_help="Make videos of a stored run's episodes.")
+@click.argument("run")
+@options_from(VideoOptions, exclude=["run"], help=FILTER_HELP)
+def video(as_json: bool, **given: Any) -> None:
+    """Make videos of a stored run's episodes, by replaying their actions.
+
+    RUN is the run's folder.
+    """
     with command("Finished videos are kept.") as output:
+        options = VideoOptions.parse(drop_unset(given))
+
         from vlatune.api import refresh_report
-        from vlatune.commands.video import VideoOptions, make_videos
+        from vlatune.commands.video import make_videos
         from vlatune.report.progress import counting_bar
 
-        options = VideoOptions.parse({"run": run, **drop_unset(given)})
         with counting_bar("videos") as progress:
             paths = make_videos(options, progress)
-        refresh_report(paths[0].parent.parent)
-        files = list(map(str, paths))
+        run_folder = paths[0].parent.parent
+        refresh_report(run_folder)
+        files = [str(path) for path in paths]
         print(json.dumps({"videos": files}) if as_json else "\n".join(files), file=output)

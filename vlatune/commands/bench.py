@@ -8,11 +8,10 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field
 
 from vlatune.backends.base import BLANK_OBSERVATION_HINTS, Backend, as_input_error
 from vlatune.backends.batching import open_batcher
@@ -20,30 +19,13 @@ from vlatune.backends.energy import joules_per_call
 from vlatune.backends.placement import device_name, dtype_name
 from vlatune.backends.sampler import Sampler
 from vlatune.backends.staged import Staged, typical_prompt
-from vlatune.config import CommaList, Deduplicated, PathText, StrictModel, int_range
-from vlatune.control import knobs
+from vlatune.commands.options import BenchOptions
 from vlatune.flow.solvers import SolverConfig
 from vlatune.models.loading import load
 from vlatune.models.onnx.backend import OnnxNetwork, OnnxSmall
 from vlatune.spec import Array, Observation
 
 LEAST_CALLS = 3
-
-
-class BenchOptions(StrictModel):
-    model: PathText = "pusht"
-    device: str | None = None
-    dtype: str | None = None
-    N: Annotated[tuple[knobs.Steps, ...], CommaList, Deduplicated] | None = None
-    solver: Annotated[tuple[knobs.SolverName, ...], CommaList, Deduplicated] | None = None
-    batch: (
-        Annotated[tuple[Annotated[int, int_range(1, 1024)], ...], CommaList, Deduplicated] | None
-    ) = None
-    size: Annotated[tuple[Annotated[int, int_range(16, 4096)], ...], CommaList] = Field(
-        (256, 256), max_length=2
-    )
-    prompt: str | None = Field(None, max_length=10_000)
-    seconds: float = Field(1.0, ge=0, le=600)
 
 
 @dataclass(frozen=True)

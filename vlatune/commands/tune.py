@@ -82,7 +82,9 @@ def run_tune(
     if setup.env.robot:  # which runs only an s that was given
         own_s = min((cell.s for cell in plan.cells), key=lambda s: abs(s - policy.spec.s))
     delay = MEASURED if first.is_measured else first.delay
-    join = first.join if len(options.join or ()) == 1 else None  # a lone one is the client's need
+    join = (
+        first.join if len(options.given_knobs().get("join", ())) == 1 else None
+    )  # a lone one is the client's need
     (default,) = cells_of(
         Axes.parse({"s": own_s, "N": own_N, "delay": delay, "join": join}), policy
     )
@@ -110,8 +112,8 @@ def _as_served(
 
     Stock clients stand still while they wait for a chunk, so that is the join unless one is given.
     """
-    joins = [cell.join if options.join else "wait" for cell in cells]
-    if len(options.join or ()) > 1:
+    joins = [cell.join if "join" in options.given_knobs() else "wait" for cell in cells]
+    if len(options.given_knobs().get("join", ())) > 1:
         joins[0] = "wait"
     delayed = [
         dataclasses.replace(cell, join=join, is_measured=True)

@@ -6,40 +6,28 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
 
+from vlatune.commands.options import OUTCOMES, VideoOptions
 from vlatune.commands.video_replay import ReplayJob, render_video
-from vlatune.config import CommaList, Deduplicated, PathText, int_range, one_of
 from vlatune.control.knobs import MEASURED
 from vlatune.control.setting import Setting
 from vlatune.envs.base import NamedEnv, task_named
 from vlatune.envs.registry import find_env
 from vlatune.errors import InputError, match_choice
-from vlatune.plugins import absolute_code_ref, is_code_ref
+from vlatune.plugins import is_code_ref
 from vlatune.runs.store import Store, read_store
 from vlatune.spec import resolve_camera_alias
 from vlatune.sweep.initial_states import InitialStates
-from vlatune.sweep.options import Axes, Tasks, Workers
+from vlatune.sweep.plan import knob_value
 from vlatune.workers.executor import max_local_workers
 from vlatune.workers.pool import WorkerPool
 from vlatune.workers.process import Worker
 from vlatune.workers.rollout import WorkerConfig
 
 FOLDER = "videos"
-OUTCOMES = {"failed": (False,), "solved": (True,), "any": (False, True)}
 REPLAY_TIMEOUTS = 10  # a replay renders every step
 
 log = logging.getLogger("vlatune")
-
-
-class VideoOptions(Axes):
-    run: PathText
-    tasks: Tasks = None
-    episodes: Annotated[tuple[Annotated[int, int_range(0, 10**6)], ...], CommaList] | None = None
-    outcome: Annotated[str, one_of("outcome", OUTCOMES)] | None = None
-    limit: Annotated[int, int_range(1, 10_000)] = 8
-    camera: Annotated[tuple[str, ...], CommaList, Deduplicated] | None = None
-    workers: Workers = None
 
 
 def make_videos(options: VideoOptions, progress: Callable[[int, int], None]) -> list[Path]:
@@ -115,19 +103,17 @@ def _takes(
 
 
 def _matches(cell: Setting, options: VideoOptions) -> bool:
-    names = {knob: {value} for knob, value in cell.knobs().items()}
-    names["delay"] |= {MEASURED} if cell.is_measured else set()
-    asked: dict[str, Any] = options.model_dump(include=set(names), exclude_none=True) | {
-        "select": [absolute_code_ref(name) for name in options.select or [cell.select]],
-        "correct": [
-            None if name.lower() == "none" else absolute_code_ref(name)
-            for name in options.correct or ()
-        ],
-        "phases": [
-            None if name.lower() == "none" else Path(name).stem for name in options.phases or ()
-        ],
-    }
-    return all(names[knob] & set(values) for knob, values in asked.items() if values)
+    """Return whether the cell has one of the values that the user gave for each knob."""
+    knobs = cell.knobs()
+    for name, texts in options.given_knobs().items():
+        if name == "phases":  # matched by label, since the profile file may be gone
+            wanted = [None if text.lower() == "none" else Path(text).stem for text in texts]
+        else:
+            wanted = [knob_value(name, text) for text in texts]
+        matches_measured = name == "delay" and cell.is_measured and MEASURED in wanted
+        if knobs[name] not in wanted and not matches_measured:
+            return False
+    return True
 
 
 def _label(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A profile: a setting, and what it was measured under. docs/serving.md lists its keys."""
+"""A profile: the TOML file that `vlatune tune` writes and `vlatune serve` deploys."""
 
 import itertools
 from pathlib import Path
@@ -7,11 +7,12 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from vlatune.actions import ActionKeys
-from vlatune.config import int_range, read_toml, resolve_code_ref, resolve_model_ref
+from vlatune.config import Prompt, int_range, read_toml, resolve_code_ref, resolve_model_ref
 from vlatune.control.fingerprint import Fingerprint
-from vlatune.control.knobs import Knobs
+from vlatune.control.knob_options import Knobs
+from vlatune.control.knob_table import KNOBS
 from vlatune.control.phases import MAX_PHASES, Phase, Phases
-from vlatune.control.setting import KNOBS, Setting
+from vlatune.control.setting import Setting
 from vlatune.errors import InputError
 from vlatune.plugins import absolute_code_ref
 from vlatune.spec import PolicySpec
@@ -20,73 +21,86 @@ FORMAT = 1
 
 
 class Profile(ActionKeys, Knobs):
+    """A setting, and the conditions that it was measured under. docs/serving.md lists the keys."""
+
     format: int = FORMAT
     model: str | None = None
-    checkpoint: str | None = None  # its hash
-    code: str | None = None  # the hash of the functions that it names
+    checkpoint: str | None = None  # the hash of the model's weights
+    code: str | None = None  # the hash of the user's functions that the profile names
     env: str | None = None
-    prompt: str = Field("", max_length=10_000)
+    prompt: Prompt = ""
     device: str | None = None
     dtype: str | None = None
     state_dim: Annotated[int, int_range(1, 100_000)] | None = None
-    phase_function: str | None = None
+    phase_function: str | None = None  # file.py:function, which chooses among the phases
     phases: tuple[Phase, ...] = Field((), max_length=MAX_PHASES)
     fingerprint: Fingerprint | None = None
-    evidence: dict[str, Any] = Field(default_factory=dict)  # for people; never read back
+    evidence: dict[str, Any] = Field(default_factory=dict)  # for people; vlatune never reads it
 
     @model_validator(mode="after")
-    def _phases_are_sound(self) -> Self:
+    def _check_phases(self) -> Self:
         if self.phase_function and not self.phases:
             raise ValueError("phase_function needs [[phases]] to choose from.")
-        self.named_phases("")
+        self.labeled_phases()
         return self
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        values = read_toml(path := path.expanduser())
+        """Read a profile. Its model and its functions are looked for beside the file."""
+        path = path.expanduser()
+        values = read_toml(path)
         if str(values.get("format", FORMAT)) != str(FORMAT):
             raise InputError(
                 f"{path} has format {values['format']!r}, and this vlatune reads format {FORMAT}. "
                 "Upgrade vlatune."
             )
         profile = cls.parse(values, path)
-        places = profile.model_dump(
-            include={"model", "select", "correct", "phase_function"}, exclude_none=True
-        )
-        for key, name in places.items():
-            find = resolve_model_ref if key == "model" else resolve_code_ref
-            places[key] = absolute_code_ref(find(path, name.strip()))
-        return profile.model_copy(update=places)
+        code_keys = {name for name, knob in KNOBS.items() if knob.names_code} | {"phase_function"}
+        resolved = {
+            key: absolute_code_ref(resolve_code_ref(path, name.strip()))
+            for key, name in profile.model_dump(include=code_keys, exclude_none=True).items()
+        }
+        if profile.model is not None:
+            resolved["model"] = absolute_code_ref(resolve_model_ref(path, profile.model.strip()))
+        return profile.model_copy(update=resolved)
 
     @classmethod
-    def of(cls, setting: Setting, **facts: Any) -> Self:
-        values = {knob: getattr(setting, knob) for knob in KNOBS if knob != "phases"}
+    def of(cls, setting: Setting, **conditions: Any) -> Self:
+        """Make the profile that deploys `setting`. `conditions` are the profile's other keys."""
+        values = {name: getattr(setting, name) for name in Knobs.model_fields}
         if setting.phases:
-            values |= {"phases": setting.phases.phases, "phase_function": setting.phases.function}
-        return cls(**facts, **values, code=setting.code or None)
+            values["phases"] = setting.phases.phases
+            values["phase_function"] = setting.phases.function
+        return cls(**conditions, **values, code=setting.code or None)
 
     def write(self, path: Path) -> Path | None:
-        """A different file that lies there may have been edited: it moves to the path returned."""
+        """Write the profile atomically.
+
+        A different file at `path` may hold the user's edits, so it is renamed, and its new path
+        is returned.
+        """
         import tomli_w
 
         text = tomli_w.dumps({"format": FORMAT, **self.model_dump(exclude_defaults=True)}).encode()
-        (partial := path.with_suffix(".partial")).write_bytes(text)
-        kept = None
+        partial = path.with_suffix(".partial")
+        partial.write_bytes(text)
+        backup = None
         if path.exists() and path.read_bytes() != text:
             names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
-            kept = path.rename(next(name for name in names if not name.exists()))
+            backup = path.rename(next(name for name in names if not name.exists()))
         partial.replace(path)
-        return kept
+        return backup
 
-    def named_phases(self, label: str) -> Phases | None:
-        values = {
-            "label": label or "phases",
-            "phases": self.phases,
-            "function": self.phase_function,
-        }
-        return Phases.parse(values) if self.phases else None
+    def labeled_phases(self, label: str = "phases") -> Phases | None:
+        """Return the profile's phases as a knob value, which tables show as `label`."""
+        if not self.phases:
+            return None
+        return Phases.parse(
+            {"label": label, "phases": self.phases, "function": self.phase_function}
+        )
 
     def setting(self, policy: PolicySpec) -> Setting:
-        usual: dict[str, Any] = {"s": policy.s, "N": policy.N}
-        stated = self.model_dump(include=set(KNOBS) - {"phases"}, exclude_none=True)
-        return Setting(**usual | stated, phases=self.named_phases(""))
+        """Return the setting to deploy. s and N are the policy's where the profile has none."""
+        values = {"s": policy.s, "N": policy.N, **self.given_knobs()}
+        values["phases"] = self.labeled_phases()
+        return Setting(**values)

@@ -1,4 +1,4 @@
-"""How a policy is run: one cell of a grid, or what a profile deploys."""
+"""A setting: how a policy is run in one cell of a grid, or under a profile."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,135 +7,138 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from vlatune.control.knob_table import KNOBS as KNOBS
+from vlatune.control.knob_table import KnobValues
 from vlatune.control.phases import Phases
 from vlatune.errors import InputError
 from vlatune.flow.noise import Noise
 from vlatune.flow.solvers import SolverConfig
 from vlatune.spec import PolicySpec
 
-KNOBS = ("s", "N", "solver", "noise", "delay", "join", "K", "select", "correct", "phases")
-ALWAYS_STORED = KNOBS[:4]
-
 
 def short_name(value: Any) -> Any:
-    """A function's name without its folder, and any other knob's value as it is."""
+    """Drop the folder from `folder/file.py:function`. Any other knob value is unchanged."""
     return Path(value).name if ".py:" in str(value) else value
 
 
 class BatchKey(NamedTuple):
-    """What decides the cost of asking the policy, and so which requests can share a batch."""
+    """The knobs that decide what one call of the policy costs.
+
+    Requests with equal keys can share a batch, and latency is measured once per key.
+    """
 
     solver_config: SolverConfig
-    K: int = 1
-    is_guided: bool = False
+    K: int = 1  # candidate chunks per observation
+    is_guided: bool = False  # whether real-time chunking steers the solver
 
 
 class PhaseSetting(NamedTuple):
-    """The knobs in force for one chunk."""
+    """The knobs that are in force during one phase of a task."""
 
-    phase: str | None
+    phase: str | None  # None outside every named phase
     s: int
     call: BatchKey
 
 
 @dataclass(frozen=True)
-class Setting:
-    """Stored runs leave defaults out, so these must never change."""
+class Setting(KnobValues):
+    """One value per knob, with what else identifies a cell in a stored run."""
 
-    s: int
-    N: int
-    solver: str = "euler"
-    noise: str = "fresh"
-    delay: int = 0  # control steps from an observation to its chunk
-    join: str = "splice"
-    K: int = 1  # candidates
-    select: str = "medoid"
-    correct: str | None = None  # file.py:function
-    phases: Phases | None = None
-    is_measured: bool = False  # the delay is this setting's own latency
-    code: str = ""  # a hash of the user's functions that it names
+    is_measured: bool = False  # whether `delay` was measured from this setting's own latency
+    code: str = ""  # a hash of the source of the user's functions that the knobs name
 
     @classmethod
     def from_stored(cls, values: Mapping[str, Any]) -> Self:
+        """Rebuild a setting from what `stored` returned."""
         phases = Phases.parse(values["phases"]) if "phases" in values else None
         return cls(**{**values, "phases": phases})
 
     def stored(self) -> dict[str, Any]:
-        """As JSON can hold it."""
-        values = {
-            field.name: getattr(self, field.name)
-            for field in dataclasses.fields(self)
-            if field.name in ALWAYS_STORED or getattr(self, field.name) != field.default
-        }
+        """Return the setting as JSON data: the basic knobs, and all else that is not a default."""
+        values = {}
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            is_basic = field.name in KNOBS and KNOBS[field.name].is_basic
+            if is_basic or value != field.default:
+                values[field.name] = value
         if self.phases:
             values["phases"] = self.phases.model_dump(exclude_defaults=True)
         return values
 
     def knobs(self) -> dict[str, Any]:
-        """As tables show them."""
+        """Return each knob's value as tables show it. Phases appear as their label."""
         return dict(self._knobs)
 
     @cached_property
     def _knobs(self) -> dict[str, Any]:
-        values = {knob: getattr(self, knob) for knob in KNOBS}
-        return values | {"phases": self.phases and self.phases.label}
+        values = {name: getattr(self, name) for name in KNOBS}
+        values["phases"] = self.phases.label if self.phases else None
+        return values
+
+    def changed_knobs(self) -> dict[str, Any]:
+        """Return s, N, and every other knob that is not at its default."""
+        return {name: value for name, value in self._knobs.items() if value != KNOBS[name].default}
 
     def __str__(self) -> str:
-        """s and N, and each other knob that is not at its default."""
-        usual = Setting(0, 0).knobs()
-        knobs = self.knobs().items()
-        return " ".join(
-            f"{knob}={short_name(value)}" for knob, value in knobs if value != usual[knob]
-        )
+        changed = self.changed_knobs()
+        return " ".join(f"{name}={short_name(value)}" for name, value in changed.items())
+
+    @property
+    def unusual_knobs(self) -> int:
+        """The number of knobs, other than s, N and the delay, that are not at their default."""
+        return len(self.changed_knobs().keys() - {"s", "N", "delay"})
+
+    def sort_key(self) -> tuple[Any, ...]:
+        """Order cells by their knobs, in the order of the table of knobs."""
+        sortable = [value for name, value in self._knobs.items() if KNOBS[name].default is not None]
+        return *sortable, str(self)  # the text settles the knobs that may be None
 
     @cached_property
     def solver_config(self) -> SolverConfig:
+        """N and the solver, outside any phase."""
         return SolverConfig(self.N, self.solver)
 
     @cached_property
     def phase_settings(self) -> tuple[PhaseSetting, ...]:
-        """The usual one, then each phase's."""
-        usual = PhaseSetting(None, self.s, BatchKey(self.solver_config, self.K, self.join == "rtc"))
-        others = [
-            PhaseSetting(
-                phase.name,
-                phase.s or self.s,
-                usual.call._replace(
-                    solver_config=SolverConfig(phase.N or self.N, phase.solver or self.solver)
-                ),
-            )
-            for phase in (self.phases.phases if self.phases else ())
-        ]
-        return usual, *others
+        """The knobs outside any phase, followed by the knobs in each phase."""
+        is_guided = self.join == "rtc"
+        settings = [PhaseSetting(None, self.s, BatchKey(self.solver_config, self.K, is_guided))]
+        for phase in self.phases.phases if self.phases else ():
+            solver_config = SolverConfig(phase.N or self.N, phase.solver or self.solver)
+            batch_key = BatchKey(solver_config, self.K, is_guided)
+            settings.append(PhaseSetting(phase.name, phase.s or self.s, batch_key))
+        return tuple(settings)
 
     def steps_between_calls(self, s: int) -> int:
-        """One chunk is awaited at a time, so the old one runs on through a delay longer than s."""
+        """Return how many actions are executed per call of the policy, at this `s`.
+
+        Only one chunk is awaited at a time. So unless the robot waits, a delay that is longer
+        than s keeps the old chunk running for the whole delay.
+        """
         return s if self.join == "wait" else max(s, self.delay)
 
     @property
     def nfe_per_step(self) -> float:
+        """Network evaluations per control step."""
         return self.solver_config.nfe / self.steps_between_calls(self.s)
 
     @property
-    def unusual_knobs(self) -> int:
-        """How many, besides s, N and the delay, are not as they would be if left out."""
-        usual = Setting(self.s, self.N, delay=self.delay).knobs()
-        return sum(value != usual[knob] for knob, value in self.knobs().items())
-
-    @property
     def noise_mode(self) -> Noise:
+        """The `noise` knob, parsed."""
         return Noise.parse(self.noise)
 
     def require_fit(self, policy: PolicySpec) -> None:
-        """Refuse what could not run as stated."""
-        H, longest = policy.horizon, max(phase_setting.s for phase_setting in self.phase_settings)
-        if longest > H:
+        """Raise an `InputError` if `policy` cannot run this setting."""
+        H = policy.horizon
+        longest_s = max(phase_setting.s for phase_setting in self.phase_settings)
+        if longest_s > H:
             raise InputError(
-                f"s={longest} is longer than the policy's chunk of H={H} actions. "
+                f"s={longest_s} is longer than the policy's chunk of H={H} actions. "
                 f"Choose s from 1 to {H}."
             )
-        must_hold = self.join == "wait" or max(longest, self.delay) + self.delay > H
-        if self.delay and must_hold and policy.action_kind is None:
+        chunk_runs_out = max(longest_s, self.delay) + self.delay > H
+        must_hold_still = self.delay > 0 and (self.join == "wait" or chunk_runs_out)
+        if must_hold_still and policy.action_kind is None:
             raise InputError(
                 f"At {self} the robot must stand still while it waits for a chunk, and nothing "
                 "says how. Give --action-kind position if an action is a target, or delta if it is "

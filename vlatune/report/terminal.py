@@ -10,7 +10,7 @@ from rich.table import Table
 from vlatune.commands.bench import BenchResult
 from vlatune.commands.spread import SpreadResult
 from vlatune.commands.tune import TuneResult
-from vlatune.control.setting import KNOBS, Setting
+from vlatune.control.setting import KNOBS
 from vlatune.report.columns import cell_rows, interval, knob_columns, number
 from vlatune.runs.results import GridResult
 
@@ -37,12 +37,12 @@ def print_table(rows: Sequence[Mapping[str, str]], output: TextIO) -> None:
 
 
 def print_grid(result: GridResult, output: TextIO) -> None:
-    rows, first, usual = cell_rows(result.cells), vars(result.cells[0]), Setting(0, 0).knobs()
-    shared = [
-        f"{knob} {first[knob]}"
-        for knob in KNOBS
-        if knob not in rows[0] and first[knob] and (knob in KNOBS[:4] or first[knob] != usual[knob])
-    ]
+    rows = cell_rows(result.cells)
+    shared = []  # the knobs that have no column, because every cell has the same value
+    for name, knob in KNOBS.items():
+        value = getattr(result.cells[0], name)
+        if name not in rows[0] and value and (knob.is_basic or value != knob.default):
+            shared.append(f"{name} {value}")
     print(f"{result.cells[0].episodes:,} episodes a cell", *shared, sep=", ", file=output)
     print_table(rows, output)
     if found := result.interaction:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vlatune.control.setting import KNOBS, Setting
+from vlatune.control.setting import Setting
 from vlatune.runs.coverage import coverage_of
 from vlatune.runs.results import CellResult, RunResults
 from vlatune.runs.store import Store
@@ -46,7 +46,7 @@ class RunComparison:
         tasks_run = [task for task in order if task in tasks]
         self.run_results = RunResults(store, tasks_run, episodes, self.coverage.waiting)
         self._horizon = store.fact("protocol")["horizon"]
-        cells.sort(key=lambda cell: (*(getattr(cell, knob) for knob in KNOBS[:-2]), str(cell)))
+        cells.sort(key=Setting.sort_key)
         self.results = {
             cell: self.run_results.summary(cell)
             for cell in cells

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlatune.control.knob_table import KnobValues
 from vlatune.control.setting import Setting
 from vlatune.control.tallies import counts_of, phase_key, reversal_rate, seam_jump
 from vlatune.runs.metadata import RunMetadata
@@ -27,20 +28,18 @@ class TaskResult:
     counts: Mapping[str, float]
 
 
-@dataclass(frozen=True)
-class CellResult:
-    """docs/metrics.md defines each figure. Rates are fractions, and intervals are 95%."""
+@dataclass(frozen=True, kw_only=True)
+class CellResult(KnobValues):
+    """One cell's knobs and results.
 
-    s: int
-    N: int | None  # None where the policy has no such knob
-    solver: str | None
-    noise: str
-    delay: int
-    join: str
-    K: int
-    select: str
-    correct: str | None
-    phases: str | None
+    docs/metrics.md defines each figure. Rates are fractions, and intervals are 95%.
+    """
+
+    # These knobs have another type here. N and solver are None if the policy has no such knob.
+    N: int | None  # type: ignore[assignment]
+    solver: str | None  # type: ignore[assignment]
+    phases: str | None  # type: ignore[assignment]  # their label
+
     episodes: int
     successes: int
     success: float

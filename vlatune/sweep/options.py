@@ -1,11 +1,11 @@
-"""What a user asks of a grid, from a file, from options, or from both."""
+"""The options of the commands that run episodes. A grid file has the same keys."""
 
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+from pydantic import BeforeValidator, PrivateAttr, model_validator
 
 from vlatune.actions import ActionKind
 from vlatune.addresses import without_secrets
@@ -14,71 +14,93 @@ from vlatune.config import (
     CommaList,
     Deduplicated,
     PathText,
+    Prompt,
     StrictModel,
     int_range,
+    option,
     read_toml,
     resolve_code_ref,
     resolve_model_ref,
     resolve_relative_path,
     shipped_files,
 )
-from vlatune.control import knobs
+from vlatune.control.knob_options import Axes as Axes
+from vlatune.control.knob_table import KNOBS
+from vlatune.control.knobs import DelayOrMeasured, Horizon, SolverName, Steps
 from vlatune.envs.options import EnvOptions
 from vlatune.errors import unknown_name_error
-from vlatune.workers.pool import MAX_WORKERS
 
 MAX_CELLS = 1000
-# What must lie at a name for it to be taken as a path, by key.
+MAX_WORKERS = 256
+DEFAULT_MODEL = "pusht"
+# The environment options that are paths, each with the test that a value must pass to be one.
 PATH_KEYS = {
     "assets": os.path.isdir,
     "checkout": os.path.isdir,
     "python": os.path.isfile,
     "robot": os.path.isfile,
 }
+MODEL_HELP = "A model card, a checkpoint folder, a hub id, file.py:Name or a server's address."
+WORKERS_HELP = "Simulator processes. Default: as many as the cores and the memory allow."
 
-Tasks = Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], CommaList] | None
-Workers = Annotated[int, int_range(1, MAX_WORKERS)] | None
+Tasks = Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], CommaList]
+WorkerCount = Annotated[int, int_range(1, MAX_WORKERS)]
+StepsList = Annotated[tuple[Steps, ...], CommaList, Deduplicated]
+SolverList = Annotated[tuple[SolverName, ...], CommaList, Deduplicated]
 
 
-class Axes(StrictModel):
-    """Values for each knob of a `Setting`."""
+class ModelOptions(StrictModel):
+    """Which policy to load, and where to run it."""
 
-    s: Annotated[tuple[knobs.Horizon, ...], CommaList, Deduplicated] | None = None
-    N: Annotated[tuple[knobs.Steps, ...], CommaList, Deduplicated] | None = None
-    solver: Annotated[tuple[knobs.SolverName, ...], CommaList, Deduplicated] | None = None
-    noise: Annotated[tuple[knobs.NoiseName, ...], CommaList, Deduplicated] | None = None
-    delay: Annotated[tuple[knobs.Delay, ...], CommaList, Deduplicated] | None = None
-    join: Annotated[tuple[knobs.JoinName, ...], CommaList, Deduplicated] | None = None
-    K: Annotated[tuple[knobs.Candidates, ...], CommaList, Deduplicated] | None = None
-    select: Annotated[tuple[knobs.Selector, ...], CommaList, Deduplicated] | None = None
-    correct: Annotated[tuple[str, ...], CommaList, Deduplicated] | None = (
-        None  # functions, or "none"
+    model: PathText = option(MODEL_HELP, default=DEFAULT_MODEL)
+    device: Annotated[str, BeforeValidator(str)] | None = option(
+        "cpu, cuda, cuda:1 or mps. Default: a GPU for a VLA, if there is one.", default=None
     )
-    phases: Annotated[tuple[PathText, ...], CommaList, Deduplicated] | None = (
-        None  # profiles, or "none"
+    dtype: str | None = option(
+        "fp32, bf16, or fp8 for a VLA's prefix. Default: bf16 for a VLA on a GPU, else fp32.",
+        default=None,
     )
 
 
-class RunOptions(EnvOptions):
-    """A policy and where it acts. None leaves the choice to the model or the environment."""
+class TaskOptions(StrictModel):
+    """Where the policy acts. None leaves a choice to the model or the environment."""
 
-    model: PathText = "pusht"
-    env: str | None = None
-    tasks: Tasks = None
-    seed: Annotated[int, int_range(0, 2**32 - 1)] = 0
-    prompt: str | None = Field(None, max_length=10_000)
-    camera: CameraMapping = Field(default_factory=dict)
-    action_kind: ActionKind | None = None
-    workers: Workers = None
-    device: Annotated[str, BeforeValidator(str)] | None = None
-    dtype: str | None = None
-    out: PathText | None = None
+    env: str | None = option(
+        "pusht, libero:spatial, :object, :goal, :long, :90, :all, robotwin, franka-reach, franka, "
+        "robot or file.py:Name. Default: the model card's.",
+        default=None,
+    )
+    tasks: Tasks | None = option("Task names or indices. Default: all.", "LIST", default=None)
+    prompt: Prompt | None = option(
+        "The instruction, if the environment gives none.", "TEXT", default=None
+    )
+    camera: CameraMapping = option(
+        "POLICY=ENV for each camera that the policy and the environment name differently.",
+        "LIST",
+        default_factory=dict,
+    )
+    action_kind: ActionKind | None = option(
+        "position or delta, if the model does not say. This decides how the robot holds still.",
+        default=None,
+    )
+
+
+class RunOptions(EnvOptions, TaskOptions, ModelOptions):
+    """The options that every command has which runs a policy in an environment."""
+
+    seed: Annotated[int, int_range(0, 2**32 - 1)] = option(
+        "The seed of the initial states and the noise.", "NUMBER", default=0
+    )
+    workers: WorkerCount | None = option(WORKERS_HELP, "COUNT", default=None)
+    out: PathText | None = option(
+        "The folder for the results. Default: under reports/.", "DIR", default=None
+    )
     _model_with_secrets: str | None = PrivateAttr(None)
 
     @model_validator(mode="wrap")
     @classmethod
     def _set_secrets_aside(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
-        """`model` is logged, stored and made into names, so it never holds a password."""
+        """Keep a server's password out of `model`, which is logged, stored and put in names."""
         model = values.get("model") if isinstance(values, Mapping) else None
         if not isinstance(model, str):
             return validate(values)
@@ -88,23 +110,25 @@ class RunOptions(EnvOptions):
 
     @property
     def server_address(self) -> str:
-        """`model` as it was given, to connect with and for nothing else."""
+        """`model` with any password still in it. Use this only to connect."""
         return self._model_with_secrets or self.model
 
     @classmethod
     def gather(cls, file: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> Self:
-        """The options in `file`, each replaced by the one in `given` unless that is None."""
+        """Combine a grid `file` with the `given` options, which override it unless None."""
         values = {}
         if file is not None:
-            path = _find(Path(file).expanduser())
-            written = cls.parse(read_toml(path), path)
-            values = _with_paths_from(path, written.model_dump(exclude_unset=True))
-            if written.server_address != written.model:
-                values["model"] = written.server_address
-        return cls.parse(values | {key: value for key, value in given.items() if value is not None})
+            path = _find_grid_file(Path(file).expanduser())
+            in_file = cls.parse(read_toml(path), path)
+            for key, value in in_file.model_dump(exclude_unset=True).items():
+                values[key] = _resolve_paths(path, key, value)
+            if in_file.server_address != in_file.model:
+                values["model"] = in_file.server_address
+        overrides = {key: value for key, value in given.items() if value is not None}
+        return cls.parse(values | overrides)
 
     def env_options(self) -> dict[str, Any]:
-        """Those for `find_env`, with paths that hold from any working folder."""
+        """Return the keyword arguments for `find_env`, with absolute paths."""
         given = self.model_dump(include=set(EnvOptions.model_fields), exclude_none=True)
         for key in given.keys() & PATH_KEYS.keys():
             path = Path(given[key]).expanduser()
@@ -114,59 +138,107 @@ class RunOptions(EnvOptions):
 
 
 class GridOptions(Axes, RunOptions):
-    """The keys of a grid file."""
+    """The options of `vlatune grid`."""
 
     COMMAND: ClassVar[str] = "grid"
 
-    episodes: Annotated[int, int_range(1, 1_000_000)] | None = None
-    ray: str | None = None
-    report: bool = True
+    episodes: Annotated[int, int_range(1, 1_000_000)] | None = option(
+        "Episodes per task and cell. Default: the benchmark's.", "COUNT", default=None
+    )
+    ray: str | None = option(
+        "Run on this Ray cluster: HOST:PORT, or auto.", "ADDRESS", default=None
+    )
+    report: bool = option("Do not write the report.", default=True)  # the flag is --no-report
 
 
 class TuneOptions(GridOptions):
+    """The options of `vlatune tune`. It takes all of a grid's, so that one file serves both."""
+
     COMMAND: ClassVar[str] = "tune"
 
-    budget: Annotated[int, int_range(1, 2_000_000)] = 2000  # episodes, the confirmation's included
-    max_ms_per_step: float | None = Field(None, gt=0)
-    margin: float = Field(2.0, ge=0, le=50)  # in percentage points
+    delay: Annotated[tuple[DelayOrMeasured, ...], CommaList, Deduplicated] | None = option(
+        f"{KNOBS['delay'].help} Default: 0 if a call fits in one step, and otherwise `measured`, "
+        "with --join wait.",
+        "STEPS",
+        default=None,
+    )
+    episodes: Annotated[int, int_range(1, 1_000_000)] | None = option(
+        "Ignored; use --budget.", "COUNT", default=None
+    )
+    budget: Annotated[int, int_range(1, 2_000_000)] = option(
+        "The total number of episodes, including those that confirm the winner.",
+        "COUNT",
+        default=2000,
+    )
+    max_ms_per_step: float | None = option(
+        "Leave out cells whose latency per control step is higher.", "MS", default=None, gt=0
+    )
+    margin: float = option(
+        "Prefer the cheaper of two cells whose success rates are this close, in percentage points.",
+        "PP",
+        default=2.0,
+        ge=0,
+        le=50,
+    )
 
 
 class SpreadOptions(RunOptions):
-    N: Annotated[tuple[knobs.Steps, ...], CommaList, Deduplicated] | None = None
-    solver: Annotated[tuple[knobs.SolverName, ...], CommaList, Deduplicated] | None = None
-    s: knobs.Horizon | None = None
-    data: PathText | None = None
-    samples: Annotated[int, int_range(2, 1024)] | None = None
-    observations: Annotated[int, int_range(1, 10_000)] | None = None
+    """The options of `vlatune spread`."""
+
+    N: StepsList | None = option(
+        f"{KNOBS['N'].help} Default: 1, 2 and the model's.", "LIST", default=None
+    )
+    solver: SolverList | None = option(
+        f"{KNOBS['solver'].help} Default: euler.", "LIST", default=None
+    )
+    s: Horizon | None = option(
+        "The actions of each chunk that the corridor width and the open-loop error cover. "
+        "Default: the model's s.",
+        "NUMBER",
+        default=None,
+    )
+    data: PathText | None = option(
+        "Take observations from an .npz, a recording, or a LeRobot folder or hub id, and run no "
+        "episodes.",
+        "PATH",
+        default=None,
+    )
+    samples: Annotated[int, int_range(2, 1024)] | None = option(
+        "Chunks to sample per observation. Default: 32, or 8 for a VLA.", "K", default=None
+    )
+    observations: Annotated[int, int_range(1, 10_000)] | None = option(
+        "Observations to sample at. Default: 128, or 32 for a VLA.", "M", default=None
+    )
 
 
-def _with_paths_from(file: Path, values: dict[str, Any]) -> dict[str, Any]:
-    """Paths are looked for beside the file. A built-in name never means what lies there."""
-    for key, value in values.items():
-        if key == "model":
-            values[key] = resolve_model_ref(file, value.strip())
-        elif key == "env":
-            values[key] = resolve_code_ref(file, value.strip())
-        elif key == "data":
-            values[key] = resolve_relative_path(file, value.strip())
-        elif key in PATH_KEYS and not _is_shipped_robot(key, value.strip()):
-            values[key] = resolve_relative_path(file, value.strip(), PATH_KEYS[key])
-        elif key in ("select", "correct"):
-            values[key] = [resolve_code_ref(file, name.strip()) for name in value]
-        elif key == "phases":
-            values[key] = [
-                resolve_relative_path(file, name.strip(), os.path.isfile) for name in value
-            ]
-    return values
+def _resolve_paths(file: Path, key: str, value: Any) -> Any:
+    """Resolve the paths in one of a grid file's values against that file's folder.
+
+    A built-in name keeps its meaning even if a file or folder of that name lies there.
+    """
+    if key == "model":
+        return resolve_model_ref(file, value.strip())
+    if key == "env":
+        return resolve_code_ref(file, value.strip())
+    if key == "data":
+        return resolve_relative_path(file, value.strip())
+    if key in PATH_KEYS and not _is_shipped_robot(key, value.strip()):
+        return resolve_relative_path(file, value.strip(), PATH_KEYS[key])
+    if key in KNOBS and KNOBS[key].names_code:
+        return [resolve_code_ref(file, name.strip()) for name in value]
+    if key == "phases":
+        return [resolve_relative_path(file, name.strip(), os.path.isfile) for name in value]
+    return value
 
 
 def _is_shipped_robot(key: str, name: str) -> bool:
     return key == "robot" and name in shipped_files("robots")
 
 
-def _find(path: Path) -> Path:
-    """The file itself, or else the shipped grid that `NAME` or `grids/NAME.toml` means."""
-    if os.path.isfile(path) or str(path.parent) not in (".", "grids"):  # noqa: PTH113  never raises
+def _find_grid_file(path: Path) -> Path:
+    """Return `path`, or else the shipped grid that `NAME` or `grids/NAME.toml` stands for."""
+    is_file = os.path.isfile(path)  # noqa: PTH113  unlike Path.is_file, this never raises
+    if is_file or str(path.parent) not in (".", "grids"):
         return path
     grids = shipped_files("grids")
     name = path.name.removesuffix(".toml")

@@ -2,12 +2,14 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from vlatune.backends.base import Backend
+from vlatune.control.knob_table import KNOBS
 from vlatune.control.knobs import MEASURED
 from vlatune.control.phases import Phases
 from vlatune.control.profile import Profile
@@ -62,42 +64,57 @@ def default_s(spec: PolicySpec) -> dict[str, int]:
 
 
 def cells_of(axes: Axes, policy: Backend) -> tuple[Setting, ...]:
-    """The product of `axes`. A measured delay is 1 until it has been measured."""
-    spec = policy.spec
-    policy.refuse_unsupported(axes.model_dump())
-    values: tuple[Sequence[Any], ...] = (
-        sorted(axes.s or set(default_s(spec).values())),
-        sorted(axes.N or ({spec.N} if "N" in spec.fixed else {2, spec.N})),
-        axes.solver or [Setting.solver],
-        axes.noise or [Setting.noise],
-        axes.delay or [Setting.delay],
-        axes.join or [Setting.join],
-        axes.K or [Setting.K],
-        [absolute_code_ref(name) for name in axes.select or [Setting.select]],
-        [
-            None if name.strip().lower() == "none" else absolute_code_ref(name)
-            for name in axes.correct or ["none"]
-        ],
-        [_read_phases(name) for name in axes.phases or ["none"]],
-    )
-    combinations = list(itertools.islice(itertools.product(*values), MAX_CELLS + 1))
-    if len(combinations) > MAX_CELLS:
+    """Return the grid's cells: the product of the values of every knob.
+
+    A cell whose delay is `measured` gets a delay of 1 here, until its latency has been measured.
+    """
+    given = axes.given_knobs()
+    policy.refuse_unsupported(given)
+    values = _values_to_sweep(given, policy.spec)
+    if math.prod(map(len, values.values())) > MAX_CELLS:
         raise InputError(f"The grid is over the limit of {MAX_CELLS:,} cells. Sweep fewer values.")
-    if axes.select and max(values[6]) == 1:
+    if "select" in given and max(values["K"]) == 1:
         raise InputError("--select chooses among candidates, so it needs --K above 1.")
-    if MEASURED in values[4] and spec.rate_hz is None:
+    if MEASURED in values["delay"] and policy.spec.rate_hz is None:
         raise InputError("--delay measured needs the control rate. State rate_hz in the card.")
-    cells, hashes = dict[Setting, None](), dict[tuple[str | None, ...], str]()
-    for s, N, solver, noise, delay, join, K, select, correct, phases in combinations:
-        steps, select = 1 if delay == MEASURED else delay, select if K > 1 else Setting.select
-        cell = Setting(
-            s, N, solver, noise, steps, join, K, select, correct, phases, delay == MEASURED
-        )
+
+    cells = []
+    code_hashes: dict[tuple[str | None, ...], str] = {}
+    for combination in itertools.product(*values.values()):
+        knobs = dict(zip(values, combination, strict=True))
+        if knobs["delay"] == MEASURED:
+            knobs |= {"delay": 1, "is_measured": True}
+        if knobs["K"] == 1:  # there is nothing to select, so these cells are all the same
+            knobs["select"] = KNOBS["select"].default
+        cell = Setting(**knobs)
         policy.require_runnable(cell)
-        if (names := Hooks.names(cell)) not in hashes:
-            hashes[names] = Hooks.of(cell).source_hash()
-        cells[dataclasses.replace(cell, code=hashes[names])] = None
-    return tuple(cells)
+        function_names = Hooks.names(cell)
+        if function_names not in code_hashes:
+            code_hashes[function_names] = Hooks.of(cell).source_hash()
+        cells.append(dataclasses.replace(cell, code=code_hashes[function_names]))
+    return tuple(dict.fromkeys(cells))
+
+
+def _values_to_sweep(given: Mapping[str, Sequence[Any]], spec: PolicySpec) -> dict[str, list[Any]]:
+    """Return each knob's values: those that the user gave, or else the default ones."""
+    values = {name: [knob.default] for name, knob in KNOBS.items()}
+    values["s"] = list(set(default_s(spec).values()))
+    values["N"] = [spec.N] if "N" in spec.fixed else list({2, spec.N})
+    for name, texts in given.items():
+        values[name] = [knob_value(name, text) for text in texts]
+    values["s"].sort()
+    values["N"].sort()
+    return values
+
+
+def knob_value(name: str, given: Any) -> Any:
+    """Convert one value of a knob from the form that a user writes to a `Setting`'s."""
+    knob = KNOBS[name]
+    if knob.default is None and str(given).strip().lower() == "none":
+        return None
+    if name == "phases":
+        return _read_phases(Path(given.strip()))
+    return absolute_code_ref(given) if knob.names_code else given
 
 
 def jobs_for(
@@ -126,16 +143,16 @@ def jobs_for(
 
 
 def _for_an_arm(options: GridOptions) -> GridOptions:
-    if not options.s:
+    given = options.given_knobs()
+    if "s" not in given:
         raise InputError("On a robot s is never a default. Give --s.")
     if options.ray or options.workers:
         raise InputError("There is one arm, so leave out --ray and --workers.")
-    return options.model_copy(update={"delay": options.delay or (MEASURED,)})
+    return options.model_copy(update={"delay": given.get("delay", (MEASURED,))})
 
 
-def _read_phases(name: str) -> Phases | None:
-    if name.strip().lower() == "none":
-        return None
-    if phases := Profile.read(path := Path(name.strip())).named_phases(path.stem):
-        return phases
-    raise InputError(f"{name} has no [[phases]].")
+def _read_phases(profile_path: Path) -> Phases:
+    phases = Profile.read(profile_path).labeled_phases(profile_path.stem)
+    if phases is None:
+        raise InputError(f"{profile_path} has no [[phases]].")
+    return phases

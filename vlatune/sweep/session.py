@@ -209,10 +209,11 @@ def _say_what_is_in_force(options: GridOptions, setup: EvalSetup, cells: Sequenc
             log.info("  the %s is %s", fact, env.identity[fact])
     *shorter, longest = default_s(spec)
     recipes = {"s": f"{', '.join(shorter)} and {longest}", "N": "2 and the default"}
+    given_knobs = options.given_knobs()
     for knob in KNOBS:
-        given = getattr(options, knob)
+        given = given_knobs.get(knob)
         values = given or dict.fromkeys(cell.knobs()[knob] for cell in cells)
-        is_relevant = given or knob in KNOBS[:4] or (knob == "join" and options.delay)
+        is_relevant = given or KNOBS[knob].is_basic or (knob == "join" and "delay" in given_knobs)
         if is_relevant and knob not in spec.fixed:
             source = "given" if given else recipes.get(knob, "the default")
             log.info("  %s = %s (%s)", knob, ", ".join(map(str, values)), source)

@@ -1,0 +1,29 @@
+"""`vlatune grid`."""
+
+from typing import Any
+
+import click
+
+from vlatune.cli.console import command, print_result
+from vlatune.cli.options import options_from
+from vlatune.sweep.options import GridOptions
+
+
+@click.command(short_help="Sweep (s, N, solver) in closed loop.")
+@click.argument("file", required=False)
+@options_from(GridOptions)
+def grid(file: str | None, as_json: bool, **given: Any) -> None:
+    """Sweep (s, N, solver) in closed loop. Running the same command again resumes it.
+
+    FILE is a grid file, or the name of one that comes with vlatune. Options override its keys.
+    """
+    with command("Finished episodes are stored; the same command resumes.") as output:
+        options = GridOptions.gather(file, given)
+
+        from vlatune.api import grid_with_report
+        from vlatune.report.progress import episode_bar
+        from vlatune.report.terminal import print_grid
+
+        with episode_bar() as progress:
+            result = grid_with_report(options, None, progress)
+        print_result(result, as_json, print_grid, output)
