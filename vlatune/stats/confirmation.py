@@ -1,4 +1,7 @@
-"""What fresh, paired episodes say of a chosen setting against the default."""
+"""The last stage of `tune`: test the chosen setting against the default on fresh, paired episodes.
+
+The test is for superiority or, if the chosen setting is cheaper, for non-inferiority.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,24 +11,46 @@ import numpy as np
 from vlatune.spec import Array
 from vlatune.stats.intervals import contrast, design_effect, z_score
 
-BETTER, CHEAPER, WORSE, UNSURE = "better", "no worse, and cheaper", "worse", "cannot tell"
-POWER = 0.84  # standard errors past the line: a gain this large is found 4 times in 5
+BETTER = "better"
+CHEAPER = "no worse, and cheaper"
+WORSE = "worse"
+UNSURE = "cannot tell"
+
+POWER_Z_SCORE = 0.84  # The normal quantile for 80% power, used to estimate a sample size.
+MIN_DETECTABLE_GAIN = 0.01  # A sample size is never estimated for less than one percentage point.
 
 
 @dataclass(frozen=True)
 class Confirmation:
+    """The result of testing the chosen setting against the default. Rates are fractions.
+
+    Attributes:
+        verdict: "better", "no worse, and cheaper", "worse" or "cannot tell".
+        episodes: The number of episodes that each of the two settings ran.
+        success: The chosen setting's success rate.
+        default_success: The default setting's success rate.
+        gain: `success` minus `default_success`.
+        gain_ci: The 95% confidence interval of `gain`.
+        more_episodes: After "cannot tell", about how many more episodes, of both settings together,
+            would decide. None after any other verdict, or if more episodes would not help.
+        earlier_looks: The number of earlier confirmations in this run. `gain_ci` allows for them.
+        earlier_cells: The number of cells that a grid has run from the same initial states.
+            `gain_ci` allows for them too.
+    """
+
     verdict: str
-    episodes: int  # of each
+    episodes: int
     success: float
     default_success: float
     gain: float
     gain_ci: tuple[float, float]
-    more_episodes: int | None  # of both together, where it cannot tell and more would help
-    earlier_looks: int  # in this run; the interval allows for them
-    earlier_cells: int = 0  # that a grid ran from the same starts; it allows for them too
+    more_episodes: int | None
+    earlier_looks: int
+    earlier_cells: int = 0
 
     @property
     def supports_a_change(self) -> bool:
+        """Whether the evidence favors the chosen setting over the default."""
         return self.verdict in (BETTER, CHEAPER)
 
 
@@ -38,14 +63,23 @@ def confirm(
     earlier: int = 0,
     earlier_cells: int = 0,
 ) -> Confirmation:
-    """Each `earlier` look halves the chance of a false claim, so all looks stay within 5%.
+    """Compare two settings on the same episodes, and return the verdict.
 
-    Where a grid has shown how `earlier_cells` other cells fare from these same starts, the chosen
-    one may have been picked for its luck with them. So each of those counts as a comparison.
+    Args:
+        chosen: Whether the chosen setting succeeded in each episode, [episodes].
+        default: The same for the default setting.
+        starts: The number of each episode's initial state, or None if no state repeats.
+        is_cheaper: Whether the chosen setting costs less compute than the default.
+        margin: The non-inferiority margin: how much success rate a cheaper setting may lose.
+        earlier: The number of earlier confirmations in this run. Each halves the chance of a false
+            claim that this one may take (alpha spending), so that together they stay within 5%.
+        earlier_cells: The number of cells that a grid has run from these same initial states. The
+            chosen cell may have been picked for its luck with them, so each counts as one
+            comparison in a Bonferroni correction.
     """
     comparisons = 2**earlier * max(earlier_cells, 1)
     gain, low, high = contrast(np.stack([chosen, default]), (1, -1), comparisons, starts)
-    more = None
+    more_episodes = None
     if low > 0:
         verdict = BETTER
     elif is_cheaper and low > -margin:
@@ -54,29 +88,67 @@ def confirm(
         verdict = WORSE
     else:
         verdict = UNSURE
-        # The gain's distance from the nearest line that would decide, taken to be a point at least.
-        room = max(gain + margin * is_cheaper, -gain, margin, 0.01)
-        # As in `contrast`, n episodes have a variance of that of one over n, plus 2 over n².
-        gaps = chosen.astype(float) - default
-        scale = (z_score(2 * comparisons) + POWER) ** 2 / room**2
-        independent = max(np.roots([1, -scale * gaps.var(), -2 * scale]))
-        if needed := _with_repeats(independent, gaps, starts):
-            more = _two_figures(2 * max(needed - len(chosen), len(chosen) / 2))
-    rates = float(chosen.mean()), float(default.mean())
+        # The effect to detect is the gain's distance from the threshold that it leans past.
+        allowed_loss = margin if is_cheaper else 0.0
+        effect_size = max(gain + allowed_loss, -gain, margin, MIN_DETECTABLE_GAIN)
+        differences = chosen.astype(float) - default
+        more_episodes = _episodes_to_decide(differences, effect_size, comparisons, starts)
     return Confirmation(
-        verdict, len(chosen), *rates, gain, (low, high), more, earlier, earlier_cells
+        verdict=verdict,
+        episodes=len(chosen),
+        success=float(chosen.mean()),
+        default_success=float(default.mean()),
+        gain=gain,
+        gain_ci=(low, high),
+        more_episodes=more_episodes,
+        earlier_looks=earlier,
+        earlier_cells=earlier_cells,
     )
 
 
-def _with_repeats(independent: float, gaps: Array, starts: Array | None) -> float | None:
-    """The episodes that are worth so many independent ones. None if the starts are too few."""
-    if starts is None or (count := len(np.unique(starts))) == len(gaps):
-        return independent
-    likeness = min((design_effect(gaps, starts) - 1) / (len(gaps) / count - 1), 1.0)
-    room = 1 - independent * likeness / count
-    return independent * (1 - likeness) / room if room > 0 else None
+def _episodes_to_decide(
+    differences: Array, effect_size: float, comparisons: int, starts: Array | None
+) -> int | None:
+    """Estimate by power analysis how many more episodes, of both settings, would detect the effect.
+
+    `differences` is the chosen setting's outcome minus the default's, [episodes]. Return None if
+    the environment has too few initial states for any number of episodes to be enough.
+    """
+    # The next confirmation is one more look, which doubles the number of comparisons.
+    required_precision = (z_score(2 * comparisons) + POWER_Z_SCORE) ** 2 / effect_size**2
+    # In `contrast`, the mean of n episodes has variance var / n + 2 / n². Setting that equal to
+    # 1 / required_precision gives a quadratic in n.
+    coefficients = [1, -required_precision * differences.var(), -2 * required_precision]
+    effective_size = max(np.roots(coefficients))
+    needed = _episodes_for_effective_size(effective_size, differences, starts)
+    if not needed:
+        return None
+    more_per_setting = max(needed - len(differences), len(differences) / 2)
+    return _round_up_to_two_digits(2 * more_per_setting)
 
 
-def _two_figures(count: float) -> int:
+def _episodes_for_effective_size(
+    effective_size: float, differences: Array, starts: Array | None
+) -> float | None:
+    """Return how many episodes from these starts are worth `effective_size` independent ones.
+
+    This inverts the design effect, 1 + (episodes per start − 1) × the intraclass correlation.
+    Return None if there are too few starts ever to reach that size.
+    """
+    if starts is None:
+        return effective_size
+    start_count = len(np.unique(starts))
+    if start_count == len(differences):
+        return effective_size
+    episodes_per_start = len(differences) / start_count
+    correlation = min((design_effect(differences, starts) - 1) / (episodes_per_start - 1), 1.0)
+    headroom = 1 - effective_size * correlation / start_count
+    if headroom <= 0:
+        return None
+    return effective_size * (1 - correlation) / headroom
+
+
+def _round_up_to_two_digits(count: float) -> int:
+    """Round up to two significant digits, so that 1,234 becomes 1,300."""
     unit = 10 ** max(int(math.log10(count)) - 1, 0)
     return math.ceil(count / unit) * unit

@@ -1,6 +1,7 @@
-"""What a grid's outcomes support.
+"""Conclusions about a grid as a whole: whether s and N interact, and whether it was wide enough.
 
-Each cell's outcomes are in the same order of episodes, and `starts` numbers each one's start.
+s is the number of actions executed from each chunk, and N is the number of solver steps. A cell is
+one setting in the grid.
 """
 
 import dataclasses
@@ -18,85 +19,133 @@ from vlatune.stats.intervals import contrast
 
 @dataclass(frozen=True)
 class Interaction:
-    """(shallow − deep success at the longest s) − (shallow − deep at the shortest s)."""
+    """The interaction contrast of a 2×2 factorial design in s and N: a difference in differences.
+
+    Attributes:
+        estimate: The success rate at the lowest N minus that at the highest N, taken at the
+            longest s, minus the same difference at the shortest s.
+        ci: The 95% confidence interval of `estimate`.
+        s: The shortest and the longest s.
+        N: The lowest and the highest N.
+        where: The values of the other swept knobs in these four cells, such as "solver=euler".
+    """
 
     estimate: float
     ci: tuple[float, float]
-    s: tuple[int, int]  # shortest, longest
-    N: tuple[int, int]  # shallow, deep
-    where: str  # the values of any other knobs that were swept
+    s: tuple[int, int]
+    N: tuple[int, int]
+    where: str
 
 
 def corners(cells: Iterable[Setting]) -> list[Setting] | None:
-    """Long s then short, each at shallow N then deep. Other knobs are as usual as can be."""
-    families: dict[Setting, dict[tuple[int, int], Setting]] = {}
-    for cell in sorted(cells, key=lambda cell: (cell.unusual_knobs, bool(cell.delay))):
-        delay = 0 if cell.is_measured else cell.delay
-        family = dataclasses.replace(cell, s=0, N=0, delay=delay)
-        families.setdefault(family, {})[cell.s, cell.N] = cell
-    grid = next(iter(families.values()))
-    s, N = zip(*grid, strict=True)
-    places = dict.fromkeys(itertools.product((max(s), min(s)), (min(N), max(N))))
-    found = [grid[place] for place in places if place in grid]
-    return found if len(found) == 4 else None
+    """Return the four cells at the extremes of s and N, or None if the grid lacks any of them.
+
+    The order is (long s, low N), (long s, high N), (short s, low N), (short s, high N). If other
+    knobs were swept too, the cells are those whose other knobs are closest to their defaults.
+    """
+    by_closeness = sorted(cells, key=lambda cell: (cell.unusual_knobs, bool(cell.delay)))
+    other_knobs = _without_s_and_N(by_closeness[0])
+    plane = {
+        (cell.s, cell.N): cell for cell in by_closeness if _without_s_and_N(cell) == other_knobs
+    }
+    all_s, all_N = zip(*plane, strict=True)
+    positions = list(itertools.product((max(all_s), min(all_s)), (min(all_N), max(all_N))))
+    if len(plane.keys() & positions) < 4:
+        return None
+    return [plane[position] for position in positions]
 
 
 def interaction(
     successes: Mapping[Setting, Array], starts: Array | None = None, among: Sequence[Setting] = ()
 ) -> Interaction | None:
-    """From the four corners. `among` is the whole grid, if `successes` has only those."""
-    square = corners(successes)
-    if square is None or not len(successes[square[0]]):
+    """Estimate the interaction of s and N from the grid's corners, or return None without them.
+
+    Args:
+        successes: Each cell's outcomes, [episodes], with the episodes in the same order.
+        starts: The number of each episode's initial state, or None if no state repeats.
+        among: The whole grid, if `successes` holds only its corners.
+    """
+    corner_cells = corners(successes)
+    if corner_cells is None:
         return None
-    outcomes = np.stack([successes[cell] for cell in square])
+    long_s_low_N, _, _, short_s_high_N = corner_cells
+    if not len(successes[long_s_low_N]):
+        return None
+    outcomes = np.stack([successes[cell] for cell in corner_cells])
     value, low, high = contrast(outcomes, (1, -1, -1, 1), starts=starts)
-    long_shallow, _, _, short_deep = square
-    s, N = (short_deep.s, long_shallow.s), (long_shallow.N, short_deep.N)
-    apart = ("s", "N", *["delay"] * short_deep.is_measured)
     return Interaction(
-        value, (low, high), s, N, distinguishing_knobs(short_deep, among or list(successes), apart)
+        estimate=value,
+        ci=(low, high),
+        s=(short_s_high_N.s, long_s_low_N.s),
+        N=(long_s_low_N.N, short_s_high_N.N),
+        where=knobs_besides_s_and_N(short_s_high_N, among or list(successes)),
     )
 
 
-def describe_interaction(found: Interaction, episodes: int) -> str:
-    (short, long), (shallow, deep) = found.s, found.N
-    if found.ci[0] <= 0 <= found.ci[1]:
+def describe_interaction(effect: Interaction, episodes: int) -> str:
+    """Return a sentence that says what `effect`, measured on `episodes` per cell, means."""
+    low, high = effect.ci
+    if low <= 0 <= high:
         count = "1 episode" if episodes == 1 else f"{episodes:,} episodes"
         return (
-            f"With {count} a cell we cannot tell whether the effect of N on success depends on s."
+            f"With {count} per cell we cannot tell whether the effect of N on success depends on s."
         )
-    better, worse = (long, short) if found.estimate > 0 else (short, long)
+    low_N, high_N = effect.N
+    worse_s, better_s = effect.s if effect.estimate > 0 else reversed(effect.s)
     return (
-        f"Against N={deep}, N={shallow} fares better at s={better} than at s={worse}, "
+        f"Against N={high_N}, N={low_N} fares better at s={better_s} than at s={worse_s}, "
         "so tune s and N together."
     )
 
 
 def edge_note(winner: Setting, cells: Sequence[Setting], horizon: int) -> str:
-    """Says so if `winner` has the lowest or highest s or N that was swept, with room beyond."""
+    """Return advice to widen the grid if `winner` is on its edge in s or N, and otherwise "".
+
+    An edge counts only if the knob was swept and could go further: s up to the chunk length
+    `horizon`, N up to MAX_N, and either down to 1.
+    """
     edges = []
-    further = []
+    suggested_options = []
     for knob, limit in {"s": horizon, "N": MAX_N}.items():
         value = getattr(winner, knob)
         tried = {getattr(cell, knob) for cell in cells}
-        if len(tried) > 1 and 1 < value == min(tried):
+        if len(tried) < 2:
+            continue
+        if value == min(tried) and value > 1:
             edges.append(f"no lower {knob}")
-            further.append(f"--{knob} {value // 2},{value}")
-        elif len(tried) > 1 and limit > value == max(tried):
+            suggested_options.append(f"--{knob} {value // 2},{value}")
+        elif value == max(tried) and value < limit:
             edges.append(f"no higher {knob}")
-            further.append(f"--{knob} {value},{min(2 * value, limit)}")
+            suggested_options.append(f"--{knob} {value},{min(2 * value, limit)}")
     if not edges:
         return ""
     return (
         f"{winner} is on the edge of the grid, with {' and '.join(edges)} tried, so a better "
-        f"setting may lie beyond it: try {' '.join(further)}."
+        f"setting may lie beyond it: try {' '.join(suggested_options)}."
     )
 
 
 def distinguishing_knobs(cell: Setting, cells: Sequence[Setting], but: Sequence[str] = ()) -> str:
-    """The knobs that set `cell` apart within the grid."""
-    knobs, others = cell.knobs(), [other.knobs() for other in cells]
-    varied = [knob for knob in knobs if any(other[knob] != knobs[knob] for other in others)]
-    return " ".join(
-        f"{knob}={knobs[knob] or str(knobs[knob]).lower()}" for knob in varied if knob not in but
-    )
+    """Label `cell` by the knobs that vary among `cells`, as in "s=4 N=2", leaving out `but`."""
+    all_knobs = [other.knobs() for other in cells]
+    labels = []
+    for knob, value in cell.knobs().items():
+        if knob not in but and any(other[knob] != value for other in all_knobs):
+            text = value or str(value).lower()  # False and None are written in lower case.
+            labels.append(f"{knob}={text}")
+    return " ".join(labels)
+
+
+def knobs_besides_s_and_N(cell: Setting, cells: Sequence[Setting]) -> str:
+    """Label `cell` as `distinguishing_knobs` does, but without s and N.
+
+    A measured delay is left out too, because it follows from N.
+    """
+    left_out = ("s", "N", "delay") if cell.is_measured else ("s", "N")
+    return distinguishing_knobs(cell, cells, but=left_out)
+
+
+def _without_s_and_N(cell: Setting) -> Setting:
+    """Return a key that is equal for cells that differ only in s, N and a measured delay."""
+    delay = 0 if cell.is_measured else cell.delay
+    return dataclasses.replace(cell, s=0, N=0, delay=delay)

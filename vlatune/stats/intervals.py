@@ -1,4 +1,9 @@
-"""95% intervals that hold their coverage with few episodes and extreme rates."""
+"""95% confidence intervals that keep their coverage with few episodes and extreme rates.
+
+A *start* is an initial state of the environment. Some benchmarks have only a few, so episodes
+repeat them, and episodes from one start are correlated. Wherever a function takes `starts`, that
+is the number of each episode's start, [episodes], counted from 0. None means that no start repeats.
+"""
 
 import math
 from statistics import NormalDist
@@ -10,121 +15,163 @@ from vlatune.spec import Array
 
 
 class Estimate(NamedTuple):
+    """A point estimate and the ends of its 95% confidence interval."""
+
     value: float
     low: float
     high: float
 
 
 def z_score(comparisons: int = 1) -> float:
-    """The normal quantile for 95% confidence in all of `comparisons` at once (Bonferroni)."""
-    return NormalDist().inv_cdf(1 - 0.025 / comparisons)
+    """Return the two-sided 95% normal quantile, with a Bonferroni correction for `comparisons`."""
+    return NormalDist().inv_cdf(_upper_quantile_level(comparisons))
 
 
 def design_effect(values: Array, starts: Array | None, comparisons: int = 1) -> float:
-    """How many episodes count as one, where those with one number in `starts` are alike.
+    """Return the factor by which repeated starts inflate the variance of the mean of `values`.
 
-    It is the design effect, raised because few starts say little about how starts differ. At the
-    most, all of a start's episodes count as one. Starts are numbered from 0.
+    This is Kish's design effect for cluster sampling, with one cluster per start: the episode
+    count divided by it is the effective sample size. It is estimated from the cluster-robust
+    variance, and then raised, because a few starts say little about how starts differ. It lies
+    between 1 and the value at which all episodes from one start count as a single episode.
     """
-    if starts is None or (sizes := np.bincount(starts)).max() == 1:
+    if starts is None:
         return 1.0
-    most = float(sizes @ sizes / len(values))
-    gaps = values - values.mean()
-    if not gaps.any():  # nothing shows that repeats differ, so assume that they never do
-        return most
-    if len(sizes) == 1:  # there is no other start to speak of
+    cluster_sizes = np.bincount(starts)
+    if cluster_sizes.max() == 1:
         return 1.0
-    count = int(np.count_nonzero(sizes))
-    if count == 1:
-        return most
-    by_start = np.bincount(starts, gaps)
-    seen = float(by_start @ by_start / (gaps @ gaps)) * count / (count - 1)
-    # A few starts can all be easy by luck, so imagine one more whose repeats all agree.
-    imagined = (most - 1) / (count + 1)
-    student = (_t(count - 1, comparisons) / z_score(comparisons)) ** 2
-    return min(max(seen * student + imagined, 1.0), most)
+    max_effect = float(cluster_sizes @ cluster_sizes / len(values))
+    residuals = values - values.mean()
+    if not residuals.any():  # Nothing shows that repeats differ, so assume that they never do.
+        return max_effect
+    if len(cluster_sizes) == 1:  # The environment has one start, so there is no other to sample.
+        return 1.0
+    clusters = int(np.count_nonzero(cluster_sizes))
+    if clusters == 1:
+        return max_effect
+    cluster_sums = np.bincount(starts, residuals)
+    variance_ratio = float(cluster_sums @ cluster_sums / (residuals @ residuals))
+    observed_effect = variance_ratio * clusters / (clusters - 1)
+    # Callers use a normal quantile, so fold in the wider t quantile that few clusters call for.
+    t_correction = (_t_score(clusters - 1, comparisons) / z_score(comparisons)) ** 2
+    # A few starts can all be easy by luck, so add a pseudo-cluster whose repeats all agree.
+    pseudo_cluster = (max_effect - 1) / (clusters + 1)
+    effect = observed_effect * t_correction + pseudo_cluster
+    return min(max(effect, 1.0), max_effect)
 
 
-def success_rate(successes: float, trials: float, inflated: float = 1.0) -> Estimate:
-    """Wilson's score interval."""
-    z, rate = z_score(), successes / trials
-    successes, trials = successes / inflated, trials / inflated
-    centre = (successes + z**2 / 2) / (trials + z**2)
-    reach = z * math.sqrt(successes * (1 - rate) + z**2 / 4) / (trials + z**2)
-    low = 0.0 if successes == 0 else centre - reach  # exact at the ends, despite rounding
-    high = 1.0 if successes == trials else centre + reach
+def success_rate(successes: float, trials: float, variance_inflation: float = 1.0) -> Estimate:
+    """Return a success rate with its Wilson score interval.
+
+    `variance_inflation` is the `design_effect` of the episodes, if their starts repeat.
+    """
+    z = z_score()
+    rate = successes / trials
+    effective_successes = successes / variance_inflation
+    effective_trials = trials / variance_inflation
+    denominator = effective_trials + z**2
+    center = (effective_successes + z**2 / 2) / denominator
+    half_width = z * math.sqrt(effective_successes * (1 - rate) + z**2 / 4) / denominator
+    # Rounding must not move an end that is exactly 0 or 1.
+    low = 0.0 if effective_successes == 0 else center - half_width
+    high = 1.0 if effective_successes == effective_trials else center + half_width
     return Estimate(rate, low, high)
 
 
 def contrast(
     outcomes: Array, signs: tuple[int, ...], comparisons: int = 1, starts: Array | None = None
 ) -> Estimate:
-    """A signed sum of cells' success rates, from `outcomes` [cells, episodes] of 0 and 1.
+    """Return a linear contrast of paired success rates, with an adjusted Wald interval.
 
-    The sum is taken episode by episode, so the interval respects the pairing. As Bonett and Price
-    do for a paired difference, it adds imagined episodes of +1 and −1, one pair for every two
-    cells: without them, a few episodes that agree would give an interval of no width.
+    The contrast is taken episode by episode, so the interval respects the pairing. Following
+    Bonett and Price's interval for a paired difference, it adds one pseudo-episode of +1 and one
+    of −1 for every two cells. Without them, a few episodes that agree would give zero width.
+
+    Args:
+        outcomes: Successes as 0 or 1, [cells, episodes]. A column is the same episode in each cell.
+        signs: +1 or −1 for each cell. (1, -1) gives the difference between two cells.
+        comparisons: How many intervals must hold at once (Bonferroni correction).
+        starts: See the module's docstring.
     """
-    sums = np.asarray(signs) @ outcomes.astype(np.float64)
+    per_episode = np.asarray(signs) @ outcomes.astype(np.float64)
     pairs = len(signs) // 2
-    value = float(sums.mean())
-    independent = len(sums) / design_effect(sums, starts, comparisons)
-    padded = independent + 2 * pairs
-    centre = value * independent / padded
-    squares = independent * np.mean(sums**2) + 2 * pairs
-    variance = (squares - padded * centre**2) / (padded - 1)
-    reach = z_score(comparisons) * math.sqrt(variance / independent)
-    # The imagined episodes pull the centre toward 0, so reach out from the plain estimate too.
-    low = max(min(centre, value) - reach, -pairs)
-    high = min(max(centre, value) + reach, pairs)
+    value = float(per_episode.mean())
+    effective_size = len(per_episode) / design_effect(per_episode, starts, comparisons)
+    padded_size = effective_size + 2 * pairs
+    center = value * effective_size / padded_size
+    sum_of_squares = effective_size * np.mean(per_episode**2) + 2 * pairs
+    variance = (sum_of_squares - padded_size * center**2) / (padded_size - 1)
+    half_width = z_score(comparisons) * math.sqrt(variance / effective_size)
+    # The pseudo-episodes pull the center toward 0, so extend from the plain estimate as well.
+    low = max(min(center, value) - half_width, -pairs)
+    high = min(max(center, value) + half_width, pairs)
     return Estimate(value, float(low), float(high))
 
 
 def student_interval(values: Array) -> Estimate | None:
-    """Student's interval for the mean of a few independent values, such as one for each task."""
+    """Return the mean of independent values with Student's t interval, or None for fewer than 2."""
     if len(values) < 2:
         return None
-    reach = _t(len(values) - 1) * values.std(ddof=1) / math.sqrt(len(values))
-    return Estimate(*(float(values.mean() + side) for side in (0, -reach, reach)))
+    mean = values.mean()
+    half_width = _t_score(len(values) - 1) * values.std(ddof=1) / math.sqrt(len(values))
+    return Estimate(float(mean), float(mean - half_width), float(mean + half_width))
 
 
 class Bootstrap:
-    """Intervals for means over observations, from resampling the episodes that they came from."""
+    """A cluster bootstrap, which gives percentile intervals for means over M observations.
+
+    Observations from one episode are correlated, so whole episodes are resampled. `episodes`, [M],
+    identifies each observation's episode. Every call of `mean` uses the same resamples.
+    """
 
     RESAMPLES = 1000
-    FEWEST_EPISODES = 8  # with fewer, the observations themselves are resampled
+    MIN_EPISODES = 8  # With fewer, single observations are resampled instead.
 
     def __init__(self, episodes: Array) -> None:
-        groups = np.unique(episodes, return_inverse=True)[1]
-        self._groups = (
-            groups if groups.max() + 1 >= self.FEWEST_EPISODES else np.arange(len(groups))
-        )
-        count = self._groups.max() + 1
+        _, clusters = np.unique(episodes, return_inverse=True)
+        if clusters.max() + 1 < self.MIN_EPISODES:
+            clusters = np.arange(len(clusters))
+        self._clusters = clusters
+        count = clusters.max() + 1
         resamples = np.random.default_rng(0).multinomial(count, [1 / count] * count, self.RESAMPLES)
+        # How often each cluster is drawn, [1 + RESAMPLES, clusters]. Row 0 is the original sample.
         self._weights = np.vstack([np.ones(count), resamples])
 
     def mean(self, values: Array, over: Array | None = None) -> tuple[Any, Any]:
-        """The mean of `values` [M, ...], or its ratio to that of `over`, and its interval.
+        """Return the mean of `values`, [M, ...], and its interval (low, high), as floats or lists.
 
-        NaN is left out. Either is None where nothing is left to give it.
+        With `over`, return the ratio of that mean to the mean of `over`. NaN values are left out.
+        The mean or the interval is None if too few values remain to compute it. The values must
+        not be negative, because the interval is clipped at 0.
         """
-        known = ~np.isnan(values)
-        sums = np.zeros((2, self._weights.shape[1], *values.shape[1:]))
-        np.add.at(sums[0], self._groups, np.where(known, values, 0))
-        np.add.at(sums[1], self._groups, known * (1 if over is None else over))
-        top, bottom = self._weights @ sums[0], self._weights @ sums[1]
-        if not bottom[0].all():
+        cluster_count = self._weights.shape[1]
+        is_known = ~np.isnan(values)
+        numerator_sums = np.zeros((cluster_count, *values.shape[1:]))
+        denominator_sums = np.zeros_like(numerator_sums)
+        np.add.at(numerator_sums, self._clusters, np.where(is_known, values, 0))
+        np.add.at(denominator_sums, self._clusters, is_known * (1 if over is None else over))
+        numerators = self._weights @ numerator_sums
+        denominators = self._weights @ denominator_sums
+        if not denominators[0].all():
             return None, None
-        (value, *resampled) = top / np.where(bottom > 0, bottom, np.nan)
-        if (count := self._weights.shape[1]) < 2:
+        value, *resampled = numerators / np.where(denominators > 0, denominators, np.nan)
+        if cluster_count < 2:
             return value.tolist(), None
-        # Percentiles of few groups are too narrow, by about Student's factor.
-        widening = _t(count - 1) / z_score() * math.sqrt(count / (count - 1))
-        edges = value + widening * (np.nanpercentile(resampled, [2.5, 97.5], axis=0) - value)
-        return value.tolist(), tuple(np.maximum(edges, 0).tolist())
+        # Percentile intervals from few clusters are too narrow, by about the ratio of t to z.
+        freedom = cluster_count - 1
+        widening = _t_score(freedom) / z_score() * math.sqrt(cluster_count / freedom)
+        percentiles = np.nanpercentile(resampled, [2.5, 97.5], axis=0)
+        ends = value + widening * (percentiles - value)
+        return value.tolist(), tuple(np.maximum(ends, 0).tolist())
 
 
-def _t(freedom: int, comparisons: int = 1) -> float:
-    from scipy.special import stdtrit
+def _t_score(degrees_of_freedom: int, comparisons: int = 1) -> float:
+    """Return the counterpart of `z_score` for Student's t distribution."""
+    from scipy.special import stdtrit  # SciPy is slow to import.
 
-    return float(stdtrit(freedom, 1 - 0.025 / comparisons))
+    return float(stdtrit(degrees_of_freedom, _upper_quantile_level(comparisons)))
+
+
+def _upper_quantile_level(comparisons: int) -> float:
+    """Return the probability below the upper end of a Bonferroni-corrected 95% interval."""
+    return 1 - 0.025 / comparisons

@@ -1,81 +1,125 @@
-"""Finding the best of several success rates with few trials, by top-two Thompson sampling.
+"""The first stage of `tune`: find the best cell with few episodes, by top-two Thompson sampling.
 
-Each round's trials go to the cells that could still win, so a beaten one soon gets no more.
+This is best-arm identification in a multi-armed bandit, called a *race* here. Each cell (one
+setting in the grid) is an arm, and each trial is an episode. Every round gives its trials to the
+cells that could still win, so a cell that is clearly beaten soon gets no more.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from vlatune.spec import Array
 
-RACE_SHARE = 0.6  # of a tune's budget, and of the starts; the rest are kept for the confirmation
-PERIOD = 5  # where starts never repeat, 3 in every 5 race
+# The race's share of a tune's budget, and of the initial states. The confirmation gets the rest.
+RACE_SHARE = 0.6
+SPLIT_PERIOD = 5  # Where initial states never repeat, 3 episodes in every 5 belong to the race.
 ROUNDS = 12
-FIRST_SHARE = 0.15  # of the budget, spread evenly
-DRAWS = 1000
-PRIOR_WEIGHT = 25.0  # on the arcsine scale, where a trial weighs 4
+FIRST_ROUND_SHARE = 0.15  # This share of the race's budget is spread evenly over the cells.
+POSTERIOR_DRAWS = 1000  # Monte Carlo draws per round, to estimate each cell's chance of winning.
+PRIOR_PRECISION = 25.0  # On the arcsine scale, where each trial adds a precision of 4.
 
 
 def is_for_the_race(indices: Array, starts: int | None) -> Array:
-    """Which of a task's episodes a tune races on. It confirms on the others."""
-    period = starts if starts and starts > 1 else PERIOD
-    return indices % period < min(round(period * RACE_SHARE), period - 1)
+    """Return which of a task's episode `indices` belong to the race and not to the confirmation.
+
+    `starts` is the number of initial states that the task has, or None if they never repeat. The
+    split follows them, so that the confirmation's initial states are held out from the race.
+    """
+    period = starts if starts and starts > 1 else SPLIT_PERIOD
+    race_episodes_per_period = min(round(period * RACE_SHARE), period - 1)
+    return indices % period < race_episodes_per_period
 
 
 def race(
     play: Callable[[Array], Array], costs: Array, batches: int, batch: int, margin: float
 ) -> tuple[int, Array]:
-    """The cheapest cell within `margin` of the best, and the trials that each was given.
+    """Run the race, and return the winner's index and the number of trials that each cell got.
 
-    `play(trials)` gives each cell's successes in its first `trials`. They are dealt in whole
-    batches. The result depends on those outcomes alone, so a race can be replayed from a store.
+    The result depends only on what `play` returns, so a race can be replayed from stored episodes.
+
+    Args:
+        play: Given a number of trials for each cell, [cells], returns how many of each cell's
+            first that many trials succeed, [cells].
+        costs: Each cell's compute cost, [cells], in any unit.
+        batches: The budget, in batches of trials.
+        batch: The number of trials in a batch. A cell always gets whole batches.
+        margin: The winner is the cheapest cell whose success rate is within this of the best.
     """
-    generator, cells = np.random.default_rng(0), len(costs)
-    dealt = np.full(cells, max(int(batches * FIRST_SHARE / cells), 1))
-    for rounds_left in range(ROUNDS - 1, -1, -1):
-        successes = play(dealt * batch)
-        centre, deviation = _beliefs(successes, dealt * batch)
-        left = batches - dealt.sum()
-        if not left:
+    generator = np.random.default_rng(0)
+    cell_count = len(costs)
+    allocated = np.full(cell_count, max(int(batches * FIRST_ROUND_SHARE / cell_count), 1))
+    for rounds_left in reversed(range(ROUNDS)):
+        trials = allocated * batch
+        successes = play(trials)
+        batches_left = batches - allocated.sum()
+        if not batches_left:
             break
-        rates = _rates(centre + deviation * generator.standard_normal((DRAWS, cells)))
-        chance = np.bincount(_winners(rates, costs, margin), minlength=cells) + 0.01
-        dealt += _deal(chance / chance.sum(), -(-left // rounds_left), generator)
-    return best_cell(successes, dealt * batch, costs, margin), dealt * batch
+        mean, deviation = _posterior(successes, trials)
+        draws = mean + deviation * generator.standard_normal((POSTERIOR_DRAWS, cell_count))
+        winners = _winners(_to_rates(draws), costs, margin)
+        wins = np.bincount(winners, minlength=cell_count) + 0.01  # No cell's chance is quite zero.
+        batches_this_round = math.ceil(batches_left / rounds_left)
+        allocated += _allocate_top_two(wins / wins.sum(), batches_this_round, generator)
+    return best_cell(successes, trials, costs, margin), trials
 
 
 def best_cell(successes: Array, trials: Array, costs: Array, margin: float = 0.0) -> int:
-    """The one rule for the best of several cells: the cheapest within `margin` of the top rate."""
-    return int(_winners(shrunk_rates(successes, trials)[None], costs, margin)[0])
+    """Return the index of the cheapest cell whose `shrunk_rates` is within `margin` of the top.
+
+    Every command picks its best cell by this rule, so that they all agree. Arrays are [cells].
+    """
+    rates = shrunk_rates(successes, trials)
+    return int(_winners(rates[None], costs, margin)[0])
 
 
 def shrunk_rates(successes: Array, trials: Array) -> Array:
-    """Success rates that a few lucky trials cannot top. Rounded, so that equal ones tie."""
-    return _rates(_beliefs(successes, trials)[0]).round(9)
+    """Return success rates shrunk toward the mean of all cells (an empirical Bayes estimate).
+
+    A cell with a few lucky trials thus cannot come first. The rates are rounded so that equal
+    ones tie exactly.
+    """
+    mean, _ = _posterior(successes, trials)
+    return _to_rates(mean).round(9)
 
 
-def _beliefs(successes: Array, trials: Array) -> tuple[Array, Array]:
-    """On the arcsine scale. A few lucky trials are pulled toward the mean of all cells."""
-    seen = np.arcsin(np.sqrt((successes + 0.375) / (trials + 0.75)))
-    weight = 4 * trials + PRIOR_WEIGHT
-    return (4 * trials * seen + PRIOR_WEIGHT * seen.mean()) / weight, weight**-0.5
+def _posterior(successes: Array, trials: Array) -> tuple[Array, Array]:
+    """Return the mean and standard deviation of each cell's normal posterior, on the arcsine scale.
+
+    Anscombe's arcsine transform gives a rate from n trials a variance of about 1 / (4n), whatever
+    the rate. The prior is normal too, and is centered on the mean of all cells.
+    """
+    observed = np.arcsin(np.sqrt((successes + 0.375) / (trials + 0.75)))
+    precision = 4 * trials + PRIOR_PRECISION
+    mean = (4 * trials * observed + PRIOR_PRECISION * observed.mean()) / precision
+    return mean, precision**-0.5
 
 
-def _rates(angles: Array) -> Array:
+def _to_rates(angles: Array) -> Array:
+    """Convert from the arcsine scale back to success rates."""
     return np.sin(np.clip(angles, 0, np.pi / 2)) ** 2
 
 
 def _winners(rates: Array, costs: Array, margin: float) -> Array:
-    """For each row of `rates`. Among equally cheap cells, the higher rate wins."""
+    """Return, for each row of `rates` [rows, cells], the cheapest cell within `margin` of the top.
+
+    Among equally cheap cells, the higher rate wins.
+    """
     is_close = rates >= rates.max(axis=1, keepdims=True) - margin
-    priced = np.where(is_close, costs, np.inf)
-    return np.where(priced == priced.min(axis=1, keepdims=True), rates, -1).argmax(axis=1)
+    close_costs = np.where(is_close, costs, np.inf)
+    is_cheapest = close_costs == close_costs.min(axis=1, keepdims=True)
+    return np.where(is_cheapest, rates, -1).argmax(axis=1)
 
 
-def _deal(chance: Array, batches: int, generator: np.random.Generator) -> Array:
-    """Half to a cell drawn by its chance of winning, and half to a challenger drawn likewise."""
-    odds = chance / np.maximum(1 - chance, 1e-12)
-    shares = chance * (1 + odds.sum() - odds)
-    edges = np.floor(np.cumsum(shares) / shares.sum() * batches + generator.uniform(0.01, 0.99))
-    return np.diff(edges, prepend=0).astype(int)
+def _allocate_top_two(win_chances: Array, batches: int, generator: np.random.Generator) -> Array:
+    """Divide `batches` among the cells as top-two Thompson sampling would on average.
+
+    Half go to a leader, drawn by its chance of winning, and half to a challenger, drawn in the same
+    way from the other cells. Systematic sampling rounds these shares to whole batches.
+    """
+    odds = win_chances / np.maximum(1 - win_chances, 1e-12)
+    shares = win_chances * (1 + odds.sum() - odds)
+    offset = generator.uniform(0.01, 0.99)
+    cumulative_batches = np.floor(np.cumsum(shares) / shares.sum() * batches + offset)
+    return np.diff(cumulative_batches, prepend=0).astype(int)
