@@ -1,4 +1,4 @@
-"""A worker process. It answers the main process's messages, and dies with that process."""
+"""The entry point of a worker process, which answers calls from `process.Worker`."""
 
 import contextlib
 import fcntl
@@ -15,42 +15,49 @@ from vlatune.workers.process import WorkerLostError
 from vlatune.workers.rollout import VectorRollout
 
 
-def die_with_driver(lifeline: int) -> None:
-    """End this process group when the driver's end of the pipe closes, even by SIGKILL."""
-    # Linux ends a process on SIGIO, which reaches a simulator that hangs while it holds the GIL.
+def die_with_main_process(lifeline: int) -> None:
+    """Arrange for this process group to die when the main process does, even by SIGKILL.
+
+    `lifeline` is the read end of a pipe whose write end only the main process holds.
+    """
+    # Closing the pipe sends SIGIO. On Linux that ends the process without running any Python, so it
+    # works even on a simulator that hangs while it holds the GIL.
     signal.signal(signal.SIGIO, signal.SIG_DFL)
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
-    def watch() -> None:  # macOS ignores SIGIO
+    # macOS ignores SIGIO, so a thread waits for the pipe to close as well.
+    def kill_when_pipe_closes() -> None:
         os.read(lifeline, 1)
         os.killpg(0, signal.SIGKILL)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=kill_when_pipe_closes, daemon=True).start()
 
 
 def serve(channel: socket.socket) -> None:
-    """Until the driver has no more to say, or something fails. Then the environments close."""
+    """Answer calls until the main process hangs up or a call fails, then close the environments."""
     with channel.makefile("rb") as inbox, contextlib.ExitStack() as stack:
         try:
-            lanes = stack.enter_context(contextlib.closing(VectorRollout(pickle.load(inbox))))
-            gc.freeze()  # later collections skip everything that was imported
+            worker_config = pickle.load(inbox)
+            rollouts = stack.enter_context(contextlib.closing(VectorRollout(worker_config)))
+            gc.freeze()  # Later garbage collections then skip everything imported so far.
             channel.sendall(pickle.dumps(None))
             while inbox.peek(1):
                 method, *arguments = pickle.load(inbox)
-                channel.sendall(pickle.dumps(getattr(lanes, method)(*arguments)))
+                result = getattr(rollouts, method)(*arguments)
+                channel.sendall(pickle.dumps(result))
         except Exception as error:
             print_traceback_if_asked(error)
             reply: Exception = WorkerLostError(f"raised {describe_error(error)}")
-            if isinstance(error, InputError):  # another attempt would not help
+            if isinstance(error, InputError):  # Retrying on a new worker would not help.
                 reply = InputError(str(error))
             channel.sendall(pickle.dumps(reply))
 
 
 if __name__ == "__main__":
     channel_fd, lifeline_fd = map(int, sys.argv[1:])
-    os.set_inheritable(channel_fd, False)  # a simulator's own children must not hold it open
-    die_with_driver(lifeline_fd)
+    os.set_inheritable(channel_fd, False)  # A simulator's children must not hold the socket open.
+    die_with_main_process(lifeline_fd)
     serve(socket.socket(fileno=channel_fd))
     sys.stdout.flush()
-    os._exit(0)  # a thread that a simulator left running must not keep the driver waiting
+    os._exit(0)  # Exit at once, without waiting for threads that a simulator left running.

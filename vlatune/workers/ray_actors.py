@@ -1,4 +1,7 @@
-"""A worker's side of a Ray cluster. It is apart so that a worker's actor never imports torch."""
+"""The Ray actor that hosts one worker on a node of the cluster.
+
+This module is separate from `ray_cluster` so that a worker's actor never imports torch.
+"""
 
 import contextlib
 import os
@@ -15,34 +18,45 @@ from vlatune.workers.process import Worker
 from vlatune.workers.rollout import WorkerConfig
 
 
-def adopt(folder: str) -> None:
-    """Work where the driver does, if this node has that folder, so that its paths hold."""
+def enter_working_folder(folder: str) -> None:
+    """Change to the main process's working folder, if this node has it, for relative paths."""
     with contextlib.suppress(OSError):
         os.chdir(folder)
 
 
 class WorkerActor:
-    """The simulator stays in a process of its own, with the same deadlines as on one machine."""
+    """Forwards calls to a worker process on this node.
+
+    The simulator keeps a process of its own, so it has the same timeouts as on a single machine.
+    """
 
     def __init__(self, folder: str, worker_config: WorkerConfig, timeout_s: float) -> None:
-        adopt(folder)
+        enter_working_folder(folder)
         self._worker = Worker(worker_config, timeout_s)
 
-    def placed(self, versions: dict[str, str]) -> None:
-        for package, wanted in versions.items():
-            if (found := installed_version(package)) != wanted:
+    def check_versions(self, versions: dict[str, str]) -> None:
+        """Raise an `InputError` unless this node has exactly these versions of these packages."""
+        for package, required in versions.items():
+            installed = installed_version(package)
+            if installed != required:
                 raise InputError(
-                    f"{socket.gethostname()} has {package} {found} and the driver has {wanted}, "
-                    "so their episodes cannot be pooled. Install the same on every node."
+                    f"{socket.gethostname()} has {package} {installed} and the machine that runs "
+                    f"this command has {required}, so their episodes cannot be pooled. Install "
+                    "the same version on every node."
                 )
 
     def call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the worker's `VectorRollout`, and return its result."""
         return self._worker.call(method, *arguments)
 
     def close(self) -> None:
-        """The driver kills this actor, and the worker with it, if that takes too long."""
+        """End the worker. If that takes too long, the main process kills this actor with it."""
         self._worker.end(SECONDS_TO_CLOSE_WHEN_DONE)
 
     def advance(self, answers: Sequence[Array], jobs: Sequence[EpisodeJob]) -> tuple[Any, Any]:
-        requests, *rest = self._worker.advance(answers, jobs)
-        return requests, rest
+        """Call `VectorRollout.advance`, and return its requests apart from the rest of its reply.
+
+        Ray stores the two separately, so the requests and their images skip the main process.
+        """
+        reply = self._worker.advance(answers, jobs)
+        return reply.requests, reply._replace(requests=[])

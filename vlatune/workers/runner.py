@@ -1,4 +1,4 @@
-"""Runs episodes on a crew, and runs again those of a worker that is lost."""
+"""Runs episodes on a worker pool, and restarts the episodes of any worker that is lost."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -10,60 +10,77 @@ from vlatune.spec import Array
 from vlatune.workers.pool import JobQueue, WorkerPool
 from vlatune.workers.process import WorkerLostError
 
-BATCHES_IN_FLIGHT = 4  # a worker; more would only fill the cache
+# Each worker runs enough episodes to fill this many batches. More would only crowd the CPU cache.
+BATCHES_PER_WORKER = 4
 
 
 class EpisodeRunner:
-    """Each worker's thread waits for that worker's chunks while the other workers simulate."""
+    """Distributes episodes over a pool's workers, and passes their requests to the policy.
+
+    Each worker has its own thread here. While one thread waits for the policy to compute its
+    worker's action chunks, the other workers keep simulating.
+
+    Attributes:
+        lanes: The most episodes that one worker runs side by side.
+    """
 
     def __init__(self, pool: WorkerPool, env: EnvSpec, batcher: Batcher) -> None:
-        self.pool, self.batcher = pool, batcher
-        self.lanes = min(env.lanes, BATCHES_IN_FLIGHT * batcher.size)
+        self.pool = pool
+        self.batcher = batcher
+        self.lanes = min(env.lanes, BATCHES_PER_WORKER * batcher.size)
         self._partial_progress = dict.fromkeys(pool.slots, 0.0)
 
     @property
     def partial_progress(self) -> float:
-        """The work done on episodes that have not ended."""
+        """The work done so far on unfinished episodes, in the units of `estimated_episode_cost`."""
         return sum(self._partial_progress.values())
 
     def run(self, jobs: Iterable[EpisodeJob]) -> Iterator[list[EpisodeResult]]:
-        """The records of `jobs`, round by round as they end."""
+        """Run `jobs`, and yield the episodes that each worker reply finishes, which may be none."""
         job_queue = JobQueue(jobs)
-        while job_queue:  # again if a machine was lost after the others had finished
-            yield from self._deal(job_queue)
+        while job_queue:  # This repeats if a machine was lost after the other slots had finished.
+            yield from self._run_all_slots(job_queue)
 
-    def _deal(self, job_queue: JobQueue[EpisodeJob]) -> Iterator[list[EpisodeResult]]:
-        """Like cards, but shifted each round: a worker gets some of every cell."""
+    def _run_all_slots(self, job_queue: JobQueue[EpisodeJob]) -> Iterator[list[EpisodeResult]]:
+        """Give every worker its first jobs, and run the workers until the queue is empty."""
         slots = self.pool.slots
-        hands: dict[int, list[EpisodeJob]] = defaultdict(list)
-        for card, job in enumerate(job_queue.take(self.lanes * len(slots))):
-            hands[slots[(card + card // len(slots)) % len(slots)]].append(job)
+        first_jobs: dict[int, list[EpisodeJob]] = defaultdict(list)
+        # Assign them round-robin, rotating by one each pass, so each worker gets a mix of settings.
+        for position, job in enumerate(job_queue.take(self.lanes * len(slots))):
+            rotation = position // len(slots)
+            slot = slots[(position + rotation) % len(slots)]
+            first_jobs[slot].append(job)
         return self.pool.in_parallel(
-            lambda slot: self._drive(slot, hands[slot], job_queue), list(hands)
+            lambda slot: self._run_slot(slot, first_jobs[slot], job_queue), list(first_jobs)
         )
 
-    def _drive(
-        self, slot: int, fresh: list[EpisodeJob], job_queue: JobQueue[EpisodeJob]
+    def _run_slot(
+        self, slot: int, new_jobs: list[EpisodeJob], job_queue: JobQueue[EpisodeJob]
     ) -> Iterator[list[EpisodeResult]]:
-        lanes = self.lanes
-        running = dict.fromkeys(fresh)  # an ordered set
+        """Alternate between one worker and the policy, refilling the worker from the queue."""
+        max_running = self.lanes
+        running = dict.fromkeys(new_jobs)  # A dict serves as an ordered set.
         answers: list[Array] = []
         while running and not self.pool.closed:
             try:
-                worker = self.pool.worker(slot)
-                requests, records, self._partial_progress[slot] = worker.advance(answers, fresh)
-                yield records
-                for record in records:
+                reply = self.pool.worker(slot).advance(answers, new_jobs)
+                self._partial_progress[slot] = reply.partial_progress
+                yield reply.records
+                for record in reply.records:
                     del running[record.job]
-                lanes = min(lanes + len(records), self.lanes)
-                answers = self.batcher.answer(requests)
-            except WorkerLostError as lost:
-                # Only an episode that ran alone is to blame. Fewer lanes close in on it, and let
-                # the others finish between the crashes of a flaky simulator.
+                max_running = min(max_running + len(reply.records), self.lanes)
+                answers = self.batcher.answer(reply.requests)
+            except WorkerLostError as error:
+                # A crash is blamed on an episode only if that episode ran alone. Halving the number
+                # that run together isolates it, and lets the others finish between the crashes of a
+                # flaky simulator. Each finished episode raises the number again by one.
                 job_queue.requeue(running)
-                alone = str(next(iter(running))) if len(running) == 1 else None
-                lanes, running, answers = max(len(running) // 2, 1), {}, []
+                suspect_job = str(next(iter(running))) if len(running) == 1 else None
+                max_running = max(len(running) // 2, 1)
+                running = {}
+                answers = []
                 self._partial_progress[slot] = 0.0
-                self.pool.replace(slot, lost, alone)
-            fresh = job_queue.take(max(lanes - len(running), 0) * self.pool.has_slot(slot))
-            running |= dict.fromkeys(fresh)
+                self.pool.replace(slot, error, suspect_job)
+            free_lanes = max(max_running - len(running), 0) if self.pool.has_slot(slot) else 0
+            new_jobs = job_queue.take(free_lanes)
+            running |= dict.fromkeys(new_jobs)
