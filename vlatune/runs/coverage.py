@@ -1,191 +1,243 @@
-"""Which episodes a run's commands asked for, and which of the stored ones may be counted.
+"""Works out which episodes a run's commands requested, and which stored ones may be counted.
 
-Episodes run side by side, and a success ends one early. So while a command is under way, or after
-it was stopped, the store holds more successes than its share. Those must wait to be counted.
+Episodes run side by side, and a success ends an episode early. So while a command is running, or
+after it was interrupted, successes are overrepresented in the store. To avoid that censoring bias,
+an episode is not counted until the episodes that started with it have had time to finish.
 """
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from vlatune.control.setting import Setting
 from vlatune.envs.base import EnvSpec, task_named
 from vlatune.runs.metadata import RunInfo, RunMetadata
-from vlatune.runs.store import Outcomes, Store
+from vlatune.runs.store import Outcomes, Store, cell_from_key, cell_to_key
 from vlatune.spec import Array
 from vlatune.stats.race import is_for_the_race
 
-PREFIX = "asked "  # of a request's name among the store's arrays
-BATCH = 50  # so many episodes take about as long whichever of them succeed
+REQUEST_PREFIX = "asked "  # Requests are stored as arrays whose names start with this.
+# A block of this many episodes takes about the same time whichever of them succeed, so counting
+# whole blocks adds almost no bias.
+UNBIASED_BLOCK_SIZE = 50
+
+EpisodeSets = dict[tuple[Setting, str], set[int]]  # Episode indices, by (cell, task).
 
 
 class EpisodeRequest(NamedTuple):
-    """A whole grid, a round of a race, or a confirmation."""
+    """Episodes requested at once: a whole grid, one round of a tune's race, or its confirmation."""
 
-    command: int
+    command: int  # The id of the command that requested them.
     tasks: Sequence[str]
-    indices: Mapping[Setting, Array]  # each cell's episodes, the same for every task
-    is_one_at_a_time: bool  # as on an arm, where no episode overtakes another
+    indices: Mapping[Setting, Array]  # Each cell's episode indices, ascending, for every task.
+    is_one_at_a_time: bool  # True on a real robot, where no episode can overtake another.
 
     def save(self, store: Store, kind: str) -> None:
-        """In place of the same request by an earlier command of this `kind`."""
-        cells = [json.dumps(cell.stored()) for cell in self.indices]
-        wanted = np.zeros((len(cells), max(one[-1] for one in self.indices.values()) + 1), bool)
+        """Store this request, replacing an identical one from an earlier command of this `kind`."""
+        cells = [cell_to_key(cell) for cell in self.indices]
+        highest_index = max(indices[-1] for indices in self.indices.values())
+        wanted = np.zeros((len(cells), highest_index + 1), bool)
         for row, indices in zip(wanted, self.indices.values(), strict=True):
             row[indices] = True
         digest = hashlib.sha256(json.dumps([cells, self.tasks]).encode() + wanted.tobytes())
-        arrays: dict[str, Any] = {"cells": cells, "tasks": self.tasks, "wanted": wanted}
-        arrays |= {"command": self.command, "one_at_a_time": self.is_one_at_a_time}
-        store.put_arrays(f"{PREFIX}{kind} {digest.hexdigest()[:16]}", arrays)
+        arrays = {
+            "cells": cells,
+            "tasks": self.tasks,
+            "wanted": wanted,
+            "command": self.command,
+            "one_at_a_time": self.is_one_at_a_time,
+        }
+        store.put_arrays(f"{REQUEST_PREFIX}{kind} {digest.hexdigest()[:16]}", arrays)
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> Self:
+        """Rebuild a request from the arrays that `save` stored."""
+        indices = {
+            cell_from_key(key): np.flatnonzero(wanted)
+            for key, wanted in zip(arrays["cells"], arrays["wanted"], strict=True)
+        }
+        return cls(
+            command=int(arrays["command"]),
+            tasks=arrays["tasks"].tolist(),
+            indices=indices,
+            is_one_at_a_time=bool(arrays["one_at_a_time"]),
+        )
 
 
 @dataclass(frozen=True)
 class Coverage:
+    """How much of what its commands requested a run holds."""
+
     is_complete: bool
-    missing: int  # episodes that were asked for and are not stored
-    tasks: Sequence[str]  # that were asked for, in the environment's order
-    tasks_unfinished: Sequence[str]
-    waiting: Mapping[tuple[Setting, str], set[int]]  # stored episodes that do not count yet
+    missing: int  # The number of episodes that were requested and are not stored.
+    tasks: Sequence[str]  # The tasks that were requested, in the environment's order.
+    tasks_unfinished: Sequence[str]  # The tasks that have missing episodes.
+    waiting: EpisodeSets  # Episodes that are stored, but would bias the results if counted now.
 
 
 def coverage_of(store: Store) -> Coverage:
+    """Compare the stored episodes with those that the run's commands requested."""
     about = RunMetadata(store).about()
     requests = requests_of(store)
-    missing: dict[tuple[Setting, str], set[int]] = {}
-    waiting: dict[tuple[Setting, str], set[int]] = {}
-    counted = []
-    tunes = {command["id"] for command in store.commands() if command["name"] == "tune"}
-    open_tunes = {one for one in tunes if one > _last_finished_tune(store)}
+    tunes = _command_ids(store, "tune")
+    last_finished_tune = _last_finished_tune(store)
+    # A tune's goal is a profile. Once one tune has written it, earlier tunes are owed no episodes.
+    settled_tunes = {command for command in tunes if command <= last_finished_tune}
+    open_tunes = tunes - settled_tunes
+    stored: EpisodeSets = defaultdict(set)
+    counted: EpisodeSets = defaultdict(set)
+    missing: EpisodeSets = defaultdict(set)
     for request in requests:
-        # A tune asks for a profile, so one that finishes settles what earlier ones left.
-        is_owed = request.command not in tunes - open_tunes
-        found = _outcomes(store, request)
-        whole_tasks = _leading(np.all([one.stored.all(axis=1) for one in found.values()], axis=0))
-        for cell, outcomes in found.items():
+        outcomes_by_cell = _requested_outcomes(store, request)
+        is_task_finished = np.all(
+            [outcomes.stored.all(axis=1) for outcomes in outcomes_by_cell.values()], axis=0
+        )
+        finished_tasks = _count_leading_true(is_task_finished)
+        for cell, outcomes in outcomes_by_cell.items():
             indices = request.indices[cell]
-            counts = _countable(outcomes, whole_tasks, about.max_steps, request.is_one_at_a_time)
-            for task, stored, is_counted in zip(
-                request.tasks, outcomes.stored, counts, strict=True
+            countable = _countable(
+                outcomes, finished_tasks, about.max_steps, request.is_one_at_a_time
+            )
+            for task, is_stored, is_counted in zip(
+                request.tasks, outcomes.stored, countable, strict=True
             ):
-                counted.append(((cell, task), indices[is_counted]))
-                early = indices[stored & ~is_counted]
-                waiting.setdefault((cell, task), set()).update(early.tolist())
-                if is_owed:
-                    missing.setdefault((cell, task), set()).update(indices[~stored].tolist())
-    for key, indices in counted:
-        waiting[key].difference_update(indices.tolist())
-    asked = {task for request in requests for task in request.tasks}
-    unfinished = {task for (_, task), indices in missing.items() if indices}
-    # A tune that stopped between two rounds has every episode that it had asked for by then.
+                stored[cell, task].update(indices[is_stored].tolist())
+                counted[cell, task].update(indices[is_counted].tolist())
+                if request.command not in settled_tunes:
+                    missing[cell, task].update(indices[~is_stored].tolist())
+    requested_tasks = {task for request in requests for task in request.tasks}
+    unfinished_tasks = {task for (_, task), indices in missing.items() if indices}
+    # A tune that stopped between two rounds is unfinished, though it lacks no requested episode.
     is_tuning = any(request.command in open_tunes for request in requests)
     return Coverage(
-        is_complete=not unfinished and not is_tuning,
-        missing=sum(map(len, missing.values())),
-        tasks=[task for task in about.tasks if task in asked],
-        tasks_unfinished=[task for task in about.tasks if task in unfinished],
-        waiting=waiting,
+        is_complete=not unfinished_tasks and not is_tuning,
+        missing=sum(len(indices) for indices in missing.values()),
+        tasks=[task for task in about.tasks if task in requested_tasks],
+        tasks_unfinished=[task for task in about.tasks if task in unfinished_tasks],
+        waiting={key: indices - counted[key] for key, indices in stored.items()},
     )
 
 
 def seen_by_grids(store: Store) -> dict[Setting, int]:
-    """For each cell that a grid has shown, one more than the highest index that it ran."""
-    grids = {command["id"] for command in store.commands() if command["name"] == "grid"}
-    seen: dict[Setting, int] = {}
+    """Return, for each cell that a `grid` command ran, its highest episode index plus one."""
+    grids = _command_ids(store, "grid")
+    episode_counts: dict[Setting, int] = {}
     for request in requests_of(store):
-        if request.command in grids:
-            for cell, outcomes in _outcomes(store, request).items():
-                if len(stored := request.indices[cell][outcomes.stored.any(axis=0)]):
-                    seen[cell] = max(seen.get(cell, 0), int(stored[-1]) + 1)
-    return seen
+        if request.command not in grids:
+            continue
+        for cell, outcomes in _requested_outcomes(store, request).items():
+            stored_indices = request.indices[cell][outcomes.stored.any(axis=0)]
+            if len(stored_indices):
+                episode_counts[cell] = max(episode_counts.get(cell, 0), int(stored_indices[-1]) + 1)
+    return episode_counts
 
 
 def requests_of(store: Store) -> list[EpisodeRequest]:
-    requests = []
-    for arrays in store.arrays_named(PREFIX):
-        cells = (Setting.from_stored(json.loads(text)) for text in arrays["cells"])
-        indices = dict(zip(cells, map(np.flatnonzero, arrays["wanted"]), strict=True))
-        tasks = arrays["tasks"].tolist()
-        requests.append(
-            EpisodeRequest(int(arrays["command"]), tasks, indices, bool(arrays["one_at_a_time"]))
-        )
+    """Return every request that the run's commands have made."""
+    requests = [EpisodeRequest.from_arrays(arrays) for arrays in store.arrays_named(REQUEST_PREFIX)]
     for command in store.commands():
         if not command.get("saves_requests"):
-            requests += _inferred(store, command)
+            requests += _infer_requests(store, command)
     return requests
 
 
 def _countable(
-    outcomes: Outcomes, whole_tasks: int, max_steps: int, is_one_at_a_time: bool
+    outcomes: Outcomes, finished_tasks: int, max_steps: int, is_one_at_a_time: bool
 ) -> Array:
-    """Of one cell's episodes in a request, [tasks, n], which start in that order.
+    """Return which of one cell's requested episodes may be counted, [tasks, episodes].
 
-    Those before the first gap are not a fair sample: the gap is most likely a failure. But an
-    episode that ran to the step limit shows that all before it had the time to end either way.
+    Episodes start in that array's order. Simply counting all those before the first missing one is
+    biased, because the missing one is most likely a slow failure. So the count stops at the latest
+    of three fair points before it:
+
+    - the last episode that ran to the step limit, as all before it had time to end either way;
+    - the end of the first `finished_tasks` tasks, which every cell has finished;
+    - the end of the last whole block of UNBIASED_BLOCK_SIZE episodes.
     """
-    unbroken = _leading(outcomes.stored.ravel())
-    count = unbroken
-    if not is_one_at_a_time:
-        at_limit = np.flatnonzero(outcomes.steps.ravel()[:unbroken] >= max_steps)
-        in_whole_tasks = whole_tasks * outcomes.stored.shape[1]
-        count = max(int(at_limit.max(initial=0)), in_whole_tasks, unbroken // BATCH * BATCH)
-    return np.arange(outcomes.stored.size).reshape(outcomes.stored.shape) < count
+    before_first_gap = _count_leading_true(outcomes.stored.ravel())
+    if is_one_at_a_time:
+        count = before_first_gap
+    else:
+        at_step_limit = np.flatnonzero(outcomes.steps.ravel()[:before_first_gap] >= max_steps)
+        before_last_at_limit = int(at_step_limit.max(initial=0))
+        in_finished_tasks = finished_tasks * outcomes.stored.shape[1]
+        in_whole_blocks = before_first_gap // UNBIASED_BLOCK_SIZE * UNBIASED_BLOCK_SIZE
+        count = max(before_last_at_limit, in_finished_tasks, in_whole_blocks)
+    start_order = np.arange(outcomes.stored.size).reshape(outcomes.stored.shape)
+    return start_order < count
 
 
-def _leading(flags: Array) -> int:
-    """How many are true before the first that is false."""
+def _count_leading_true(flags: Array) -> int:
     return int(np.logical_and.accumulate(flags).sum())
 
 
-def _outcomes(store: Store, request: EpisodeRequest) -> dict[Setting, Outcomes]:
-    found = {}
+def _requested_outcomes(store: Store, request: EpisodeRequest) -> dict[Setting, Outcomes]:
+    """Return each cell's outcomes, with one column for each episode index in `request`."""
+    outcomes_by_cell = {}
     for cell, indices in request.indices.items():
         outcomes = store.outcomes(cell, request.tasks, int(indices[-1]) + 1)
-        found[cell] = Outcomes(*(part[:, indices] for part in outcomes))
-    return found
+        outcomes_by_cell[cell] = Outcomes._make(array[:, indices] for array in outcomes)
+    return outcomes_by_cell
+
+
+def _command_ids(store: Store, name: str) -> set[int]:
+    """Return the ids of the run's commands called `name`, such as "grid"."""
+    return {command["id"] for command in store.commands() if command["name"] == name}
 
 
 def _last_finished_tune(store: Store) -> int:
-    return (store.fact("tune") or {}).get("command", 0)
+    """Return the command id of the last tune that finished, or 0 if none has."""
+    tune = store.fact("tune") or {}
+    return tune.get("command", 0)
 
 
-def _inferred(store: Store, command: Mapping[str, Any]) -> Iterator[EpisodeRequest]:
-    """Version 0.1.0 saved no requests, so they are worked out from its options and episodes."""
-    if not (highest := store.highest_indices(command["id"])):
+def _infer_requests(store: Store, command: Mapping[str, Any]) -> Iterator[EpisodeRequest]:
+    """Rebuild a command's requests from its options and episodes. Version 0.1.0 saved none."""
+    highest_indices = store.highest_indices(command["id"])
+    if not highest_indices:
         return
     about = RunMetadata(store).about()
     options = command["options"]
-    env = EnvSpec(0, 1, about.max_steps, tasks=tuple(about.tasks))
-    names = options.get("tasks") or about.tasks
-    tasks = list(dict.fromkeys(task_named(name, env) for name in names))
-    is_on_an_arm = (store.fact("env") or {}).get("name") == "franka"
+    env = EnvSpec(state_dim=0, action_dim=1, max_steps=about.max_steps, tasks=tuple(about.tasks))
+    task_names = options.get("tasks") or about.tasks
+    tasks = list(dict.fromkeys(task_named(name, env) for name in task_names))
+    is_real_robot = (store.fact("env") or {}).get("name") == "franka"
+    make_request = functools.partial(
+        EpisodeRequest, command=command["id"], tasks=tasks, is_one_at_a_time=is_real_robot
+    )
     if command["name"] == "grid":
-        indices = np.arange(options.get("episodes") or max(highest.values()) + 1)
-        cells = _whole_grid(list(highest), options, about, store.fact("protocol")["horizon"])
-        yield EpisodeRequest(command["id"], tasks, dict.fromkeys(cells, indices), is_on_an_arm)
+        indices = np.arange(options.get("episodes") or max(highest_indices.values()) + 1)
+        horizon = store.fact("protocol")["horizon"]
+        cells = _infer_grid(list(highest_indices), options, about, horizon)
+        yield make_request(indices=dict.fromkeys(cells, indices))
     elif command["id"] > _last_finished_tune(store):
-        for cell, last in highest.items():
-            indices = np.arange(last + 1)
-            races = is_for_the_race(indices, about.starts)
-            yield EpisodeRequest(
-                command["id"], tasks, {cell: indices[races == races[last]]}, is_on_an_arm
-            )
+        for cell, last_index in highest_indices.items():
+            # The last episode tells which stage the cell was in: the race, or the confirmation.
+            indices = np.arange(last_index + 1)
+            is_race = is_for_the_race(indices, about.starts)
+            yield make_request(indices={cell: indices[is_race == is_race[last_index]]})
 
 
-def _whole_grid(
-    begun: Sequence[Setting], options: Mapping[str, Any], about: RunInfo, horizon: int
+def _infer_grid(
+    started_cells: Sequence[Setting], options: Mapping[str, Any], about: RunInfo, horizon: int
 ) -> list[Setting]:
-    """With the cells at the other s and N, which a grid that was stopped may not have reached."""
+    """Return `started_cells` and the cells at the other s and N that the grid had yet to reach.
+
+    Where the options give no s or N, the grid used version 0.1.0's defaults.
+    """
     all_s = options.get("s") or {about.s, max(horizon // 2, 1), horizon}
     all_N = options.get("N") or ({about.N} if "N" in about.fixed else {2, about.N})
-    others = (
+    other_cells = [
         dataclasses.replace(cell, s=s, N=N)
-        for cell, s, N in itertools.product(begun, all_s, all_N)
-        if not cell.is_measured  # each has a delay of its own
-    )
-    return list(dict.fromkeys([*begun, *others]))
+        for cell, s, N in itertools.product(started_cells, all_s, all_N)
+        if not cell.is_measured  # A measured delay differs by cell, so it cannot be inferred.
+    ]
+    return list(dict.fromkeys([*started_cells, *other_cells]))

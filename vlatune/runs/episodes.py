@@ -1,4 +1,4 @@
-"""An episode to run, and the result of running it."""
+"""The records that go to and from whatever runs episodes: a job, and its result."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,26 +9,28 @@ from vlatune.spec import Array, Observation
 
 
 class EpisodeJob(NamedTuple):
+    """A request to run one episode at one setting."""
+
     setting: Setting
     episode: Episode
-    keep_observations: bool = False
-    prompt: str = ""  # in place of the environment's own
+    keep_observations: bool = False  # Whether the result should include what the policy observed.
+    prompt: str = ""  # If given, this replaces the environment's own instruction.
 
     def __str__(self) -> str:
         return f"Episode {self.episode.index} of {self.episode.task} at {self.setting}"
 
 
 class EpisodeResult(NamedTuple):
-    """A finished episode."""
+    """The record of a finished episode."""
 
     job: EpisodeJob
     success: bool
-    replans: int
-    actions: Array  # [steps, A], as executed
+    replans: int  # The number of times that the policy was asked for an action chunk.
+    actions: Array  # [steps, A], as executed.
     rewards: Array  # [steps]
-    tallies: dict[str, float]  # counts and sums, which add up over episodes
-    seconds: float  # that the worker spent on its steps
-    observations: Observation | None  # one a replan, if the job keeps them
-    # These two are for a user's own environment. See env_changes.py.
-    start: Mapping[str, Any] | None = None
-    files: Mapping[str, bool] = {}
+    tallies: dict[str, float]  # Named counts and sums, which can be added up over episodes.
+    seconds: float  # The time that the worker spent stepping this episode.
+    observations: Observation | None  # A row per replan, if the job has `keep_observations`.
+    # With the next two, sweep/env_changes.py notices that a user's own environment has changed.
+    start: Mapping[str, Any] | None = None  # A summary of the first step.
+    files: Mapping[str, bool] = {}  # The data files that the environment has opened so far.

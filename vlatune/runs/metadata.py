@@ -1,4 +1,4 @@
-"""What a store knows besides its episodes: what was run, and each call's latency and spread."""
+"""What a run stores besides its episodes: what was run, and each setting's latency and spread."""
 
 import statistics
 from collections.abc import Sequence
@@ -12,68 +12,89 @@ from vlatune.runs.store import Store
 
 
 class RunInfo(NamedTuple):
+    """The model and environment of a run. The field names are stored, so they must not change."""
+
     model: str
     env: str
-    s: int  # the model's own
-    N: int
-    fixed: Sequence[str]  # knobs that mean nothing for it
-    tasks: Sequence[str]  # all of the environment's, in its order
-    starts: int | None
+    s: int  # The model's default number of actions executed per chunk.
+    N: int  # The model's default number of solver steps.
+    fixed: Sequence[str]  # The knobs that the model does not support.
+    tasks: Sequence[str]  # All of the environment's tasks, in its order.
+    starts: int | None  # The number of initial states per task, or None if they never repeat.
     max_steps: int
-    training: dict[str, Any]
-    engine: str | None = None  # of the latest command; each command's log has its own
+    training: dict[str, Any]  # How the model was trained, such as its "losses", if that is known.
+    engine: str | None = None  # What ran the network in the latest command, such as "onnx".
 
     @classmethod
     def of(cls, model: str, policy: Backend, env: NamedEnv) -> Self:
-        ours, theirs = policy.spec, env.spec
-        world = theirs.tasks, theirs.starts, theirs.max_steps
-        training = dict(policy.training)
-        engine = policy.engine_name()
-        return cls(model, env.name, ours.s, ours.N, list(ours.fixed), *world, training, engine)
+        """Describe a run of `policy`, which the user named as `model`, in `env`."""
+        return cls(
+            model=model,
+            env=env.name,
+            s=policy.spec.s,
+            N=policy.spec.N,
+            fixed=list(policy.spec.fixed),
+            tasks=env.spec.tasks,
+            starts=env.spec.starts,
+            max_steps=env.spec.max_steps,
+            training=dict(policy.training),
+            engine=policy.engine_name(),
+        )
 
 
 class LatencyStats(NamedTuple):
-    ms: Sequence[float] = ()  # each call's
-    nfe: int | None = None
-    first_action_ms: float | None = None  # for a policy that streams
-    joules: float | None = None
+    """Timings of one kind of policy call. The field names are stored, so they must not change."""
+
+    ms: Sequence[float] = ()  # The duration of each timed call. Empty if nothing was timed.
+    nfe: int | None = None  # Network evaluations per call.
+    first_action_ms: float | None = None  # Time to the first action, for a policy that streams.
+    joules: float | None = None  # Energy per call.
     engine: str | None = None
     hardware: str | None = None
-    disturbance: str | None = None  # what was wrong, if no attempt was quiet
+    disturbance: str | None = None  # Why the timings are suspect, if the machine was never quiet.
 
     @property
     def typical_ms(self) -> float:
-        """The mean; or the median, which a busy machine's stalls move far less."""
+        """The mean latency, or the median if the machine was busy, as stalls move it far less."""
         return statistics.median(self.ms) if self.disturbance else statistics.fmean(self.ms)
 
 
 class RunMetadata:
+    """Typed access to the facts (named JSON values) in a run's store."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
     def about(self) -> RunInfo:
-        about = RunInfo(**self._store.fact("about"))
-        return about._replace(model=without_secrets(about.model))  # version 0.1.0 stored them
+        """Return the run's model and environment."""
+        info = RunInfo(**self._store.fact("about"))
+        # Version 0.1.0 stored a server's address with its password.
+        return info._replace(model=without_secrets(info.model))
 
     def call(self, call: BatchKey) -> LatencyStats:
-        return LatencyStats(**self._store.fact(_call_key(call)) or {})
+        """Return the timings of this kind of policy call, which are empty if it was never timed."""
+        fields = self._store.fact(_call_key(call)) or {}
+        return LatencyStats(**fields)
 
-    def put_call(self, call: BatchKey, timed: LatencyStats) -> None:
-        self._store.put_fact(_call_key(call), timed._asdict())
+    def put_call(self, call: BatchKey, latency: LatencyStats) -> None:
+        """Store the timings of this kind of policy call."""
+        self._store.put_fact(_call_key(call), latency._asdict())
 
     def spread(self, cell: Setting) -> float | None:
+        """Return the mean distance of the cell's sampled chunks from their mean, if measured."""
         return self._store.fact(_spread_key(cell))
 
     def put_spread(self, cell: Setting, radius: float) -> None:
+        """Store the spread of every cell that has this one's N, solver and noise scale."""
         self._store.put_fact(_spread_key(cell), radius)
 
 
 def _call_key(call: BatchKey) -> str:
-    return (
-        f"call N={call.solver_config.N} {call.solver_config.solver} K={call.K}"
-        + " guided" * call.is_guided
-    )
+    """Return the name of the fact that holds a call's timings. It is a stored format."""
+    key = f"call N={call.solver_config.N} {call.solver_config.solver} K={call.K}"
+    return f"{key} guided" if call.is_guided else key
 
 
 def _spread_key(cell: Setting) -> str:
+    """Return the name of the fact that holds a cell's spread. It is a stored format."""
     return f"spread N={cell.N} {cell.solver} scale={cell.noise_mode.scale}"
