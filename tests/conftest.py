@@ -1,5 +1,10 @@
+"""Fixtures for every test, and the rule that keeps the unit tier in one process."""
+
 import importlib
 import os
+import platform
+import sys
+import traceback
 from unittest import mock
 
 import pytest
@@ -9,6 +14,49 @@ import vlatune
 pytest.register_assert_rewrite("helpers")
 importlib.import_module("helpers")  # it notes the environment variables before a test changes any
 
+# These start first, so that one test process is not left running a long file alone at the end.
+SLOWEST_FILES = (
+    "test_kernels.py",
+    "test_libero.py",
+    "test_arm.py",
+    "test_faults.py",
+    "test_ray.py",
+)
+PROCESS_EVENTS = {"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system"}
+
+_is_in_unit_test = False
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Note whether the test that is running, with its fixtures, belongs to the unit tier."""
+    global _is_in_unit_test
+    _is_in_unit_test = item.get_closest_marker("unit") is not None
+    try:
+        return (yield)
+    finally:
+        _is_in_unit_test = False
+
+
+def _refuse_processes_in_unit_tests(event, arguments):
+    if not _is_in_unit_test or event not in PROCESS_EVENTS:
+        return
+    # Some libraries run a program as they are imported, such as matplotlib to list the fonts.
+    is_importing = any(
+        frame.f_code.co_filename.startswith("<frozen importlib")
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    if not is_importing:
+        pytest.fail(f"A unit test may not start a process ({event}). Remove its unit marker.")
+
+
+platform.processor()  # its first call runs `uname`, and every sweep records the platform
+sys.addaudithook(_refuse_processes_in_unit_tests)
+
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
@@ -17,17 +65,28 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def brief_timings():
-    """The tests share their cores, so timings would be repeated in vain. See test_latency.py."""
+    """Measure latency briefly and once. test_latency.py tests the real limits on a fake clock."""
     with mock.patch.multiple("vlatune.backends.latency", MAX_SECONDS=0.1, ATTEMPTS=1):
         yield
 
 
+@pytest.fixture
+def in_process_workers(monkeypatch):
+    """Run a sweep's environments in this process, for tests that are not about the workers."""
+    from fake_workers import InProcessWorker
+
+    monkeypatch.setattr("vlatune.workers.executor.Worker", InProcessWorker)
+    monkeypatch.setattr("gc.collect", lambda *_: 0)  # slow in a process that has loaded torch
+
+
 @pytest.fixture(scope="session")
 def libero():
-    """Skips where LIBERO, its assets or a renderer is absent, except in CI."""
+    """Skip if LIBERO, its assets or a renderer is absent, or fail if $REQUIRE_LIBERO is set."""
     from vlatune.envs.libero import setup
 
     try:
         setup.libero_env("goal", None, setup.DEFAULT_ASSETS)
     except vlatune.InputError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+        if os.environ.get("REQUIRE_LIBERO"):
+            pytest.fail(str(error))
+        pytest.skip(f"LIBERO cannot run here: {error}")

@@ -58,7 +58,6 @@ def run_cli(*arguments, **variables):
     with (
         mock.patch.dict(os.environ, variables),
         mock.patch.object(sys, "argv", argv),
-        mock.patch.object(sys, "excepthook", sys.excepthook),  # typer replaces it
         _forgetting_user_modules(),
         Path(os.devnull).open() as empty,
         _redirected("stdin", 0, empty),
@@ -147,6 +146,7 @@ def stored_episodes(folder):
 
 
 def wait_for(condition, seconds=120):
+    """Poll until `condition()` holds. The limit only turns a hang into a failure."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
@@ -161,9 +161,9 @@ def count_episodes(folder):
 
 
 @contextlib.contextmanager
-def serving(*arguments, **variables):
-    """`vlatune serve` on free loopback ports. Yields its process and its addresses."""
-    command = [*COMMAND, "serve", "--port=0", "--groot-port=0", "--json", *map(str, arguments)]
+def serving(*arguments, launcher=COMMAND, **variables):
+    """Start `vlatune serve` on free loopback ports, and yield its process, log and addresses."""
+    command = [*launcher, "serve", "--port=0", "--groot-port=0", "--json", *map(str, arguments)]
     with tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(
             command, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | variables

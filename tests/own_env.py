@@ -22,7 +22,8 @@ class Line(vlatune.Environment):
     )
 
     def reset(self, episode, cameras):
-        assert "torch" not in sys.modules
+        is_in_a_worker_process = "pytest" not in sys.modules
+        assert not (is_in_a_worker_process and "torch" in sys.modules)
         print("a simulator's chatter")
         self.episode, self.steps = episode, 0
         self.x = np.random.default_rng(episode.start).uniform() - 2 * (episode.task == "far")

@@ -141,5 +141,5 @@ def test_help_loads_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "vlatune", "grid", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "typer" in imported
-    assert not imported & {"torch", "numpy"}
+    assert "click" in imported
+    assert not imported & {"torch", "matplotlib", "scipy", "mujoco"}

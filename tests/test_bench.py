@@ -62,6 +62,7 @@ def test_energy_is_the_counters_rise_over_the_calls(metered, monkeypatch):
     assert energy.joules_per_call(lambda: policy.sample(obs), "cuda") is None
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_a_grid_amortizes_energy_over_s(monkeypatch):
     monkeypatch.setattr("vlatune.sweep.timing.joules_per_call", lambda *_: 6.0)
     result = run_grid(model=Metered(), env=LINE, s="2,4", N=1, episodes=1, workers=1)

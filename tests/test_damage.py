@@ -39,6 +39,7 @@ def test_a_full_disk_loses_nothing_and_the_same_command_resumes():
     ],
     ids=["cut short", "no header", "zeros"],
 )
+@pytest.mark.usefixtures("in_process_workers")
 def test_a_damaged_store_is_named_and_left_as_it_is(damage):
     run_grid(**SWEEP, episodes=300)
     (file := Path("run/run.sqlite")).write_bytes(damaged := damage(file.read_bytes()))

@@ -3,23 +3,49 @@
 import importlib.util
 import re
 import shlex
-import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import typer
-from helpers import COMMAND, ROOT, run_cli, run_tune
+from helpers import ROOT, run_cli, run_tune, serving
 
 import vlatune
 from vlatune.cli.main import app
+from vlatune.commands.options import BenchOptions, ExportOptions, ReportOptions, VideoOptions
+from vlatune.config import shipped_files
+from vlatune.envs.registry import canonical_name
+from vlatune.serve.options import ServeOptions
+from vlatune.sweep.options import GridOptions, RunOptions, SpreadOptions, TuneOptions
+from vlatune.train.options import TrainOptions
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("backends/*/*.md")]
 PAGES = sorted([*PAGES, ROOT / "reports/reference/README.md"])
+OPTION_MODELS = {
+    "bench": BenchOptions,
+    "check": RunOptions,
+    "export": ExportOptions,
+    "grid": GridOptions,
+    "report": ReportOptions,
+    "serve": ServeOptions,
+    "spread": SpreadOptions,
+    "train": TrainOptions,
+    "tune": TuneOptions,
+    "video": VideoOptions,
+}
 # A download, the user's own files, or libfranka's fixed ports, which tests/franka holds.
-NEEDS_MORE = re.compile(r"pi0|GR00T|card\.toml|my-(?!policy)|my\.|\./|\$|--robot|run-a|reports/")
-SMALLER = {"grid": ["--episodes=2"], "tune": ["--budget=20"], "spread": ["--observations=4"]}
-SMALLER |= {"train": ["--steps=5"]}
+CANNOT_RUN = re.compile(r"pi0|GR00T|card\.toml|my-(?!policy)|my\.|\./|\$|--robot|run-a|reports/")
+SMALLER = {
+    "bench": ["--seconds=0"],
+    "grid": ["--episodes=2", "--no-report"],
+    "spread": ["--observations=4"],
+    "train": ["--steps=5"],
+    "tune": ["--budget=20", "--no-report"],
+}
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def blocks(page, language):
@@ -27,12 +53,25 @@ def blocks(page, language):
 
 
 def commands(page):
+    """Return the arguments of each vlatune command in the page's shell blocks."""
     lines = (line.strip() for block in blocks(page, "sh") for line in block.splitlines())
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("vlatune ")]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_a_pages_commands_run_in_order_or_at_least_parse(page):
+def runnable_commands(page):
+    """Return the page's commands that need nothing but vlatune and what `prepare` writes."""
+    runnable = []
+    for arguments in commands(page):
+        line = " ".join(arguments)
+        lacks_demos = "demos.npz" in line and page.name != "training.md"
+        lacks_mujoco = "franka" in line and not importlib.util.find_spec("mujoco")
+        if not (lacks_demos or lacks_mujoco or CANNOT_RUN.search(line)):
+            runnable.append(arguments)
+    return runnable
+
+
+def prepare(page):
+    """Make the files that the page's commands take for granted."""
     if page.name == "own-code.md":
         for name, program in zip(("policy", "reach"), blocks(page, "python")[1:], strict=False):
             Path(f"{name}.py").write_text(program)
@@ -41,42 +80,105 @@ def test_a_pages_commands_run_in_order_or_at_least_parse(page):
     if page.name == "training.md":
         state = np.random.default_rng(0).uniform(0, 500, (100, 5))
         np.savez("demos.npz", state=state, action=state[:, :2], episode_ends=[100])
-    for name, *options in commands(page):
-        typer.main.get_command(app).commands[name].make_context(name, list(options))
-        line = " ".join(options)
-        is_absent = "demos.npz" in line and not Path("demos.npz").exists()
-        if (
-            is_absent
-            or NEEDS_MORE.search(line)
-            or ("franka" in line and not importlib.util.find_spec("mujoco"))
-        ):
-            continue
+
+
+COMMANDS = [arguments for page in PAGES for arguments in commands(page)]
+
+
+@pytest.mark.unit
+def test_every_subcommand_has_an_example_that_is_run():
+    run = {arguments[0] for page in PAGES for arguments in runnable_commands(page)}
+    assert run | {"check"} == set(app.list_commands(None))  # check's examples all need a VLA
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize("arguments", COMMANDS, ids=" ".join)
+def test_a_documented_command_has_valid_options_and_values(arguments):
+    name, *words = [word.replace("$family", "flow") for word in arguments]
+    parsed = app.get_command(None, name).make_context(name, words).params
+    options = {key: value for key, value in parsed.items() if value is not None}
+    del options["as_json"]
+    options.pop("runs", None)  # the folders that report takes
+    grid_file = options.pop("file", None)
+    if grid_file and not grid_file.endswith(".toml"):
+        assert grid_file in shipped_files("grids")
+    if "env" in options:
+        canonical_name(options["env"])
+    OPTION_MODELS[name].parse(options)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if runnable_commands(page)], ids=name_of)
+def test_a_pages_commands_run_in_order(page):
+    prepare(page)
+    for name, *options in runnable_commands(page):
         if name == "serve":
-            command = [*COMMAND, name, *options, "--port=0", "--groot-port=0", "--json"]
-            with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
-                is_ready = server.stdout.readline()
-                server.terminate()
-            assert is_ready
+            with serving(*options) as server:
+                assert server.openpi.startswith("ws://127.0.0.1:")
         else:
-            quick = [*SMALLER.get(name, []), *["--no-report"] * (name == "grid")]
-            done = run_cli(name, *options, *quick)
+            done = run_cli(name, *options, *SMALLER.get(name, []))
             assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("name", ["own-code.md", "franka.md"])
-def test_a_pages_programs_run(name):
+def run_programs(page_name, edits=(), **given):
+    """Run a page's Python blocks in order, after replacing some text, and return their names."""
+    program = "\n".join(blocks(ROOT / "docs" / page_name, "python"))
+    for old, new in edits:
+        assert old in program
+        program = program.replace(old, new)
+    names = {"vlatune": vlatune, **given}
+    exec(program, names)
+    return names
+
+
+@pytest.mark.unit
+def test_every_page_with_a_program_has_a_test_below():
+    pages = {page.name for page in PAGES if blocks(page, "python")}
+    assert pages == {"franka.md", "models.md", "own-code.md", "serving.md", "sweeps.md"}
+
+
+def test_the_franka_pages_program():
     pytest.importorskip("mujoco")
-    defined = {}
-    for program in blocks(ROOT / "docs" / name, "python"):
-        exec(program, defined)
-    if name == "franka.md":
-        assert defined["targets"].shape == (8, 7)
-    else:
-        car, episode = defined["Car"](), vlatune.Episode("default", 0, 0)
-        assert car.reset(episode, ()).state[1] == 0 < car.step(np.ones(1, "f4"), ()).state[1]
+    assert run_programs("franka.md")["targets"].shape == (8, 7)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_own_code_pages_programs():
+    car = run_programs("own-code.md")["Car"]()
+    start = car.reset(vlatune.Episode("default", 0, 0), ())
+    assert start.state[1] == 0 < car.step(np.ones(1, "f4"), ()).state[1]
+
+
+def test_the_sweeps_pages_program():
+    result = run_programs("sweeps.md", [("episodes=500", "episodes=2, report=False")])["result"]
+    assert [(cell.s, cell.N) for cell in result.cells] == [(2, 2), (2, 10), (24, 2), (24, 10)]
+
+
+def test_the_models_pages_program():
+    frames = np.random.default_rng(0).integers(256, size=(8, 24, 32, 3), dtype=np.uint8)
+    state = np.random.default_rng(0).normal(size=(8, 2))
+    recorded = {"image": frames, "image2": frames, "prompt": ["open the drawer"]}
+    np.savez("demos.npz", state=state, action=state, episode_ends=[8], **recorded)
+    done = run_cli("train", "--data=demos.npz", "--steps=1", "--horizon=4", "--out=my-fine-tune")
+    assert done.returncode == 0, done.stderr
+    names = run_programs("models.md", state=state[:1], frames=frames[:1], wrist=frames[:1])
+    assert names["policy"].spec.cameras == ("image", "image2")
+
+
+def test_the_serving_pages_program():
+    actions = []
+    with serving("--N", 2, "--rate", 0.1) as server:  # slow ticks, so that no chunk is late
+        run_programs(
+            "serving.md",
+            [("ws://127.0.0.1:8000", server.openpi)],
+            running=lambda: len(actions) < 10,
+            robot=SimpleNamespace(send=actions.append),
+            state=np.array([100, 120, 300, 280, 1.0]),
+            frame=np.zeros((96, 96, 3), np.uint8),
+        )
+    assert np.shape(actions) == (10, 2)
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page

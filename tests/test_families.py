@@ -84,7 +84,8 @@ def test_every_family_is_swept_tuned_probed_and_compared(trained):
     for family in FAMILIES:
         options = {"model": trained(family), "env": LINE, "workers": 1}
         result = run_tune(**options, s=[2, 4], budget=20, out=family)
-        assert vlatune.spread(**options, observations=4).rows[0].radius >= 0
+        radius = vlatune.spread(**options, observations=4).rows[-1].radius
+        assert radius < 1e-5 if family == "mse" else radius > 0.01, family
         runs.append(result.run)
     found = write_report(runs)
     streams = [run["cells"][0]["first_action_ms"] is not None for run in found["runs"]]

@@ -3,10 +3,14 @@
 import os
 import signal
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+import torch
 from helpers import (
     COMMAND,
     LINE,
@@ -17,6 +21,12 @@ from helpers import (
     stored_episodes,
     wait_for,
 )
+from own_policies import Gaussian
+
+import vlatune
+from vlatune.backends.batching import open_batcher
+from vlatune.control.requests import InferenceRequest
+from vlatune.flow.solvers import SolverConfig
 
 SWEEP = {"s": "6,24", "N": "2,5", "episodes": 60}
 LINE_SWEEP = {"model": own("Gaussian"), "env": LINE, "s": 2, "N": 2}
@@ -37,7 +47,7 @@ def start():
     started = []
 
     def start(options, **variables):
-        command = [*COMMAND, "grid", "--out", "run", *as_arguments(options)]
+        command = [*COMMAND, "grid", "--out", "run", "--no-report", *as_arguments(options)]
         process = psutil.Popen(
             command, stderr=subprocess.PIPE, text=True, env=os.environ | variables
         )
@@ -71,8 +81,27 @@ def test_an_episode_does_not_depend_on_the_rest_of_the_grid(undisturbed):
     assert alone[0] in undisturbed
 
 
+@pytest.mark.unit
 def test_threads_do_not_share_what_a_policy_keeps_on_self():
-    assert run_grid(model=own("Stashing"), s=4, N=10, episodes=200, workers=4).cells
+    both_have_encoded = threading.Barrier(2, timeout=120)
+
+    class Stashing(Gaussian):
+        def encode(self, obs):
+            self.state = torch.tensor(obs.state)[:, None]
+            both_have_encoded.wait()
+            return super().encode(obs)
+
+        def decode(self, context, x):
+            return 0 * x + self.state
+
+    def first_action(state):
+        obs = vlatune.Observation([[state]])
+        request = InferenceRequest(SolverConfig(1, "euler"), obs, np.zeros((1, 1, 4, 1), "f4"))
+        (chunks,) = batcher.answer([request])
+        return chunks[0, 0, 0, 0]
+
+    with open_batcher(Stashing()) as batcher, ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(first_action, [1, 2])) == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +115,7 @@ def test_a_stopped_sweep_resumes_to_the_same_bits(start, undisturbed, signal_num
     assert "Traceback" not in driver.communicate()[1]
     assert driver.returncode == status
     assert len(workers) == 2
-    wait_for(lambda: all(map(is_gone, workers)), seconds=10)
+    wait_for(lambda: all(map(is_gone, workers)))
     assert 0 < len(stored_episodes("run")) < len(undisturbed)
     assert stored_episodes(run_grid(**SWEEP, out="run").run) == undisturbed
 
@@ -131,7 +160,7 @@ def test_a_stuck_worker_dies_with_a_killed_driver(start, fault):
     workers = driver.children(recursive=True)
     driver.kill()
     assert workers
-    wait_for(lambda: all(map(is_gone, workers)), seconds=10)
+    wait_for(lambda: all(map(is_gone, workers)))
 
 
 def test_nan_actions_stop_the_run_with_the_cause():

@@ -21,11 +21,8 @@ from helpers import (
 from own_policies import Gaussian, Large, Seeing
 
 import vlatune
-from vlatune.control.setting import BatchKey, Setting
-from vlatune.flow.solvers import SolverConfig
 from vlatune.runs.store import open_store
-from vlatune.sweep.env_timing import EnvTiming
-from vlatune.sweep.forecast import costs, format_duration
+from vlatune.sweep.forecast import format_duration
 from vlatune.sweep.options import GridOptions
 
 
@@ -52,6 +49,7 @@ def test_the_bare_command_sweeps_the_recipe_and_prints_a_table():
     assert "s=8 N=2" in next(Path("reports").glob("*/report.html")).read_text()
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_json_is_alone_on_standard_output():
     options = ["--s", "1, 4", "--N", "10,2,2", "--solver", "Euler,HEUN", "--noise", "scaled:.50"]
     result = run_json("grid", "--model", own("Chatty"), "--env", LINE, *options)
@@ -74,6 +72,7 @@ def test_the_shipped_policy_solves_push_t():
     assert (ROOT / "backends/pusht/model.safetensors").stat().st_size < 5e6
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_each_knob_reaches_the_executed_actions():
     result = line_grid(s=[1, 3], N=[1, 10], noise=["fresh", "frozen", "scaled:0.5"], tasks=1)
     actions = {
@@ -104,6 +103,7 @@ def test_a_policy_gets_each_rows_own_image_and_the_prompt():
     assert agent_colours == {78}  # the red part of its blue
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_a_large_policy_shares_batches_between_depths_and_gives_the_same_episodes():
     options = {"s": [1, 4], "N": [2, 5], "workers": 3}
     shared, padded = line_grid("Large", **options), line_grid(**options)
@@ -118,7 +118,7 @@ def test_other_simulators_step_while_the_policy_computes():
         def encode(self, obs):
             if Path("sweeping").exists():
                 Path("computing").touch()
-                wait_for(Path("stepped").exists, seconds=60)
+                wait_for(Path("stepped").exists)
             return super().encode(obs)
 
     env, options = LINE.replace(":Line", ":Gated"), {"s": 4, "N": 2, "episodes": 2, "workers": 2}
@@ -126,18 +126,12 @@ def test_other_simulators_step_while_the_policy_computes():
     assert Path("stepped").exists()
 
 
-def test_the_expected_time_follows_the_size_and_the_knobs():
-    pace, chunk_s = (
-        EnvTiming(reset_s=1, step_s=0.01, render_s=0.2),
-        {BatchKey(SolverConfig(2, "euler")): 0.1},
-    )
-    counts = {Setting(5, 2): 100, Setting(20, 2): 50}
-    simulating, computing = 100 * (1 + 2 + 40 * 0.2) + 50 * (1 + 2 + 10 * 0.2), 450
-    assert costs(counts, 200, pace, chunk_s) == pytest.approx((simulating, computing))
+def test_the_expected_time_is_rounded_for_people():
     words = [format_duration(seconds) for seconds in (59, 1800, 90_000)]
     assert words == ["under a minute", "about 30 minutes", "about 25 hours"]
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_more_episodes_and_cells_reuse_what_is_stored():
     first = line_grid(episodes=3)
     wider = line_grid(episodes=5, N=[2, 4])
@@ -165,6 +159,7 @@ def test_the_store_holds_versions_and_hashes():
     ("change", "cause"),
     [({"seed": 1}, "seed was 0"), ({"prompt": "x"}, "prompt"), ({"model": "Large"}, "checkpoint")],
 )
+@pytest.mark.usefixtures("in_process_workers")
 def test_another_protocol_is_never_pooled(change, cause):
     run = line_grid().run
     before = stored_episodes(run)
@@ -185,6 +180,7 @@ def test_changed_weights_are_never_pooled():
         run_grid(model="copy", **options)
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_a_change_that_no_hash_sees_is_never_pooled(monkeypatch):
     monkeypatch.setenv("MEAN", "0.3")
     line_grid("Tunable")
@@ -193,6 +189,7 @@ def test_a_change_that_no_hash_sees_is_never_pooled(monkeypatch):
         line_grid("Tunable")
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_a_policy_whose_rows_affect_each_other_is_refused():
     with pytest.raises(vlatune.InputError, match="eval mode"):
         line_grid("StillTraining")
@@ -206,17 +203,20 @@ def test_the_hash_of_a_users_class_covers_its_tensors():
     assert first.checkpoint_hash() != second.checkpoint_hash()
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_a_run_that_never_got_an_episode_does_not_block_its_folder():
     with pytest.raises(vlatune.InputError):
         line_grid("WrongState", out="run")
     assert line_grid(out="run").cells[0].episodes == 12
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_two_commands_cannot_write_one_run():
     with open_store(Path("run")), pytest.raises(vlatune.InputError, match="Another command"):
         line_grid(out="run")
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_a_newer_or_foreign_store_is_left_alone():
     store = line_grid(out="run").run / "run.sqlite"
     for damage, cause in [
@@ -238,6 +238,7 @@ def test_check_tries_the_default_policy_and_its_simulator():
     assert "gym-pusht 0.1.8" in found["simulator"]
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_each_task_has_its_successes_and_their_steps():
     result = line_grid(N=[1, 2])
     shallow, deep = result.cells

@@ -21,8 +21,11 @@ from vlatune.runs.store import read_store
 from vlatune.serve import deployment
 from vlatune.serve.options import ServeOptions
 from vlatune.sweep import timing
+from vlatune.sweep.options import TuneOptions
 
-USUAL_LIMITS = {"MAX_SECONDS": latency.MAX_SECONDS, "ATTEMPTS": latency.ATTEMPTS}
+pytestmark = [pytest.mark.unit, pytest.mark.usefixtures("in_process_workers")]
+
+REAL_LIMITS = {"MAX_SECONDS": latency.MAX_SECONDS, "ATTEMPTS": latency.ATTEMPTS}
 COINS = {"env": LINE.replace(":Line", ":Coins"), "s": 2, "workers": 1, "out": "run"}
 
 
@@ -32,7 +35,7 @@ def clock(monkeypatch):
     for module in (latency, timing):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     monkeypatch.setattr(latency, "cpu_wait_seconds", lambda: clock.waited)
-    for name, value in USUAL_LIMITS.items():
+    for name, value in REAL_LIMITS.items():
         monkeypatch.setattr(latency, name, value)
     return clock
 
@@ -64,9 +67,9 @@ def cells_of(policy, **options):
     return run_grid(model=policy, episodes=1, **COINS | options).cells
 
 
-def served(policy, profile, monkeypatch):
+def served(policy, profile, monkeypatch, **options):
     monkeypatch.setattr(deployment, "load", lambda *_, **__: policy)
-    found = deployment.deploy(ServeOptions.parse({"profile": profile, "model": "paced"}))
+    found = deployment.deploy(ServeOptions.parse({"profile": profile, "model": "paced", **options}))
     deployment.warm_up(found)
     return found
 
@@ -165,6 +168,53 @@ def test_a_profile_on_a_ticks_edge_is_served_and_one_from_a_faster_machine_is_no
             served(Paced(clock, ms), result.profile, monkeypatch)
 
 
+def test_a_measured_delay_is_each_cells_own_and_stays_the_same(clock):
+    cells = cells_of(Paced(clock, lambda N: 20 * N), N=[1, 12], delay="Measured")
+    assert [cell.delay for cell in cells] == [1, 5]
+    # Measured afresh, 192 ms would need only 4 steps.
+    cells = cells_of(Paced(clock, lambda N: 16 * N), N=[1, 4, 12], delay="Measured")
+    assert [cell.delay for cell in cells] == [1, 2, 5]
+
+
+def test_a_cell_over_the_latency_limit_never_runs_and_an_edited_profile_is_kept(clock):
+    options = {"model": Paced(clock, lambda N: N, N=10), "budget": 50, **COINS}
+    first = run_tune(**options, N=10)
+    assert (first.verdict, first.confirmation) == ("keep the default", None)
+    edited = first.profile.read_text() + "# mine"
+    first.profile.write_text(edited)
+    result = run_tune(**options, N=[10, 14], max_ms_per_step=6)  # they take 5 and 7 ms per step
+    assert [entrant.episodes > 0 for entrant in result.race] == [True, False]
+    assert Path("run/tuned.1.toml").read_text() == edited
+    assert Profile.read(result.profile).N == 10
+    with pytest.raises(vlatune.InputError, match="No cell is within"):
+        run_tune(**options, N=[10, 14], max_ms_per_step=4)
+
+
+def test_a_slow_policy_is_warned_of_and_then_tuned_at_its_measured_delay(clock, caplog):
+    options = {"model": Paced(clock, lambda _: 160), "N": 1, "prompt": "flip", "budget": 10}
+    run_tune(**options, **COINS, delay=0)
+    assert "would refuse s=2 N=1 here" in caplog.text
+    caplog.clear()
+    result = run_tune(**options, **COINS, delay="measured", join="wait")
+    profile = Profile.read(result.profile)
+    assert (profile.delay, profile.prompt, profile.model) == (4, "flip", None)
+    assert (profile.join, result.default["join"]) == ("wait", "wait")
+    assert "would refuse" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("profile", "options", "delay"),
+    [("delay = 2\nrate_hz = 50", {}, 2), ("s = 2", {"rate": 50}, 0)],
+)
+def test_a_policy_too_slow_for_the_given_rate_is_refused(
+    clock, monkeypatch, profile, options, delay
+):
+    Path("p.toml").write_text(profile)
+    policy = Paced(clock, lambda _: 48)  # fast enough at its own 20 Hz
+    with pytest.raises(vlatune.InputError, match=f"cannot keep a delay of {delay} steps at 50 Hz"):
+        served(policy, "p.toml", monkeypatch, **options)
+
+
 def test_an_arm_tolerates_no_overrun():
     with pytest.raises(vlatune.InputError, match="cannot keep"):
         latency.require_delay(Setting(2, 2, delay=2), 20, [102] * 60, waiting=0.5)
@@ -206,7 +256,7 @@ def test_tune_does_not_wait_with_a_gripper_that_it_cannot_find(clock):
     latency_meter = SimpleNamespace(measure=lambda _: None, delay=lambda *_, **__: 2)
     session = SimpleNamespace(latency_meter=latency_meter, setup=SimpleNamespace(policy=policy))
     with pytest.raises(vlatune.InputError, match="State `gripper`"):
-        tune._as_served(session, [Setting(2, 2)], SimpleNamespace(join=None))
+        tune._as_served(session, [Setting(2, 2)], TuneOptions.parse({}))
 
 
 def test_a_profile_that_knew_no_gripper_keeps_the_policys_own(clock, monkeypatch):

@@ -83,7 +83,7 @@ def test_two_neighbours_of_one_name_are_never_mixed_up():
 
 
 def test_a_script_that_sweeps_itself_is_told_of_the_guard():
-    write({"env.py": ENV + "run_grid(env='env.py:Env')"})
+    write({"env.py": ENV + "vlatune.grid(env='env.py:Env')"})
     with pytest.raises(vlatune.InputError, match=r"^env\.py: importing it .*__main__"):
         run_grid(**QUICK)
 

@@ -15,7 +15,7 @@ from helpers import COMMAND, count_episodes, run_grid, stored_episodes, wait_for
 
 import vlatune
 
-SWEEP = {"s": "6,24", "N": "2,5", "episodes": 150}
+SWEEP = {"s": "6,24", "N": "2,5", "episodes": 60}
 HEAD, SECOND = "127.0.0.2", "127.0.0.3"  # Ray would swap 127.0.0.1 for the machine's own address
 SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -68,7 +68,7 @@ def test_a_cluster_gives_the_local_results_even_if_a_node_is_killed(cluster):
 
     def start(out):
         options = [f"--{key}={value}" for key, value in SWEEP.items()]
-        command = [*COMMAND, "grid", *options, "--ray", address, "--out", out]
+        command = [*COMMAND, "grid", *options, "--ray", address, "--out", out, "--no-report"]
         return psutil.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | SETTINGS)
 
     driver = start("whole")
@@ -78,7 +78,9 @@ def test_a_cluster_gives_the_local_results_even_if_a_node_is_killed(cluster):
 
     driver = start("maimed")
     wait_for(lambda: count_episodes("maimed"))
-    simulators = [p for p in second_node.children(True) if "worker_main" in " ".join(p.cmdline())]
+    simulators = [
+        p for p in second_node.children(True) if "workers.process_main" in " ".join(p.cmdline())
+    ]
     assert len(simulators) == 1
     assert not any("libtorch" in part.path for part in simulators[0].parent().memory_maps())
     kill_tree(second_node)

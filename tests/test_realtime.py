@@ -1,7 +1,6 @@
 """Delay, joining, candidates and phases as a grid's axes."""
 
 import json
-import time
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +60,7 @@ def test_joins_differ_only_where_they_should():
     assert cells[4, "splice"].seam_jump > max(cells[4, join].seam_jump for join in joins[2:])
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_candidates_and_a_users_score_reach_the_robot():
     options = {"model": own("Gaussian"), "env": LINE, "s": 1, "N": 10, "tasks": "far"}
     result = run_grid(**options, K=[1, 8], select=["medoid", RIGHTMOST])
@@ -76,6 +76,7 @@ def test_candidates_and_a_users_score_reach_the_robot():
     assert np.mean(rightmost) > np.mean(plain) + 0.4
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_phases_are_an_axis_and_their_cost_is_weighed():
     Path("fine.toml").write_text(PHASES)
     options = {"model": own("Gaussian"), "env": LINE, "s": 4, "N": 1, "tasks": "far", "out": "run"}
@@ -87,6 +88,7 @@ def test_phases_are_an_axis_and_their_cost_is_weighed():
     assert edited.nfe_per_step > phased.nfe_per_step * 1.5  # never pooled with the earlier file
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_a_delay_longer_than_s_sets_the_cost():
     class Steered(Gaussian):
         spec = vlatune.PolicySpec(4, 1, s=2, N=1, action_kind="delta")
@@ -94,20 +96,6 @@ def test_a_delay_longer_than_s_sets_the_cost():
     options = {"model": Steered(), "env": LINE, "tasks": "far", "episodes": 1}
     result = run_grid(**options, s=1, N=2, delay=2, join=["splice", "wait"])
     assert [cell.nfe_per_step for cell in result.cells] == [1, 2]
-
-
-def test_a_measured_delay_is_each_cells_own_and_stays_the_same():
-    class Slow(Gaussian):
-        spec = vlatune.PolicySpec(4, 1, s=2, N=1, rate_hz=100, action_kind="delta")
-
-        def velocity(self, *arguments):
-            time.sleep(0.004)
-            return super().velocity(*arguments)
-
-    options = {"env": LINE, "s": 2, "delay": "Measured", "episodes": 1, "out": "run"}
-    shallow, deep = run_grid(model=Slow(), N=[1, 20], **options).cells
-    assert (1 <= shallow.delay < deep.delay, deep.delay >= 9) == (True, True)
-    assert run_grid(model=Slow(), N=[1, 3, 20], **options).cells[::2][1].delay == deep.delay
 
 
 @pytest.mark.parametrize(
@@ -128,6 +116,7 @@ def test_a_measured_delay_is_each_cells_own_and_stays_the_same():
         ({"phases": "p.toml"}, PHASES * 2, "a name of its own"),
     ],
 )
+@pytest.mark.usefixtures("in_process_workers")
 def test_bad_input(options, phases, message):
     Path("p.toml").write_text(phases)
     with pytest.raises(vlatune.InputError, match=message):

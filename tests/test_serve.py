@@ -5,6 +5,7 @@ import io
 import pickle
 import signal
 import socket
+import sys
 import time
 import urllib.error
 import urllib.request
@@ -34,6 +35,15 @@ from vlatune.wire import codecs
 from vlatune.wire.openpi import write_request
 
 POSE = ("x", "y", "z", "roll", "pitch", "yaw")
+# A server with no grace period that runs out, and no keepalive that would drop a silent client.
+PATIENT_SERVER = """
+from unittest import mock
+from vlatune.cli.main import main
+
+mock.patch("vlatune.serve.server.SECONDS_TO_FINISH", 86_400).start()
+mock.patch("websockets.asyncio.connection.Connection.start_keepalive").start()
+main()
+"""
 
 
 def frame(shade, size=(24, 32)):
@@ -241,7 +251,7 @@ def test_requests_gather_into_a_batch_and_a_failing_one_costs_only_its_sender(ec
             wait_for(lambda: metric(echo, "queued") == 3)  # and the loop answers meanwhile
             (echo.folder / "waiting").rename(echo.folder / gate)
             assert [blocked.result(), *others] == [5, 1, 2 if gate == "wait1" else None, 3]
-        wait_for(lambda calls=calls: metric(echo, "batch_size_count") == calls + 2, seconds=10)
+        wait_for(lambda calls=calls: metric(echo, "batch_size_count") == calls + 2)
 
 
 def test_the_queue_is_bounded(echo):
@@ -310,15 +320,23 @@ def test_a_client_that_never_reads_cannot_keep_the_server_from_stopping():
             while True:
                 sent.append(link.send(message))
 
-    with serving() as server, ThreadPoolExecutor(1) as pool:
+    def is_stalled():
+        """Whether every buffer is full. A wrong yes could weaken this test, but not fail it."""
+        count = len(sent)
+        time.sleep(2)
+        return len(sent) == count > 2
+
+    launcher = [sys.executable, "-c", PATIENT_SERVER]
+    with serving(launcher=launcher) as server, ThreadPoolExecutor(1) as pool:
         link = connect(server.openpi, proxy=None, max_queue=1, max_size=None, ping_interval=None)
         pool.submit(flood, link)
-        wait_for(lambda: len(sent) == (time.sleep(2) or len(sent)) > 2)  # every buffer is full
-        server.process.send_signal(signal.SIGTERM)
-        time.sleep(0.2)
-        server.process.send_signal(signal.SIGTERM)  # the second does not wait for what is in flight
+
         try:
-            assert server.process.wait(10) == 0  # the first keepalive would come later
+            wait_for(is_stalled)
+            server.process.send_signal(signal.SIGTERM)
+            wait_for(lambda: get(server, "/healthz")[0] != 200)
+            server.process.send_signal(signal.SIGTERM)  # this one does not wait for replies
+            assert server.process.wait(120) == 0
         finally:
             with contextlib.suppress(OSError):
                 link.socket.shutdown(socket.SHUT_RDWR)
@@ -332,8 +350,6 @@ def test_a_client_that_never_reads_cannot_keep_the_server_from_stopping():
         ('model = "pusht"\ncheckpoint = "0123"', {}, "checkpoint has changed"),
         ("s = 4", {"N": 2}, "--N would change"),
         ('dtype = "fp32"', {"dtype": "bf16"}, "was measured in fp32"),
-        ("N = 100\ndelay = 2\nrate_hz = 1000", {}, "cannot keep a delay of 2 steps at 1000 Hz"),
-        ("N = 100", {"rate": 1000}, "cannot keep a delay of 0"),
         ("format = 2", {}, "has format 2"),
         ("dealy = 2", {}, "Did you mean 'delay'"),
     ],

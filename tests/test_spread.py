@@ -117,6 +117,7 @@ def test_a_lerobot_data_set_needs_no_simulator():
     assert Path(result.folder, "fans.png").exists()
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_the_table_has_a_row_for_each_depth():
     done = run_cli("spread", "--model", own("Gaussian"), "--env", LINE, "--observations", 4)
     assert [line.split()[:2] for line in done.stdout.splitlines()[3:6]] == [

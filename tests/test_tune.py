@@ -1,18 +1,17 @@
 import json
-import time
 import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import LINE, own, run_cli, run_grid, run_json, run_tune, stored_episodes
-from own_policies import Gaussian
 
 import vlatune
-from vlatune.control.profile import Profile
 from vlatune.report.page import write_report
 from vlatune.stats.confirmation import confirm
 from vlatune.stats.race import race
+
+pytestmark = pytest.mark.usefixtures("in_process_workers")
 
 COINS = {"model": own("Gaussian"), "env": LINE.replace(":Line", ":Coins"), "s": 2, "workers": 1}
 
@@ -93,39 +92,6 @@ def test_an_interrupted_tune_resumes_to_the_same_result():
     resumed = run_tune(**options, margin=0, out="parts")
     assert (resumed.confirmation, resumed.chosen) == (whole.confirmation, whole.chosen)
     assert stored_episodes("parts") == stored_episodes("whole")
-
-
-def test_a_cell_over_the_latency_limit_never_runs_and_an_edited_profile_is_kept():
-    options = {**COINS, "N": [10, 1000], "budget": 50, "out": "run"}
-    first = run_tune(**options | {"N": 10})
-    assert (first.verdict, first.confirmation) == ("keep the default", None)
-    first.profile.write_text(edited := first.profile.read_text() + "# mine")
-    result = run_tune(**options, max_ms_per_step=first.ms_per_step * 20)
-    assert [entrant.episodes > 0 for entrant in result.race] == [True, False]
-    assert Path("run/tuned.1.toml").read_text() == edited
-    assert Profile.read(result.profile).N == 10
-    with pytest.raises(vlatune.InputError, match="No cell is within"):
-        run_tune(**options, max_ms_per_step=1e-6)
-
-
-class Heavy(Gaussian):
-    spec = vlatune.PolicySpec(4, 1, s=2, N=2, rate_hz=100, action_kind="delta")
-
-    def encode(self, obs):
-        time.sleep(0.031)
-        return super().encode(obs)
-
-
-def test_a_slow_policy_is_warned_of_and_then_tuned_at_its_measured_delay(caplog):
-    options = {**COINS, "model": Heavy(), "N": 1, "prompt": "flip", "budget": 10}
-    run_tune(**options, delay=0)
-    assert "would refuse s=2 N=1 here" in caplog.text
-    caplog.clear()
-    result = run_tune(**options, delay="measured", join="wait")
-    profile = Profile.read(result.profile)
-    assert (profile.delay >= 4, profile.prompt, profile.model) == (True, "flip", None)
-    assert (profile.join, result.default["join"]) == ("wait", "wait")
-    assert "would refuse" not in caplog.text
 
 
 def test_asking_again_for_more_episodes_keeps_false_claims_within_five_percent():

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import typer
 from helpers import TESTS, own, run_grid, run_tune, stored_episodes
 from own_policies import Gaussian
 
@@ -26,6 +25,8 @@ from vlatune.runs.store import open_store, read_store
 from vlatune.stats.confirmation import confirm
 from vlatune.sweep.options import Axes
 from vlatune.sweep.plan import cells_of
+
+pytestmark = pytest.mark.usefixtures("in_process_workers")
 
 
 def on(env, **options):
@@ -279,5 +280,5 @@ def test_a_reports_command_can_be_pasted(sim):
         "UPDATE commands SET details = json_set(details, '$.options.sim', json(?))", json.dumps(sim)
     )
     _, name, *words = shlex.split(report()["runs"][0]["commands"][0]["text"])
-    given = typer.main.get_command(app).commands[name].make_context(name, words).params
-    assert (given["sim"], given["file"]) == (sim, None)
+    given = app.get_command(None, name).make_context(name, words).params
+    assert (given["sim"], given["file"]) == (sim or None, None)

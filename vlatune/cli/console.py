@@ -9,8 +9,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-import typer
-
 from vlatune.errors import (
     DEBUG_VARIABLE,
     InputError,
@@ -49,12 +47,12 @@ def command(if_interrupted: str) -> Iterator[TextIO]:
         except KeyboardInterrupt as interruption:
             print_traceback_if_asked(interruption)
             log.error("Interrupted. %s", if_interrupted)
-            raise typer.Exit(INTERRUPTED) from None
+            raise SystemExit(INTERRUPTED) from None
         except Exception as error:
             print_traceback_if_asked(error)
             is_expected = isinstance(error, InputError | RunError)
             log.error("Error: %s", error if is_expected else describe_unexpected(error))
-            raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
+            raise SystemExit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
         finally:
             _undo_debug_option()
 
