@@ -48,6 +48,7 @@ REFUSED = [
 ]
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(("options", "message"), REFUSED)
 def test_bad_input_is_refused_before_anything_is_written(options, message):
     with pytest.raises(vlatune.InputError, match=message):
@@ -71,6 +72,7 @@ def test_the_command_exits_2_with_no_traceback(arguments, message):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -92,6 +94,7 @@ def test_a_bad_grid_file_is_named_with_the_cause(content, message):
         run_grid("grid.toml")
 
 
+@pytest.mark.unit
 def test_a_grid_file_as_people_save_it():
     Path("größe").mkdir()
     Path("größe/mine.py").touch()
@@ -104,12 +107,14 @@ def test_a_grid_file_as_people_save_it():
     assert options.model == "größe/mine.py:P"
 
 
+@pytest.mark.unit
 def test_shipped_grids_are_found_from_any_folder():
     for name in shipped_files("grids"):
         assert GridOptions.gather(name, {}) == GridOptions.gather(f"grids/{name}.toml", {})
     assert GridOptions.gather("pusht-s-by-n", {}).episodes == 1000
 
 
+@pytest.mark.unit
 def test_a_card_overrides_its_checkpoint_and_refuses_unknown_keys():
     shutil.copytree(ROOT / "backends/pusht", "cards/weights")
     card = Path("cards/mine.toml")
@@ -120,6 +125,7 @@ def test_a_card_overrides_its_checkpoint_and_refuses_unknown_keys():
         vlatune.load(card)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [

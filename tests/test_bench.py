@@ -11,6 +11,8 @@ import vlatune
 from vlatune.backends import energy
 from vlatune.commands import bench
 
+pytestmark = pytest.mark.unit
+
 CLOCK = SimpleNamespace(now=0.0)
 
 

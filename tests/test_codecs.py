@@ -11,6 +11,8 @@ from openpi_client import msgpack_numpy as openpi
 import vlatune
 from vlatune.wire import codecs
 
+pytestmark = pytest.mark.unit
+
 TYPES = ["u1", "i2", ">i4", "i8", "f2", "f4", ">f8", "?"]
 PEERS = {
     "openpi": (openpi.packb, openpi.unpackb),

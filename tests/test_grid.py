@@ -49,6 +49,7 @@ def test_the_bare_command_sweeps_the_recipe_and_prints_a_table():
     assert "s=8 N=2" in next(Path("reports").glob("*/report.html")).read_text()
 
 
+@pytest.mark.unit
 @pytest.mark.usefixtures("in_process_workers")
 def test_json_is_alone_on_standard_output():
     options = ["--s", "1, 4", "--N", "10,2,2", "--solver", "Euler,HEUN", "--noise", "scaled:.50"]
@@ -72,6 +73,7 @@ def test_the_shipped_policy_solves_push_t():
     assert (ROOT / "backends/pusht/model.safetensors").stat().st_size < 5e6
 
 
+@pytest.mark.unit
 @pytest.mark.usefixtures("in_process_workers")
 def test_each_knob_reaches_the_executed_actions():
     result = line_grid(s=[1, 3], N=[1, 10], noise=["fresh", "frozen", "scaled:0.5"], tasks=1)
@@ -103,6 +105,7 @@ def test_a_policy_gets_each_rows_own_image_and_the_prompt():
     assert agent_colours == {78}  # the red part of its blue
 
 
+@pytest.mark.unit
 @pytest.mark.usefixtures("in_process_workers")
 def test_a_large_policy_shares_batches_between_depths_and_gives_the_same_episodes():
     options = {"s": [1, 4], "N": [2, 5], "workers": 3}
@@ -126,11 +129,13 @@ def test_other_simulators_step_while_the_policy_computes():
     assert Path("stepped").exists()
 
 
+@pytest.mark.unit
 def test_the_expected_time_is_rounded_for_people():
     words = [format_duration(seconds) for seconds in (59, 1800, 90_000)]
     assert words == ["under a minute", "about 30 minutes", "about 25 hours"]
 
 
+@pytest.mark.unit
 @pytest.mark.usefixtures("in_process_workers")
 def test_more_episodes_and_cells_reuse_what_is_stored():
     first = line_grid(episodes=3)
@@ -155,6 +160,7 @@ def test_the_store_holds_versions_and_hashes():
     assert query(run, "PRAGMA user_version") == [(1,)]
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("change", "cause"),
     [({"seed": 1}, "seed was 0"), ({"prompt": "x"}, "prompt"), ({"model": "Large"}, "checkpoint")],
@@ -180,6 +186,7 @@ def test_changed_weights_are_never_pooled():
         run_grid(model="copy", **options)
 
 
+@pytest.mark.unit
 @pytest.mark.usefixtures("in_process_workers")
 def test_a_change_that_no_hash_sees_is_never_pooled(monkeypatch):
     monkeypatch.setenv("MEAN", "0.3")
@@ -189,12 +196,14 @@ def test_a_change_that_no_hash_sees_is_never_pooled(monkeypatch):
         line_grid("Tunable")
 
 
+@pytest.mark.unit
 @pytest.mark.usefixtures("in_process_workers")
 def test_a_policy_whose_rows_affect_each_other_is_refused():
     with pytest.raises(vlatune.InputError, match="eval mode"):
         line_grid("StillTraining")
 
 
+@pytest.mark.unit
 def test_the_hash_of_a_users_class_covers_its_tensors():
     first, second = Gaussian(), Gaussian()
     first.tables, second.tables = {"a": [np.zeros(3)]}, {"a": [np.zeros(3)]}
@@ -203,6 +212,7 @@ def test_the_hash_of_a_users_class_covers_its_tensors():
     assert first.checkpoint_hash() != second.checkpoint_hash()
 
 
+@pytest.mark.unit
 @pytest.mark.usefixtures("in_process_workers")
 def test_a_run_that_never_got_an_episode_does_not_block_its_folder():
     with pytest.raises(vlatune.InputError):
@@ -210,12 +220,14 @@ def test_a_run_that_never_got_an_episode_does_not_block_its_folder():
     assert line_grid(out="run").cells[0].episodes == 12
 
 
+@pytest.mark.unit
 @pytest.mark.usefixtures("in_process_workers")
 def test_two_commands_cannot_write_one_run():
     with open_store(Path("run")), pytest.raises(vlatune.InputError, match="Another command"):
         line_grid(out="run")
 
 
+@pytest.mark.unit
 @pytest.mark.usefixtures("in_process_workers")
 def test_a_newer_or_foreign_store_is_left_alone():
     store = line_grid(out="run").run / "run.sqlite"
@@ -238,6 +250,7 @@ def test_check_tries_the_default_policy_and_its_simulator():
     assert "gym-pusht 0.1.8" in found["simulator"]
 
 
+@pytest.mark.unit
 @pytest.mark.usefixtures("in_process_workers")
 def test_each_task_has_its_successes_and_their_steps():
     result = line_grid(N=[1, 2])
@@ -269,6 +282,7 @@ def test_a_change_to_a_module_that_an_environment_imports_is_never_pooled():
     assert (done.returncode, "env was 'Mine" in done.stderr) == (2, True)
 
 
+@pytest.mark.unit
 def test_a_folder_named_like_a_shipped_card_is_reached_by_its_path():
     manifest = shutil.copytree(ROOT / "backends/pusht", Path("pusht")) / "policy.json"
     manifest.write_text(manifest.read_text().replace('"s": 8', '"s": 3'))

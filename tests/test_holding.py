@@ -38,6 +38,7 @@ def connect(monkeypatch):
     return connect
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("facts", "arguments", "held"),
     [
@@ -54,6 +55,7 @@ def test_a_waiting_client_zeroes_all_but_the_gripper(facts, arguments, held, con
     assert actions == [[1, 1, 1], [1, 1, 1], held]
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("meaning", [None, "dx, dy, grip force", TWO_ARMS])
 def test_a_client_that_might_have_to_wait_must_know_where_the_gripper_is(meaning, connect):
     with pytest.raises(vlatune.InputError, match="State `gripper`"):
@@ -61,12 +63,14 @@ def test_a_client_that_might_have_to_wait_must_know_where_the_gripper_is(meaning
     connect(delta(action_meaning=meaning), Setting(2, 1)).close()
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("gripper", [2, "2", [], [1]])
 def test_a_client_cannot_contradict_the_servers_gripper(gripper, connect):
     with pytest.raises(vlatune.InputError, match="gripper="):
         connect(delta(gripper=(2,)), gripper=gripper)
 
 
+@pytest.mark.unit
 def test_a_sweep_keeps_the_grip_that_only_the_actions_meaning_names():
     def ones(*_):
         return np.ones((1, 4, 3), np.float32)
@@ -77,6 +81,7 @@ def test_a_sweep_keeps_the_grip_that_only_the_actions_meaning_names():
         run(WAITING, 3, delta(action_meaning=TWO_ARMS), ones)
 
 
+@pytest.mark.unit
 def test_a_client_is_refused_a_rate_other_than_the_profiles(connect):
     spec = delta(gripper=(2,), rate_hz=1)
     with pytest.raises(vlatune.InputError, match="profile is for 1 Hz, and rate_hz is 50"):

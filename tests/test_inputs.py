@@ -176,6 +176,7 @@ def as_stored_by_0_1_0():
     edit_store("DELETE FROM facts WHERE name IN ('server', ?)", "environment's inputs")
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(("flags", "count"), [({}, 3), ({"no_cut": True}, 4)])
 def test_under_a_profile_a_stock_client_gets_s_actions(flags, count):
     Path("tuned.toml").write_text(f"s = 3\nmodel = '{own('LiberoEcho')}'")
@@ -183,6 +184,7 @@ def test_under_a_profile_a_stock_client_gets_s_actions(flags, count):
         assert len(service.ask(libero())) == service.metadata["action_horizon"] == count
 
 
+@pytest.mark.unit
 def test_a_server_finds_the_instruction_under_its_usual_names():
     with service_for(model=own("LiberoEcho")) as service:
         for fields in ({"task": "wipe"}, {"prompt": "", "task_description": ["wipe"], "task": 3}):
@@ -205,6 +207,7 @@ def test_a_vla_is_never_run_without_an_instruction(vlas, vla):
         run_grid(model=vla, env="mute.py:Arm", **QUICK)
 
 
+@pytest.mark.unit
 def test_a_prompt_may_be_a_numpy_array(vla):
     seen = vla.example().take(np.zeros(2, int))
     noise = np.ones((2, *vla.spec.noise_shape))
@@ -215,6 +218,7 @@ def test_a_prompt_may_be_a_numpy_array(vla):
     assert np.array_equal(from_array, from_list)
 
 
+@pytest.mark.unit
 def test_gymnasiums_nested_cameras_and_instruction_are_found(kitchen):
     env = vlatune.make_env(kitchen)
     step = env.reset(EPISODE, ["front", "wrist"])
@@ -224,6 +228,7 @@ def test_gymnasiums_nested_cameras_and_instruction_are_found(kitchen):
         env.reset(EPISODE, ["side"])
 
 
+@pytest.mark.unit
 def test_two_cameras_never_share_one_rendered_picture():
     with pytest.raises(vlatune.InputError, match="would both get render"):
         vlatune.make_env(LINE.replace(":Line", ":Car")).reset(EPISODE, ["side", "top"])
@@ -320,6 +325,7 @@ def test_a_restarted_server_is_not_pooled_and_its_password_is_never_kept(caplog)
                 run_grid(**options, out=run)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("scheme", ["ws://me:hunter2", "ws://me:x/hunter2", "tcp://me:hunter2"])
 def test_an_error_never_shows_a_password(scheme):
     with pytest.raises(vlatune.InputError) as caught:
@@ -327,12 +333,14 @@ def test_an_error_never_shows_a_password(scheme):
     assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.unit
 def test_a_fault_in_loading_is_not_blamed_on_the_checkpoint(vlas, monkeypatch):
     monkeypatch.setattr("vlatune.models.pretrained.PiNetwork", lambda *_: {}["oops"])
     with pytest.raises(KeyError, match="oops"):
         vlatune.load(vlas / "lerobot-0.6.1-pi05", "cpu")
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("content", "cause"), [({}, "lacks the key 'steps'"), ({"steps": None}, "not a list")]
 )
@@ -344,12 +352,14 @@ def test_a_damaged_config_is_named_with_its_key(content, cause):
         vlatune.load("model", "cpu")
 
 
+@pytest.mark.unit
 def test_debug_shows_the_traceback():
     plain, debugged = (run_cli("serve", "--port=x", *more) for more in ([], ["--debug"]))
     assert (plain.returncode, "Traceback" in plain.stderr) == (2, False)
     assert (debugged.returncode, "Traceback" in debugged.stderr) == (2, True)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     "files",
     [
@@ -383,6 +393,7 @@ def test_the_default_workers_keep_to_a_containers_limits(files, monkeypatch):
     assert executor.max_local_workers(None, vlatune.EnvSpec(1, 1, 1, worker_gb=5)) == 2
 
 
+@pytest.mark.unit
 def test_a_built_in_name_is_never_taken_for_a_folder_beside_the_file():
     for folder in ("robotwin", "libero", "droid", "medoid", "none", "pusht", "mine"):
         Path("g", folder).mkdir(parents=True)
@@ -397,6 +408,7 @@ def test_a_built_in_name_is_never_taken_for_a_folder_beside_the_file():
         assert (options.checkout, options.assets) == ("g/robotwin", "g/pusht")
 
 
+@pytest.mark.unit
 def test_a_libero_checkpoint_is_asked_for_its_env(vla):
     with pytest.raises(vlatune.InputError, match=r"Give --env.*libero:spatial") as caught:
         load_setup(GridOptions(), vla)

@@ -6,6 +6,8 @@ from vlatune.control.setting import Setting
 from vlatune.stats.interaction import describe_interaction, interaction
 from vlatune.stats.intervals import contrast, design_effect, success_rate
 
+pytestmark = pytest.mark.unit
+
 SIGNS = (1, -1, -1, 1)
 
 

@@ -5,6 +5,8 @@ import pytest
 
 from vlatune.flow.noise import Noise
 
+pytestmark = pytest.mark.unit
+
 
 def draws(mode, seed=0, task="a", episode=0):
     stream = Noise.parse(mode).draws((100, 10), seed, task, episode)

@@ -48,6 +48,7 @@ def write(files):
         Path(name).write_text(text)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     "line",
     [
@@ -74,6 +75,7 @@ def test_the_hash_follows_imports_to_a_constant(line):
     assert find_env("env.py:Env").protocol() != before
 
 
+@pytest.mark.unit
 def test_two_neighbours_of_one_name_are_never_mixed_up():
     for folder in "ab":
         write({f"{folder}/env.py": f"import limits\n{ENV}", f"{folder}/limits.py": ""})
@@ -82,6 +84,7 @@ def test_two_neighbours_of_one_name_are_never_mixed_up():
         find_env("b/env.py:Env")
 
 
+@pytest.mark.unit
 def test_a_script_that_sweeps_itself_is_told_of_the_guard():
     write({"env.py": ENV + "vlatune.grid(env='env.py:Env')"})
     with pytest.raises(vlatune.InputError, match=r"^env\.py: importing it .*__main__"):

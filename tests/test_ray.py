@@ -78,9 +78,8 @@ def test_a_cluster_gives_the_local_results_even_if_a_node_is_killed(cluster):
 
     driver = start("maimed")
     wait_for(lambda: count_episodes("maimed"))
-    simulators = [
-        p for p in second_node.children(True) if "workers.process_main" in " ".join(p.cmdline())
-    ]
+    descendants = second_node.children(recursive=True)
+    simulators = [p for p in descendants if "vlatune.workers.process_main" in p.cmdline()]
     assert len(simulators) == 1
     assert not any("libtorch" in part.path for part in simulators[0].parent().memory_maps())
     kill_tree(second_node)

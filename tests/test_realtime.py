@@ -35,6 +35,7 @@ def test_rtc_is_lerobots(t, delay, overlap):
     assert ours.numpy() == pytest.approx(theirs.detach().numpy(), abs=1e-4)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("N", [2, 10])
 def test_rtc_keeps_the_actions_that_will_have_run(N):
     policy, obs = vlatune.load("pusht"), vlatune.Observation([[100, 120, 300, 280, 1.0]] * 16)
@@ -60,6 +61,7 @@ def test_joins_differ_only_where_they_should():
     assert cells[4, "splice"].seam_jump > max(cells[4, join].seam_jump for join in joins[2:])
 
 
+@pytest.mark.unit
 @pytest.mark.usefixtures("in_process_workers")
 def test_candidates_and_a_users_score_reach_the_robot():
     options = {"model": own("Gaussian"), "env": LINE, "s": 1, "N": 10, "tasks": "far"}
@@ -76,6 +78,7 @@ def test_candidates_and_a_users_score_reach_the_robot():
     assert np.mean(rightmost) > np.mean(plain) + 0.4
 
 
+@pytest.mark.unit
 @pytest.mark.usefixtures("in_process_workers")
 def test_phases_are_an_axis_and_their_cost_is_weighed():
     Path("fine.toml").write_text(PHASES)
@@ -88,6 +91,7 @@ def test_phases_are_an_axis_and_their_cost_is_weighed():
     assert edited.nfe_per_step > phased.nfe_per_step * 1.5  # never pooled with the earlier file
 
 
+@pytest.mark.unit
 @pytest.mark.usefixtures("in_process_workers")
 def test_a_delay_longer_than_s_sets_the_cost():
     class Steered(Gaussian):
@@ -98,6 +102,7 @@ def test_a_delay_longer_than_s_sets_the_cost():
     assert [cell.nfe_per_step for cell in result.cells] == [1, 2]
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("options", "phases", "message"),
     [

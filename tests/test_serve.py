@@ -342,6 +342,7 @@ def test_a_client_that_never_reads_cannot_keep_the_server_from_stopping():
                 link.socket.shutdown(socket.SHUT_RDWR)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("profile", "options", "message"),
     [
@@ -362,6 +363,7 @@ def test_what_cannot_be_served_as_measured_is_refused(profile, options, message)
         warm_up(deploy(ServeOptions.parse(options)))
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("knobs", "need"),
     [

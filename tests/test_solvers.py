@@ -8,6 +8,8 @@ from own_policies import Gaussian
 import vlatune
 from vlatune.flow.solvers import SolverConfig, integrate
 
+pytestmark = pytest.mark.unit
+
 OBS = vlatune.Observation(state=np.zeros((2, 1)))
 # The output's standard deviation over σ, worked out in closed form.
 SETTINGS = [("euler", N) for N in (1, 2, 4, 10, 50)] + [("midpoint", 1), ("heun", 1)]

@@ -21,6 +21,7 @@ def rows(policy, **options):
     return run_spread(asked, policy, lambda *_: None)[0].rows
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("sigma", "euler", "midpoint", "heun"),
     [
@@ -47,6 +48,7 @@ def test_a_gaussian_policy_has_the_exact_ratios_and_the_prediction_finds_them(
     assert found[3].radius == pytest.approx(sigma * euler[-1] * mean_chi_4, rel=0.05)
 
 
+@pytest.mark.unit
 def test_the_prediction_follows_each_axis_own_sigma():
     policy = Gaussian()
     policy.spec = dataclasses.replace(policy.spec, horizon=1, action_dim=3, s=1)
@@ -58,6 +60,7 @@ def test_the_prediction_follows_each_axis_own_sigma():
         assert predicted == pytest.approx(getattr(shallow, figure), rel=0.05)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(("kind", "steps"), [("position", 1), ("delta", 2)])
 def test_a_constructed_corridor_has_its_known_width_and_the_gripper_stays_apart(kind, steps):
     policy = Tube()
@@ -69,6 +72,7 @@ def test_a_constructed_corridor_has_its_known_width_and_the_gripper_stays_apart(
     assert row.gripper_radius == pytest.approx(0.75 * math.sqrt(2 * math.pi), rel=0.02)
 
 
+@pytest.mark.unit
 def test_all_samples_and_depths_share_one_encoding():
     class Counting(Gaussian):
         encoded = 0
@@ -81,12 +85,14 @@ def test_all_samples_and_depths_share_one_encoding():
     assert policy.encoded == 10
 
 
+@pytest.mark.unit
 def test_the_open_loop_error_stops_at_an_episodes_end():
     arrays = {"state": np.zeros((4, 1)), "action": [1.3, 2.3, 0.3, 4.3], "episode_ends": [2, 4]}
     (row,) = rows(Gaussian(), N=1, s=2, arrays=arrays)  # one Euler step gives the mean, 0.3
     assert row.open_loop_error == pytest.approx(np.mean([1.5, 2, 2, 4]))
 
 
+@pytest.mark.unit
 def test_intervals_cover_when_an_episodes_observations_are_alike():
     generator, episodes = np.random.default_rng(0), np.arange(64) // 4
     bootstrap, covered = Bootstrap(episodes), []
@@ -110,6 +116,7 @@ def test_the_command_draws_fans_over_push_t():
     assert {(0x9A, 0xA5, 0xB1, 255), (0x41, 0x69, 0xE1, 255)} <= colours  # the block and the agent
 
 
+@pytest.mark.unit
 def test_a_lerobot_data_set_needs_no_simulator():
     data = TESTS / "fixtures/lerobot_dataset"
     result = vlatune.spread(model=Seeing(), data=data, camera="image=film", N=2)
@@ -117,6 +124,7 @@ def test_a_lerobot_data_set_needs_no_simulator():
     assert Path(result.folder, "fans.png").exists()
 
 
+@pytest.mark.unit
 @pytest.mark.usefixtures("in_process_workers")
 def test_the_table_has_a_row_for_each_depth():
     done = run_cli("spread", "--model", own("Gaussian"), "--env", LINE, "--observations", 4)
@@ -125,6 +133,7 @@ def test_the_table_has_a_row_for_each_depth():
     ]
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("options", "message"),
     [

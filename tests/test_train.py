@@ -38,6 +38,7 @@ def train_here(**options):
     return train(TrainOptions.parse({"out": "policy", "steps": 3, **options}), lambda *_: None)
 
 
+@pytest.mark.unit
 def test_the_command_trains_a_policy_in_the_datas_units():
     options = ["--data", write_forks(), "--out", "policy", "--horizon", 4, "--steps", 50]
     assert run_json("train", "--family", "Flow", *options)["model"] == "./policy"
@@ -72,6 +73,7 @@ def test_a_policy_learns_what_only_its_camera_and_its_prompt_show():
     assert vlatune.load("blind").spec.cameras == ()
 
 
+@pytest.mark.unit
 def test_the_seed_decides_the_weights():
     data = write_forks()
     for out, seed in [("a", 1), ("b", 1), ("c", 2)]:
@@ -80,12 +82,14 @@ def test_the_seed_decides_the_weights():
     assert a == b != c
 
 
+@pytest.mark.unit
 def test_chunks_never_cross_episodes():
     demos = Demos(np.zeros((5, 1)), np.arange(5), np.array([2, 5]))
     expected = [[0, 1, 1], [1, 1, 1], [2, 3, 4], [3, 4, 4], [4, 4, 4]]
     assert demos.chunks(np.arange(5), 3)[..., 0].tolist() == expected
 
 
+@pytest.mark.unit
 def test_a_data_set_that_lerobot_wrote():
     demos = read_demos(str(DATASET))
     steps = [(episode, step) for episode, length in enumerate([4, 6, 3]) for step in range(length)]
@@ -97,6 +101,7 @@ def test_a_data_set_that_lerobot_wrote():
     assert vlatune.load("told").shape.prompts == ("count", "count on")
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("rows", [range(13), [1, 3, 9, 12], [11]])
 def test_the_frames_of_a_data_set_that_lerobot_wrote(rows):
     obs = next(
@@ -107,6 +112,7 @@ def test_the_frames_of_a_data_set_that_lerobot_wrote(rows):
     assert np.array_equal(obs.images["b"][:, 8, 8, :2], colours)
 
 
+@pytest.mark.unit
 def test_a_version_2_data_set_has_a_video_for_each_episode():
     folder = shutil.copytree(DATASET, Path("data"))
     info = json.loads((folder / "meta/info.json").read_text())
@@ -124,6 +130,7 @@ def test_a_version_2_data_set_has_a_video_for_each_episode():
         next(demos.observations(np.array([0]), {"film": "film"}, [99]))
 
 
+@pytest.mark.unit
 def test_a_data_set_with_missing_steps_is_refused():
     info = shutil.copytree(DATASET, Path("data")) / "meta/info.json"
     info.write_text(json.dumps(json.loads(info.read_text()) | {"total_frames": 20}))
@@ -131,6 +138,7 @@ def test_a_data_set_with_missing_steps_is_refused():
         read_demos("data")
 
 
+@pytest.mark.unit
 def test_push_t_is_as_symmetric_as_the_augmentation_assumes():
     def play(state, actions):
         env = gymnasium.make("gym_pusht/PushT-v0").unwrapped
@@ -149,6 +157,7 @@ def test_push_t_is_as_symmetric_as_the_augmentation_assumes():
     assert play(states[mirrored], chunks[mirrored]) == pytest.approx(rewards, abs=0.01)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -169,12 +178,14 @@ def test_bad_data_is_refused(changes, message):
     assert not Path("policy").exists()
 
 
+@pytest.mark.unit
 def test_data_that_does_not_fit_the_named_environment_is_refused():
     with pytest.raises(vlatune.InputError, match="state size is 3"):
         train_here(data=write_forks(state=np.zeros((2400, 3))), env="pusht")
     train_here(data=write_forks(), env="pusht")  # the agent's position alone
 
 
+@pytest.mark.unit
 def test_a_policy_is_never_overwritten():
     train_here(data=write_forks())
     before = Path("policy/model.safetensors").read_bytes()

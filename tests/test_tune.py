@@ -22,6 +22,7 @@ def raced(rates, seed, budget, costs=None, margin=0.0):
     return race(lambda trials: wins[np.arange(len(rates)), trials - 1], costs, budget, 1, margin)
 
 
+@pytest.mark.unit
 def test_the_race_keeps_its_budget_drops_the_beaten_and_beats_an_even_split():
     rates = [0.1, 0.2, 0.3, 0.3, 0.4, 0.45, 0.5, 0.62, 0.63, 0.7]
     runs = [raced(rates, seed, 800) for seed in range(200)]
@@ -31,12 +32,14 @@ def test_the_race_keeps_its_budget_drops_the_beaten_and_beats_an_even_split():
     assert np.mean([winner == 9 for winner, _ in runs]) > np.mean(even == 9)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(("margin", "expected"), [(0.0, 0), (0.1, 1)])
 def test_the_cheaper_cell_wins_within_the_margin(margin, expected):
     runs = [raced([0.8, 0.75, 0.5], seed, 6000, [9, 2, 1], margin) for seed in range(10)]
     assert [winner for winner, _ in runs] == [expected] * 10
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(("rate", "episodes"), [(0.5, 400), (0.5, 10), (0.97, 100)])
 def test_equal_cells_are_rarely_called_better(rate, episodes):
     flips = np.random.default_rng(0).random((2000, 2, episodes)) < rate
@@ -44,6 +47,7 @@ def test_equal_cells_are_rarely_called_better(rate, episodes):
     assert verdicts.count("better") / 2000 < 0.04
 
 
+@pytest.mark.unit
 def test_each_verdict():
     def verdict(wins, losses, is_cheaper, episodes=2000):
         index = np.arange(episodes)
@@ -58,6 +62,7 @@ def test_each_verdict():
     assert verdict(15 * scale, 10 * scale, False, 200 * scale).verdict == "better"
 
 
+@pytest.mark.unit
 def test_the_winner_is_confirmed_on_starts_kept_out_of_the_race():
     options = [f"--{key}={value}" for key, value in COINS.items()]
     result = run_json("tune", *options, "--N", "2,4,10", "--budget", 600)
@@ -80,6 +85,7 @@ def test_the_winner_is_confirmed_on_starts_kept_out_of_the_race():
     assert result["summary"] in Path(result["run"], "report.html").read_text()
 
 
+@pytest.mark.unit
 def test_an_interrupted_tune_resumes_to_the_same_result():
     def interrupt(progress):
         if progress.done > 150:
@@ -94,6 +100,7 @@ def test_an_interrupted_tune_resumes_to_the_same_result():
     assert stored_episodes("parts") == stored_episodes("whole")
 
 
+@pytest.mark.unit
 def test_asking_again_for_more_episodes_keeps_false_claims_within_five_percent():
     def ends_as_better(flips):
         count = 400
@@ -110,6 +117,7 @@ def test_asking_again_for_more_episodes_keeps_false_claims_within_five_percent()
     )
 
 
+@pytest.mark.unit
 def test_a_folder_counts_its_confirmations_and_a_later_grid_keeps_the_tune():
     options = {**COINS, "N": 2, "out": "run"}
     results = [run_tune(**options, budget=budget) for budget in (100, 200, 200)]
@@ -127,6 +135,7 @@ def test_the_command_says_what_it_found():
     assert "tuned.toml" in done.stdout
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("options", "message"),
     [

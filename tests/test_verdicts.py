@@ -62,6 +62,7 @@ def stop_after(count):
     return progress
 
 
+@pytest.mark.unit
 def test_a_stopped_grid_does_not_count_the_successes_that_finished_first():
     options = on("Hasty", N=2, episodes=30)
     with pytest.raises(KeyboardInterrupt):
@@ -81,6 +82,7 @@ def test_a_stopped_grid_does_not_count_the_successes_that_finished_first():
     assert (run["cells"][0]["episodes"], run["cells"][0]["successes"]) == (60, 40)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("is_from_version_0_1", [False, True])
 def test_an_unfinished_grid_counts_only_episodes_that_had_time_to_fail(is_from_version_0_1):
     run_grid(**on("Hasty", N=[2, 10], episodes=30))
@@ -104,6 +106,7 @@ def test_an_unfinished_grid_counts_only_episodes_that_had_time_to_fail(is_from_v
     assert [cell["episodes"] for cell in report()["runs"][0]["cells"]] == [8, 8]
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("is_from_version_0_1", [False, True])
 def test_a_grid_that_never_reached_a_cell_is_unfinished_and_recommends_nothing(is_from_version_0_1):
     run_grid(**on("Chance", N=[1, 2, 10], episodes=100))
@@ -116,6 +119,7 @@ def test_a_grid_that_never_reached_a_cell_is_unfinished_and_recommends_nothing(i
     assert run["recommendations"][1].startswith("So far s=2 N=2 leads.")
 
 
+@pytest.mark.unit
 def test_trials_that_ran_one_at_a_time_all_count():
     run_grid(**on("Hasty", N=2, episodes=6, tasks="first"))
     edit("DELETE FROM episodes WHERE episode > 1")
@@ -127,6 +131,7 @@ def test_trials_that_ran_one_at_a_time_all_count():
     assert (run["complete"], run["cells"][0]["episodes"]) == (False, 2)
 
 
+@pytest.mark.unit
 def test_a_stopped_tune_is_unfinished_until_one_finishes():
     options = on("Chance", N=[2, 3], budget=200)
     with pytest.raises(KeyboardInterrupt):
@@ -136,6 +141,7 @@ def test_a_stopped_tune_is_unfinished_until_one_finishes():
     assert report()["runs"][0]["complete"]
 
 
+@pytest.mark.unit
 def test_tune_leaves_the_default_only_on_evidence():
     result = run_tune(**on("Hasty", N=200, budget=40))
     assert (result.verdict, result.chosen["N"]) == ("cannot tell", 10)
@@ -144,6 +150,7 @@ def test_tune_leaves_the_default_only_on_evidence():
     assert "The profile holds the default, s=2 N=10." in result.summary
 
 
+@pytest.mark.unit
 def test_a_default_over_the_latency_limit_is_left_without_evidence():
     class Deep(Gaussian):
         spec = dataclasses.replace(Gaussian.spec, N=1000)
@@ -156,6 +163,7 @@ def test_a_default_over_the_latency_limit_is_left_without_evidence():
     assert "holds s=2 N=1, because the default is over" in result.summary
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("is_from_version_0_1", [False, True])
 def test_a_confirmation_runs_no_episode_that_a_grid_has_shown(is_from_version_0_1):
     run_grid(**on("Chance", N=[2, 10], episodes=50))
@@ -170,6 +178,7 @@ def test_a_confirmation_runs_no_episode_that_a_grid_has_shown(is_from_version_0_
     assert run_tune(**on("Chance", N=2, budget=82)).confirmation == result.confirmation
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(("episodes", "earlier_cells"), [(6, 0), (10, 3)])
 def test_a_confirmation_allows_for_a_grid_that_used_its_starts(episodes, earlier_cells):
     run_grid(**on("FewStarts", N=[1, 2, 3, 10], episodes=episodes))
@@ -177,6 +186,7 @@ def test_a_confirmation_allows_for_a_grid_that_used_its_starts(episodes, earlier
     assert result.confirmation.earlier_cells == earlier_cells
 
 
+@pytest.mark.unit
 def test_the_cells_of_an_earlier_grid_count_as_comparisons():
     index = np.arange(200)
     flips = index < 30, index >= 185
@@ -184,12 +194,14 @@ def test_the_cells_of_an_earlier_grid_count_as_comparisons():
     assert confirm(*flips, None, False, 0.02, earlier_cells=11).verdict == "cannot tell"
 
 
+@pytest.mark.unit
 def test_more_episodes_are_not_promised_where_the_starts_are_too_few():
     starts = np.arange(300) % 3
     found = confirm(starts < 2, starts == 2, starts, False, 0.02)
     assert (found.verdict, found.more_episodes) == ("cannot tell", None)
 
 
+@pytest.mark.unit
 def test_the_terminal_and_the_page_name_the_same_cell():
     tie = run_grid(**on("Hasty", N=2, s=[1, 3, 4], episodes=6, out="tie"))
     assert tie.verdict == report("tie")["runs"][0]["recommendations"][0]
@@ -202,6 +214,7 @@ def test_the_terminal_and_the_page_name_the_same_cell():
     assert later.verdict == f"With the other episodes in this folder:\n{text}"
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("count", [2, 3, 12])
 def test_equal_cells_rarely_get_a_winner(count):
     run_grid(**on("Chance", N=range(1, count + 1), episodes=100, tasks="a"))
@@ -215,6 +228,7 @@ def test_equal_cells_rarely_get_a_winner(count):
     assert np.mean(claims) < 0.065
 
 
+@pytest.mark.unit
 def test_runs_are_paired_by_cell_and_by_the_name_of_the_task():
     run_grid(**on("Chance", N=[2, 10], episodes=40, tasks="b", out="one"))
     run_grid(**on("Chance", N=200, episodes=3, tasks="a", out="one"))
@@ -232,6 +246,7 @@ def test_runs_are_paired_by_cell_and_by_the_name_of_the_task():
     assert shared["ci"][0] < shared["difference"] < shared["ci"][1]
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("horizon", "s", "expected"),
     [(50, 50, [10, 25, 50]), (50, 5, [5, 25, 50]), (24, 8, [8, 12, 24]), (10, 5, [5, 10])],
@@ -243,6 +258,7 @@ def test_the_default_sweep_covers_a_short_s(horizon, s, expected):
     assert [cell.s for cell in cells_of(Axes.parse({"N": 2}), Long())] == expected
 
 
+@pytest.mark.unit
 def test_a_winner_on_the_edge_is_called_so():
     options = on("Chance", N=[2, 10], episodes=100)
     note = "s=2 N=2 is on the edge of the grid, with no lower N tried"
@@ -273,6 +289,7 @@ def test_runs_on_a_read_only_disk_are_reported():
         assert found["runs"][0]["cells"][0]["successes"] == 6
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("sim", [True, False])
 def test_a_reports_command_can_be_pasted(sim):
     run_grid(**on("Chance", N=2, episodes=1))
