@@ -1,0 +1,1 @@
+"""Training a small policy on demonstrations, which is what `vlatune train` does."""

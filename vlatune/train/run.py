@@ -1,7 +1,5 @@
-"""`vlatune train`: from demonstrations to a checkpoint folder."""
+"""Runs `vlatune train`: reads demonstrations, trains a policy and writes its checkpoint folder."""
 
-import dataclasses
-import json
 import logging
 import tempfile
 from collections.abc import Callable
@@ -10,9 +8,11 @@ from typing import Any
 
 import torch
 
+from vlatune.actions import ActionSpace
 from vlatune.config import path_to_str
 from vlatune.data.demos import Demos
 from vlatune.data.sources import read_demos
+from vlatune.envs.base import NamedEnv
 from vlatune.envs.fit import require_fit
 from vlatune.envs.registry import find_env
 from vlatune.errors import InputError
@@ -22,91 +22,131 @@ from vlatune.models.small.network import MlpShape
 from vlatune.plugins import absolute_code_ref
 from vlatune.spec import PolicySpec
 from vlatune.train.examples import Examples
-from vlatune.train.fit import Training
+from vlatune.train.fit import Trainer
 from vlatune.train.options import TrainOptions
 
-DEFAULT_S = 8
-UNFINISHED = "unfinished.safetensors"
+DEFAULT_S = 8  # the number of actions that a trained policy executes from each chunk, by default
+RESUME_FILE = "unfinished.safetensors"
+PUSHT_STATE_DIM = 5  # the agent's position and the block's pose
 
 log = logging.getLogger("vlatune")
 
 
 def train(options: TrainOptions, progress: Callable[[int, float, float], None]) -> dict[str, Any]:
-    """Fit and save a policy, and return what `--json` prints.
+    """Train and save a policy, and return the summary that `--json` prints.
 
-    `progress` gets the steps done, the loss, and the share done of this command's steps.
+    `progress` is called after every optimizer step with the number of steps done, the recent loss,
+    and the fraction done of the steps that remained when this call began.
     """
     demos = read_demos(options.data)
     manifest = _describe_policy(options, demos)
     examples = Examples(demos, manifest.network)
-    folder = _claim(Path(options.out).expanduser())
-    facts = options.model_dump(include={"steps", "seed"}) | {"data_sha256": demos.sha256}
-    with torch.random.fork_rng(devices=[]):
+    folder = Path(options.out).expanduser()
+    _prepare_output_folder(folder)
+    provenance = {"steps": options.steps, "seed": options.seed, "data_sha256": demos.sha256}
+    identity = manifest.model_dump(include={"family", "network"}) | provenance
+
+    with torch.random.fork_rng(devices=[]):  # leave the caller's random generator unchanged
         torch.manual_seed(options.seed)
         network = build_head(options.family, manifest.network)
-        parameters = sum(weight.numel() for weight in network.parameters())
-        purpose = json.dumps(manifest.model_dump(include={"family", "network"}) | facts)
-        training = Training(network, examples, options.steps, folder / UNFINISHED, purpose)
+        parameter_count = sum(weight.numel() for weight in network.parameters())
+        trainer = Trainer(network, examples, options.steps, folder / RESUME_FILE, identity)
         log.info(
             "Fitting %s parameters to %s steps in %s episodes, with the cameras: %s",
-            *(f"{count:,}" for count in (parameters, len(examples), len(demos.episode_ends))),
+            f"{parameter_count:,}",
+            f"{len(examples):,}",
+            f"{len(demos.episode_ends):,}",
             ", ".join(manifest.network.cameras) or "none",
         )
-        if first := training.done:
-            log.info("Going on from step %s", f"{first:,}")
-        for loss in training.run():
-            progress(training.done, loss, (training.done - first) / (options.steps - first))
-    losses = training.curve()
-    facts |= {"data": Path(options.data).name, "loss": losses[-1][1]}
-    update = {"N": network.N, "training": facts | {"losses": losses}}
-    save(folder, manifest.model_copy(update=update), network.state_dict())
-    (folder / UNFINISHED).unlink(missing_ok=True)
+        first_step = trainer.steps_done
+        if first_step:
+            log.info("Resuming from step %s", f"{first_step:,}")
+        for loss in trainer.run():
+            fraction_done = (trainer.steps_done - first_step) / (options.steps - first_step)
+            progress(trainer.steps_done, loss, fraction_done)
+
+    loss_curve = trainer.loss_curve()
+    _, final_loss = loss_curve[-1]
+    summary = provenance | {"data": Path(options.data).name, "loss": final_loss}
+    manifest = manifest.model_copy(
+        update={"N": network.N, "training": summary | {"losses": loss_curve}}
+    )
+    save(folder, manifest, network.state_dict())
+    (folder / RESUME_FILE).unlink(missing_ok=True)
     return {
         "model": path_to_str(folder),
         "family": options.family,
-        "parameters": parameters,
-        **facts,
+        "parameters": parameter_count,
+        **summary,
     }
 
 
 def _describe_policy(options: TrainOptions, demos: Demos) -> Manifest:
+    """Return the manifest (policy.json) of the policy to be trained, without training results."""
     if not demos.action.size:
         raise InputError(f"{options.data} lacks the array 'action', so there is nothing to learn.")
-    cameras = tuple(demos.cameras) if options.camera is None else options.camera
-    sizes: dict[str, Any] = {
-        "cameras": () if [name.lower() for name in cameras] == ["none"] else cameras,
-        "horizon": options.horizon,
-        "state_dim": demos.state.shape[1],
-        "action_dim": demos.action.shape[1],
-    }
-    stated: dict[str, Any] = {
-        "s": min(DEFAULT_S, options.horizon),
-        "N": 1,
-        "rate_hz": demos.rate_hz,
-    }
+    s = min(DEFAULT_S, options.horizon)
+    actions = ActionSpace(action_dim=demos.action.shape[1], rate_hz=demos.rate_hz)
+    env_name = None
     if options.env is not None:
-        try:
-            env = find_env(options.env)
-        except InputError as error:
-            raise InputError(f"{error} Or train without --env, and give it to `grid`.") from None
-        # A sweep's --camera can match the data's names to the environment's.
-        require_fit(dataclasses.replace(PolicySpec(**sizes, **stated), cameras=()), env, {})
-        stated |= {key: getattr(env.spec, key) for key in ("action_meaning", "action_kind")}
-        stated["env"] = absolute_code_ref(env.name)
-        stated["rate_hz"] = env.spec.rate_hz or demos.rate_hz
-    if len(prompts := sorted(set(map(normalize_prompt, demos.prompts)))) > 1:
-        sizes["prompts"] = prompts
-    sizes["width"] = options.width
-    # Mirroring would belie any frames, and the geometry needs the block's pose.
-    if stated.get("env") == "pusht" and not sizes["cameras"] and sizes["state_dim"] == 5:
-        network = MlpShape.parse({**sizes, "frame": "pusht"})
+        env = _find_training_env(options.env)
+        # Cameras are not checked, since a sweep's --camera can map the data's names to the
+        # environment's.
+        spec = PolicySpec(
+            horizon=options.horizon, s=s, N=1, state_dim=demos.state.shape[1], **actions.as_dict()
+        )
+        require_fit(spec, env, {})
+        actions = env.spec.actions.with_defaults_from(actions)
+        env_name = absolute_code_ref(env.name)
+    return Manifest.parse(
+        {
+            "family": options.family,
+            "network": _choose_architecture(options, demos, env_name),
+            "s": s,
+            "N": 1,  # `train` replaces this with the family's default
+            "env": env_name,
+            "action_meaning": actions.action_meaning,
+            "action_kind": actions.action_kind,
+            "rate_hz": actions.rate_hz,
+        }
+    )
+
+
+def _find_training_env(name: str) -> NamedEnv:
+    """Look up --env. If that fails, point out that training does not need an environment."""
+    try:
+        return find_env(name)
+    except InputError as error:
+        raise InputError(f"{error} Or train without --env, and give it to `grid`.") from None
+
+
+def _choose_architecture(options: TrainOptions, demos: Demos, env_name: str | None) -> MlpShape:
+    """Choose the network's sizes, inputs and coordinate frame to suit the data."""
+    cameras = tuple(demos.cameras) if options.camera is None else options.camera
+    if [name.lower() for name in cameras] == ["none"]:
+        cameras = ()
+    state_dim = demos.state.shape[1]
+    fields: dict[str, Any] = {
+        "state_dim": state_dim,
+        "action_dim": demos.action.shape[1],
+        "horizon": options.horizon,
+        "width": options.width,
+        "cameras": cameras,
+    }
+    prompts = sorted({normalize_prompt(prompt) for prompt in demos.prompts})
+    if len(prompts) > 1:
+        fields["prompts"] = prompts
+    # Push-T's frame needs the block's pose in the state. It also mirrors states and actions, which
+    # would then contradict any camera images.
+    if env_name == "pusht" and not cameras and state_dim == PUSHT_STATE_DIM:
+        fields["frame"] = "pusht"
     else:
-        network = MlpShape.parse({**sizes, "anchored": demos.anchored_dimensions()})
-    return Manifest.parse({"family": options.family, "network": network, **stated})
+        fields["anchored"] = demos.anchored_dimensions()
+    return MlpShape.parse(fields)
 
 
-def _claim(folder: Path) -> Path:
-    """Find out now, and not after training, whether the policy can be saved."""
+def _prepare_output_folder(folder: Path) -> None:
+    """Create `folder`, and check before training that it is writable and holds no policy."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -114,8 +154,7 @@ def _claim(folder: Path) -> Path:
         raise InputError(
             f"Cannot write to the folder {folder}: {error.strerror}. Choose another --out."
         ) from None
-    if (folder / MANIFEST).exists() or (
-        (folder / WEIGHTS).exists() and not (folder / UNFINISHED).exists()
-    ):
+    # Weights beside a resume file are from a final save that was interrupted, and may be replaced.
+    has_finished_weights = (folder / WEIGHTS).exists() and not (folder / RESUME_FILE).exists()
+    if (folder / MANIFEST).exists() or has_finished_weights:
         raise InputError(f"{folder} already holds a policy. Choose another --out, or delete it.")
-    return folder
