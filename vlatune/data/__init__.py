@@ -1,0 +1,1 @@
+"""Reading recorded demonstrations (.npz files and LeRobot data sets), and video files."""

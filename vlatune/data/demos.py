@@ -1,4 +1,8 @@
-"""Demonstrations: what a robot saw and did, step by step, in episodes."""
+"""`Demos`, the in-memory form of a set of demonstrations, whatever file format they came from.
+
+All episodes are laid end to end, and a *step* is an index into that sequence. In shapes, T is the
+total number of steps, E the number of episodes, D the state size and A the action size.
+"""
 
 import functools
 import hashlib
@@ -11,44 +15,40 @@ import numpy as np
 from vlatune.errors import InputError
 from vlatune.spec import Array, Observation
 
-Camera = Callable[[Array], Iterator[Array]]  # rising steps -> each one's frame, uint8 [H, W, 3]
+# Takes strictly increasing steps, and yields one camera's frame at each, as uint8 [H, W, 3].
+FrameReader = Callable[[Array], Iterator[Array]]
 
 
 @dataclass(frozen=True, eq=False)
 class Demos:
-    """Frames stay on disk until they are asked for."""
+    """The states, actions, prompts and camera frames of recorded episodes.
 
-    state: Array  # [T, D], held as float32
-    action: Array  # [T, A], likewise; A is 0 where only observations were recorded
+    Construction validates the arrays. Frames stay on disk until they are asked for.
+    """
+
+    state: Array  # [T, D], converted to float32
+    action: Array  # [T, A], converted to float32; A is 0 if only observations were recorded
     episode_ends: Array  # [E], one past each episode's last step
-    rate_hz: float | None = None
-    prompts: Sequence[str] = ("",)
-    prompt_ids: Array | None = None  # [T], into `prompts`
-    cameras: Mapping[str, Camera] = field(default_factory=dict)
-    frame_steps: Array | None = None  # where only some steps have frames
+    rate_hz: float | None = None  # steps per second
+    prompts: Sequence[str] = ("",)  # the distinct instructions
+    prompt_ids: Array | None = None  # [T], indices into `prompts`; None means the first for all
+    cameras: Mapping[str, FrameReader] = field(default_factory=dict)
+    frame_steps: Array | None = None  # the steps that have frames; None means all of them
 
     def __post_init__(self) -> None:
-        for name in ("state", "action"):
-            values = getattr(self, name)
-            if values.dtype.kind not in "fiub" or values.ndim not in (1, 2) or not len(values):
-                raise InputError(
-                    f"{name} must be real numbers of shape [steps, size], "
-                    f"not {values.dtype} {list(values.shape)}."
-                )
-            with np.errstate(over="ignore"):
-                values = np.ascontiguousarray(values[:, None] if values.ndim == 1 else values, "f4")
-            if not (sound := np.isfinite(values).all(axis=1)).all():
-                raise InputError(f"{name} is NaN or infinite at step {sound.argmin()}. Remove it.")
-            object.__setattr__(self, name, values)
-        steps, ends = len(self.state), self.episode_ends.ravel()
-        if len(self.action) != steps:
+        object.__setattr__(self, "state", _as_float32_rows("state", self.state))
+        object.__setattr__(self, "action", _as_float32_rows("action", self.action))
+        step_count = len(self.state)
+        if len(self.action) != step_count:
             raise InputError(
-                f"state has {steps} steps and action {len(self.action)}; they must agree."
+                f"state has {step_count} steps and action {len(self.action)}, but they must have "
+                "the same number."
             )
-        if not rises(ends, 1, steps) or ends[-1] != steps:
+        ends = self.episode_ends.ravel()
+        if not are_increasing_integers(ends, 1, step_count) or ends[-1] != step_count:
             raise InputError(
-                "episode_ends must be whole numbers that rise, each one past an episode's last "
-                f"step, and end at the number of steps, {steps}."
+                "episode_ends must be increasing integers, each one past an episode's last step, "
+                f"and end at the number of steps, {step_count}."
             )
         object.__setattr__(self, "episode_ends", ends.astype(np.int64))
 
@@ -56,109 +56,170 @@ class Demos:
         return len(self.state)
 
     def steps_seen_by(self, cameras: Sequence[str]) -> Array:
-        """The steps at which `cameras` all have a frame."""
+        """Return the steps at which all of `cameras` have a frame."""
         for name in cameras:
             if name not in self.cameras:
+                available = ", ".join(self.cameras) or "none"
                 raise InputError(
-                    f"The data has no camera {name!r}; it has {', '.join(self.cameras) or 'none'}. "
+                    f"The data has no camera {name!r}; it has {available}. "
                     "Name another with --camera."
                 )
-        return (
-            self.frame_steps if cameras and self.frame_steps is not None else np.arange(len(self))
-        )
+        if cameras and self.frame_steps is not None:
+            return self.frame_steps
+        return np.arange(len(self))
 
-    def frames(self, camera: str, rows: Array) -> Iterator[Array]:
-        """At `rows`, which may repeat but never fall."""
-        steps, repeats = np.unique(rows, return_counts=True)
-        if not np.isin(steps, self.steps_seen_by([camera])).all():
-            raise InputError("The policy looks at earlier frames too, and the data skips some.")
-        for frame, count in zip(self.cameras[camera](steps), repeats, strict=True):
-            yield from [frame] * count
+    def frames(self, camera: str, steps: Array) -> Iterator[Array]:
+        """Yield the frame of `camera` at each of `steps`, which are sorted and may repeat."""
+        unique_steps, repeats = np.unique(steps, return_counts=True)
+        if not np.isin(unique_steps, self.steps_seen_by([camera])).all():
+            raise InputError(
+                "The policy also reads the frames of earlier steps, and the data lacks some of "
+                "those. Use data with a frame at every step."
+            )
+        for frame, count in zip(self.cameras[camera](unique_steps), repeats, strict=True):
+            yield from itertools.repeat(frame, count)
 
     def observations(
-        self, rows: Array, cameras: Mapping[str, str], batches: Sequence[int]
+        self, steps: Array, cameras: Mapping[str, str], batch_sizes: Sequence[int]
     ) -> Iterator[Observation]:
-        """At `rows`, in batches of those sizes. `cameras` maps the policy's names to the data's."""
-        films = {ours: self.frames(name, rows) for ours, name in cameras.items()}
-        for part in np.split(rows, np.cumsum(batches)[:-1]):
-            frames = {name: list(itertools.islice(film, len(part))) for name, film in films.items()}
-            if any(len({frame.shape for frame in some}) > 1 for some in frames.values()):
-                raise InputError("A camera's frames differ in size within the data.")
-            images = {name: np.stack(some) for name, some in frames.items()}
-            yield Observation(self.state[part], images, self.prompts_at(part))
+        """Yield the observations at the sorted `steps`, in batches of the given sizes.
 
-    def prompts_at(self, rows: Array) -> list[str]:
-        ids = np.zeros_like(rows) if self.prompt_ids is None else self.prompt_ids[rows]
-        return [self.prompts[number] for number in ids]
+        `cameras` maps each of the policy's camera names to the data's.
+        """
+        frame_streams = {
+            policy_name: self.frames(data_name, steps) for policy_name, data_name in cameras.items()
+        }
+        for batch_steps in np.split(steps, np.cumsum(batch_sizes)[:-1]):
+            images = {}
+            for name, stream in frame_streams.items():
+                frames = list(itertools.islice(stream, len(batch_steps)))
+                if len({frame.shape for frame in frames}) > 1:
+                    raise InputError(
+                        f"The data's frames for the camera {cameras[name]!r} differ in size. "
+                        "Resize them to one size."
+                    )
+                images[name] = np.stack(frames)
+            yield Observation(self.state[batch_steps], images, self.prompts_at(batch_steps))
 
-    def steps_left(self, rows: Array) -> Array:
-        """In each row's episode, counting that row."""
-        return self.episode_ends[np.searchsorted(self.episode_ends, rows, side="right")] - rows
+    def prompts_at(self, steps: Array) -> list[str]:
+        """Return the instruction at each of `steps`."""
+        ids = np.zeros_like(steps) if self.prompt_ids is None else self.prompt_ids[steps]
+        return [self.prompts[prompt_id] for prompt_id in ids]
 
-    def earlier(self, rows: Array, steps: int) -> Array:
-        """Each row less `steps`, but never before its episode's first."""
-        firsts = np.append(0, self.episode_ends)[
-            np.searchsorted(self.episode_ends, rows, side="right")
-        ]
-        return np.maximum(rows - steps, firsts)
+    def episodes_at(self, steps: Array) -> Array:
+        """Return the index of the episode that each of `steps` belongs to."""
+        return np.searchsorted(self.episode_ends, steps, side="right")
 
-    def past_actions(self, rows: Array, count: int) -> Array:
-        """[B, count, A] before each of `rows`, oldest first; NaN before its episode."""
-        wanted = rows[:, None] - np.arange(count, 0, -1)
-        is_known = wanted >= self.earlier(rows, count)[:, None]
-        return np.where(is_known[..., None], self.action[np.maximum(wanted, 0)], np.float32("nan"))
+    def steps_left(self, steps: Array) -> Array:
+        """Return how many steps remain in the episode at each of `steps`, counting that step."""
+        return self.episode_ends[self.episodes_at(steps)] - steps
 
-    def chunks(self, rows: Array, horizon: int) -> Array:
-        """The actions [B, H, A] from each of `rows` on. At an episode's end, the last repeats."""
-        ahead = np.minimum(np.arange(horizon), self.steps_left(rows)[:, None] - 1)
-        return self.action[rows[:, None] + ahead]
+    def earlier(self, steps: Array, lag: int) -> Array:
+        """Return the step `lag` before each of `steps`, or its episode's first if that is later."""
+        episode_starts = np.append(0, self.episode_ends)
+        return np.maximum(steps - lag, episode_starts[self.episodes_at(steps)])
+
+    def past_actions(self, steps: Array, count: int) -> Array:
+        """Return the `count` actions before each of `steps`, oldest first, as [B, count, A].
+
+        Actions from before the episode began are NaN.
+        """
+        past_steps = steps[:, None] - np.arange(count, 0, -1)
+        is_in_episode = past_steps >= self.earlier(steps, count)[:, None]
+        actions = self.action[np.maximum(past_steps, 0)]
+        return np.where(is_in_episode[..., None], actions, np.float32("nan"))
+
+    def chunks(self, steps: Array, horizon: int) -> Array:
+        """Return the actions that start at each of `steps`, as [B, horizon, A].
+
+        A chunk that runs past its episode's end is padded with the episode's last action.
+        """
+        offsets = np.minimum(np.arange(horizon), self.steps_left(steps)[:, None] - 1)
+        return self.action[steps[:, None] + offsets]
 
     def anchored_dimensions(self) -> tuple[int, ...]:
-        """Action dimensions that follow the state's of the same index, as position targets do."""
-        shared = min(self.state.shape[1], self.action.shape[1])
-        action = self.action[:, :shared].astype(np.float64)
-        offset = action - self.state[:, :shared]
-        return tuple(np.flatnonzero(offset.std(axis=0) < action.std(axis=0) / 2).tolist())
+        """Return the action dimensions that track the state dimension of the same index.
+
+        Position targets do this. A dimension counts if subtracting the state cuts its standard
+        deviation by more than half.
+        """
+        shared_size = min(self.state.shape[1], self.action.shape[1])
+        action = self.action[:, :shared_size].astype(np.float64)
+        offset = action - self.state[:, :shared_size]
+        tracks_state = offset.std(axis=0) < action.std(axis=0) / 2
+        return tuple(np.flatnonzero(tracks_state).tolist())
 
     @functools.cached_property
     def sha256(self) -> str:
-        """Of the states, actions and episodes."""
+        """The hash of the states, actions and episode ends. It leaves out frames and prompts."""
         digest = hashlib.sha256()
         for values in (self.state, self.action, self.episode_ends):
             digest.update(values.data)
         return digest.hexdigest()
 
 
-def joined(parts: Sequence[Demos]) -> Demos:
-    """One after another."""
-    if len({(p.state.shape[1], p.action.shape[1], *sorted(p.cameras)) for p in parts}) > 1:
-        raise InputError("its files differ in their cameras, or in the size of a state or action.")
-    firsts = np.cumsum([0, *map(len, parts)])
-    placed = list(zip(parts, firsts[:-1], strict=True))
+def concatenate_demos(parts: Sequence[Demos]) -> Demos:
+    """Join several sets of demonstrations into one, in order."""
+    layouts = {
+        (part.state.shape[1], part.action.shape[1], frozenset(part.cameras)) for part in parts
+    }
+    if len(layouts) > 1:
+        raise InputError(
+            "the files differ in their cameras, or in the size of a state or action. Keep only "
+            "files that match in one folder."
+        )
+    offsets = np.cumsum([0] + [len(part) for part in parts[:-1]])  # each part's first step
 
-    def frames(name: str, steps: Array) -> Iterator[Array]:
-        for (part, first), own in zip(
-            placed, np.split(steps, steps.searchsorted(firsts[1:-1])), strict=True
-        ):
-            yield from part.cameras[name](own - first) if len(own) else ()
+    def read_frames(camera: str, steps: Array) -> Iterator[Array]:
+        steps_by_part = np.split(steps, steps.searchsorted(offsets[1:]))
+        for part, offset, part_steps in zip(parts, offsets, steps_by_part, strict=True):
+            if len(part_steps):
+                yield from part.cameras[camera](part_steps - offset)
 
-    texts = [text for part in parts for text in part.prompts_at(np.arange(len(part)))]
-    numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+    episode_ends = []
+    frame_steps = []
+    step_prompts = []
+    for part, offset in zip(parts, offsets, strict=True):
+        episode_ends.append(part.episode_ends + offset)
+        frame_steps.append(part.steps_seen_by(list(part.cameras)) + offset)
+        step_prompts += part.prompts_at(np.arange(len(part)))
+    id_by_prompt = {prompt: index for index, prompt in enumerate(dict.fromkeys(step_prompts))}
     return Demos(
-        np.concatenate([part.state for part in parts]),
-        np.concatenate([part.action for part in parts]),
-        np.concatenate([part.episode_ends + first for part, first in placed]),
-        prompts=list(numbers),
-        prompt_ids=np.array([numbers[text] for text in texts]),
-        cameras={name: functools.partial(frames, name) for name in parts[0].cameras},
-        frame_steps=np.concatenate(
-            [p.steps_seen_by(list(p.cameras)) + first for p, first in placed]
-        ),
+        state=np.concatenate([part.state for part in parts]),
+        action=np.concatenate([part.action for part in parts]),
+        episode_ends=np.concatenate(episode_ends),
+        prompts=list(id_by_prompt),
+        prompt_ids=np.array([id_by_prompt[prompt] for prompt in step_prompts]),
+        cameras={name: functools.partial(read_frames, name) for name in parts[0].cameras},
+        frame_steps=np.concatenate(frame_steps),
     )
 
 
-def rises(steps: Array, low: int, high: int) -> bool:
-    """Whether `steps` are whole numbers that rise, from `low` at least to `high` at most."""
-    if steps.dtype.kind not in "fiu" or not steps.size or (steps != np.floor(steps)).any():
+def are_increasing_integers(values: Array, low: int, high: int) -> bool:
+    """Return whether `values` is a non-empty, strictly increasing run of integers in [low, high].
+
+    Floats with integer values count as integers.
+    """
+    if values.dtype.kind not in "fiu" or not values.size or (values != np.floor(values)).any():
         return False
-    return bool(low <= steps[0] and steps[-1] <= high and (steps[1:] > steps[:-1]).all())
+    is_increasing = (values[1:] > values[:-1]).all()
+    return bool(is_increasing and low <= values[0] and values[-1] <= high)
+
+
+def _as_float32_rows(name: str, values: Array) -> Array:
+    """Check that `values`, [T] or [T, size], are finite numbers. Return float32 [T, size]."""
+    if values.dtype.kind not in "fiub" or values.ndim not in (1, 2) or not len(values):
+        raise InputError(
+            f"{name} must be real numbers of shape [steps, size], "
+            f"not {values.dtype} {list(values.shape)}."
+        )
+    if values.ndim == 1:
+        values = values[:, None]
+    with np.errstate(over="ignore"):  # a value too large for float32 is reported below
+        values = np.ascontiguousarray(values, np.float32)
+    is_finite = np.isfinite(values).all(axis=1)
+    if not is_finite.all():
+        raise InputError(
+            f"{name} is NaN or infinite at step {is_finite.argmin()}. Remove that step."
+        )
+    return values

@@ -1,4 +1,8 @@
-"""LeRobot data sets, versions 2 and 3, read straight from their Parquet and video files."""
+"""Reads LeRobot data sets of versions 2 and 3 from their Parquet and video files.
+
+The lerobot package is not needed. A *row* is a position in the data's Parquet files, taken in
+order of their names. A *step* is a position after the rows are sorted by episode and frame.
+"""
 
 import contextlib
 import functools
@@ -12,37 +16,47 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
-from vlatune.data.demos import Camera, Demos
+from vlatune.data.demos import Demos, FrameReader
 from vlatune.data.video import read_frames
 from vlatune.errors import InputError
 from vlatune.spec import Array
 
-STATE_COLUMNS = ("observation.state", "observation.environment_state")
-PICTURES_A_BATCH = 256
+STATE_COLUMNS = ("observation.state", "observation.environment_state")  # joined, in this order
+INDEX_COLUMNS = ("episode_index", "frame_index", "task_index")
+IMAGES_PER_READ = 256
+READ_BUFFER_BYTES = 1 << 20
 
 
 def read_hub(repository: str) -> Demos:
-    """A video is downloaded only when one of its frames is asked for."""
+    """Read a data set from the Hugging Face Hub. Each video is downloaded when first needed."""
     from huggingface_hub import snapshot_download
 
-    def download(*patterns: str) -> Path:
+    def download(patterns: list[str]) -> Path:
         try:
-            wanted = list(patterns)
-            return Path(snapshot_download(repository, repo_type="dataset", allow_patterns=wanted))
-        except Exception as error:  # the client's errors have no common base
+            return Path(snapshot_download(repository, repo_type="dataset", allow_patterns=patterns))
+        except Exception as error:  # the hub client's errors have no common base class
             raise InputError(
                 "there is no such folder, and no data set of that name could be downloaded "
                 f"({type(error).__name__}). Check the name and `hf auth login`, or give a local "
                 "folder."
             ) from error
 
-    return read_folder(download("meta/*", "data/*"), lambda video: download(video) / video)
+    def download_video(relative_path: str) -> Path:
+        return download([relative_path]) / relative_path
+
+    return read_folder(download(["meta/*", "data/*"]), download_video)
 
 
 def read_folder(folder: Path, find_video: Callable[[str], Path] | None = None) -> Demos:
+    """Read the data set in `folder`. Camera frames are read later, when they are asked for.
+
+    `find_video` turns a video's path within the data set into a local file. By default, videos
+    are looked for in `folder`.
+    """
     try:
         info = json.loads((folder / "meta/info.json").read_bytes())
-        features, frames = info["features"], info["total_frames"]
+        features = info["features"]
+        step_count = info["total_frames"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"this is not a LeRobot data set: meta/info.json cannot be read ({error!r}). "
@@ -50,109 +64,164 @@ def read_folder(folder: Path, find_video: Callable[[str], Path] | None = None) -
         ) from None
     state_columns = [name for name in STATE_COLUMNS if name in features]
     if not state_columns or "action" not in features:
-        raise InputError(f"it needs observation.state and action, and has {', '.join(features)}.")
+        raise InputError(
+            f"the data set needs observation.state and action, and has {', '.join(features)}."
+        )
 
-    columns = [*state_columns, "action", "episode_index", "frame_index", "task_index"]
     files = _parquet_files(folder / "data")
-    with _reading("its files"):
-        tables = [pyarrow.parquet.ParquetFile(file).read(columns) for file in files]
-        if (found := sum(map(len, tables))) != frames or not found:
-            raise InputError(
-                f"data/ holds {found} steps, and meta/info.json says {frames}. "
-                "Copy or download the data set again."
-            )
-        table = pyarrow.concat_tables(tables)
-        values = {name: _numbers(table[name]) for name in columns}
-        order = np.lexsort([values["frame_index"][:, 0], values["episode_index"][:, 0]])
-        values = {name: column[order] for name, column in values.items()}
-        episode, step, task = (values[name][:, 0] for name in columns[-3:])
-        tasks, prompt_ids = np.unique(task, return_inverse=True)
-        prompts = _prompts(folder)
-        videos = _Videos(folder, info, episode, step, find_video or folder.joinpath)
-        cameras: dict[str, Camera] = {}
+    with _as_input_error("the data set's files"):
+        columns = _read_columns(files, [*state_columns, "action", *INDEX_COLUMNS], step_count)
+        row_of_step = np.lexsort([columns["frame_index"][:, 0], columns["episode_index"][:, 0]])
+        columns = {name: column[row_of_step] for name, column in columns.items()}
+        episode_index = columns["episode_index"][:, 0]
+        frame_index = columns["frame_index"][:, 0]
+        _, episode_lengths = np.unique(episode_index, return_counts=True)
+        task_indices, prompt_ids = np.unique(columns["task_index"][:, 0], return_inverse=True)
+        prompt_by_task = _read_prompts(folder)
+
+        videos = _Videos(folder, info, episode_index, frame_index, find_video or folder.joinpath)
+        cameras: dict[str, FrameReader] = {}
         for key, feature in features.items():
             name = key.removeprefix("observation.images.").removeprefix("observation.")
             if feature["dtype"] == "video":
                 cameras[name] = functools.partial(videos.frames, key)
             elif feature["dtype"] == "image":
-                cameras[name] = functools.partial(_pictures, files, key, order)
+                cameras[name] = functools.partial(_embedded_frames, files, key, row_of_step)
+
         return Demos(
-            np.concatenate([values[name] for name in state_columns], axis=1),
-            values["action"],
-            np.unique(episode, return_counts=True)[1].cumsum(),
-            info.get("fps"),
-            [prompts[number] for number in tasks.tolist()],
-            prompt_ids,
-            cameras,
+            state=np.concatenate([columns[name] for name in state_columns], axis=1),
+            action=columns["action"],
+            episode_ends=episode_lengths.cumsum(),
+            rate_hz=info.get("fps"),
+            prompts=[prompt_by_task[task] for task in task_indices.tolist()],
+            prompt_ids=prompt_ids,
+            cameras=cameras,
         )
 
 
+def _read_columns(files: Sequence[Path], names: list[str], expected_rows: int) -> dict[str, Array]:
+    """Read the named numeric columns of all `files`, each as an array [rows, size]."""
+    tables = [pyarrow.parquet.ParquetFile(file).read(names) for file in files]
+    row_count = sum(len(table) for table in tables)
+    if row_count != expected_rows or row_count == 0:
+        raise InputError(
+            f"data/ holds {row_count} steps, and meta/info.json says {expected_rows}. "
+            "Copy or download the data set again."
+        )
+    table = pyarrow.concat_tables(tables)
+    return {name: _column_to_array(table[name]) for name in names}
+
+
 class _Videos:
+    """Reads the frames of the cameras that a data set stores as video files.
+
+    `info` is the content of meta/info.json. `episode_index` and `frame_index` [steps] give each
+    step's episode, and its position within that episode.
+    """
+
     def __init__(
-        self, folder: Path, info: Any, episode: Array, step: Array, find: Callable[[str], Path]
+        self,
+        folder: Path,
+        info: Any,
+        episode_index: Array,
+        frame_index: Array,
+        find_video: Callable[[str], Path],
     ) -> None:
-        self._folder, self._info, self._episode, self._step = folder, info, episode, step
-        self._find = functools.cache(find)
+        self._folder = folder
+        self._info = info
+        self._episode_index = episode_index
+        self._frame_index = frame_index
+        self._find_video = functools.cache(find_video)
 
-    def frames(self, key: str, rows: Array) -> Iterator[Array]:
-        with _reading(f"the videos of {key}"):
-            for episode, group in itertools.groupby(rows, self._episode.__getitem__):
-                file, start = self._place(key, int(episode))
-                seconds = start + self._step[list(group)] / self._info["fps"]
-                yield from read_frames(self._find(file), seconds, self._info["fps"])
+    def frames(self, key: str, steps: Array) -> Iterator[Array]:
+        """Yield the frames of the feature `key` at the increasing `steps`."""
+        with _as_input_error(f"the videos of {key}"):
+            fps = self._info["fps"]
+            by_episode = itertools.groupby(steps, lambda step: self._episode_index[step])
+            for episode, episode_steps in by_episode:
+                relative_path, start_seconds = self._locate_episode(key, int(episode))
+                timestamps = start_seconds + self._frame_index[list(episode_steps)] / fps
+                yield from read_frames(self._find_video(relative_path), timestamps, fps)
 
-    def _place(self, key: str, episode: int) -> tuple[str, float]:
-        """The episode's file, and the second at which it starts there."""
+    def _locate_episode(self, key: str, episode: int) -> tuple[str, float]:
+        """Return the path of an episode's video, and the time in seconds at which it starts."""
         template = self._info["video_path"]
-        if "episode_index" in template:  # version 2 has a file for each episode
-            fields = {"episode_chunk": episode // self._info["chunks_size"], "video_key": key}
-            return template.format(episode_index=episode, **fields), 0.0
-        row = self._episodes[episode]
-        fields = {name: row[f"videos/{key}/{name}"] for name in ("chunk_index", "file_index")}
-        return template.format(video_key=key, **fields), row[f"videos/{key}/from_timestamp"]
+        if "episode_index" in template:  # version 2 has one file per episode
+            chunk = episode // self._info["chunks_size"]
+            return template.format(video_key=key, episode_chunk=chunk, episode_index=episode), 0.0
+        metadata = self._episode_metadata[episode]
+        relative_path = template.format(
+            video_key=key,
+            chunk_index=metadata[f"videos/{key}/chunk_index"],
+            file_index=metadata[f"videos/{key}/file_index"],
+        )
+        return relative_path, metadata[f"videos/{key}/from_timestamp"]
 
     @functools.cached_property
-    def _episodes(self) -> dict[int, dict[str, Any]]:
-        rows = []
+    def _episode_metadata(self) -> dict[int, dict[str, Any]]:
+        """The video columns of version 3's meta/episodes table, by episode index."""
+        records = []
         for path in _parquet_files(self._folder / "meta/episodes"):
             file = pyarrow.parquet.ParquetFile(path)
             names = [name for name in file.schema_arrow.names if name.startswith("videos/")]
-            rows += file.read(["episode_index", *names]).to_pylist()
-        return {row["episode_index"]: row for row in rows}
+            records += file.read(["episode_index", *names]).to_pylist()
+        return {record["episode_index"]: record for record in records}
 
 
-def _pictures(files: Sequence[Path], key: str, order: Array, rows: Array) -> Iterator[Array]:
-    """Frames that are kept as PNG or JPEG inside the Parquet files."""
+def _embedded_frames(
+    files: Sequence[Path], key: str, row_of_step: Array, steps: Array
+) -> Iterator[Array]:
+    """Yield the frames at `steps` of a camera stored as PNG or JPEG inside the Parquet files."""
+    with _as_input_error(f"the images of {key}"):
+        row_counts = [pyarrow.parquet.ParquetFile(file).metadata.num_rows for file in files]
+        first_rows = np.cumsum([0, *row_counts])
+        rows = row_of_step[steps]
+        file_indices = np.searchsorted(first_rows, rows, side="right") - 1
+        # A file can only be read forward, so a new pass begins wherever the rows change files or
+        # go backward.
+        begins_pass = (np.diff(file_indices) != 0) | (np.diff(rows) < 0)
+        pass_starts = np.flatnonzero(begins_pass) + 1
+        pass_files = file_indices[[0, *pass_starts]]
+        for file_index, pass_rows in zip(pass_files, np.split(rows, pass_starts), strict=True):
+            yield from _decode_images(files[file_index], key, pass_rows - first_rows[file_index])
+
+
+def _decode_images(path: Path, key: str, rows: Array) -> Iterator[Array]:
+    """Yield the RGB images in column `key` of one Parquet file, at its increasing `rows`."""
     import cv2
 
-    with _reading(f"the images of {key}"):
-        sizes = [pyarrow.parquet.ParquetFile(file).metadata.num_rows for file in files]
-        firsts, places = np.cumsum([0, *sizes]), order[rows]
-        owners = np.searchsorted(firsts, places, side="right") - 1
-        runs = np.flatnonzero((np.diff(owners) != 0) | (np.diff(places) < 0)) + 1
-        for owner, run in zip(owners[[0, *runs]], np.split(places, runs), strict=True):
-            with pyarrow.parquet.ParquetFile(files[owner], buffer_size=1 << 20) as file:
-                batches, end = file.iter_batches(PICTURES_A_BATCH, columns=[key]), firsts[owner]
-                for place in run:
-                    while place >= end:
-                        end += len(batch := next(batches)[0])
-                    encoded = np.frombuffer(batch[int(place - end)]["bytes"].as_py(), np.uint8)
-                    yield np.asarray(cv2.imdecode(encoded, cv2.IMREAD_COLOR))[..., ::-1]
+    with pyarrow.parquet.ParquetFile(path, buffer_size=READ_BUFFER_BYTES) as file:
+        batches = file.iter_batches(IMAGES_PER_READ, columns=[key])
+        batch_end = 0
+        for row in rows.tolist():
+            while row >= batch_end:
+                images = next(batches).column(0)
+                batch_start = batch_end
+                batch_end += len(images)
+            encoded = np.frombuffer(images[row - batch_start]["bytes"].as_py(), np.uint8)
+            bgr = np.asarray(cv2.imdecode(encoded, cv2.IMREAD_COLOR))
+            yield bgr[..., ::-1]
 
 
-def _prompts(folder: Path) -> dict[int, str]:
-    if (lines := folder / "meta/tasks.jsonl").is_file():  # version 2
-        rows = [json.loads(line) for line in lines.read_bytes().splitlines() if line.strip()]
+def _read_prompts(folder: Path) -> dict[int, str]:
+    """Return the instruction of each task index."""
+    version_2_file = folder / "meta/tasks.jsonl"
+    if version_2_file.is_file():
+        lines = version_2_file.read_bytes().splitlines()
+        tasks = [json.loads(line) for line in lines if line.strip()]
     else:
-        rows = pyarrow.parquet.ParquetFile(folder / "meta/tasks.parquet").read().to_pylist()
-    return {row["task_index"]: row.get("task", row.get("__index_level_0__")) for row in rows}
+        tasks = pyarrow.parquet.ParquetFile(folder / "meta/tasks.parquet").read().to_pylist()
+    # Version 3 may keep the text as a pandas index, which Parquet stores under this default name.
+    return {task["task_index"]: task.get("task", task.get("__index_level_0__")) for task in tasks}
 
 
 def _parquet_files(folder: Path) -> list[Path]:
+    """List the Parquet files in the subfolders of `folder`, in order, leaving out hidden files."""
     return sorted(folder.glob("*/[!.]*.parquet"))
 
 
-def _numbers(column: Any) -> Array:
+def _column_to_array(column: Any) -> Array:
+    """Convert an Arrow column of numbers, or of nested lists of them, to [rows, size]."""
     values = column.combine_chunks()
     while pyarrow.types.is_nested(values.type):
         values = values.flatten()
@@ -160,7 +229,8 @@ def _numbers(column: Any) -> Array:
 
 
 @contextlib.contextmanager
-def _reading(what: str) -> Iterator[None]:
+def _as_input_error(what: str) -> Iterator[None]:
+    """Report the errors that a damaged data set causes as an `InputError` about `what`."""
     try:
         yield
     except InputError:
