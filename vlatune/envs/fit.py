@@ -1,4 +1,4 @@
-"""Whether a policy and an environment belong together."""
+"""Checks that a policy is compatible with an environment, and fills in what its spec omits."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,37 +9,57 @@ from vlatune.spec import PolicySpec, resolve_camera_alias
 
 
 def require_fit(policy: PolicySpec, env: NamedEnv, renames: Mapping[str, str]) -> dict[str, str]:
-    """The environment's name for each of the policy's cameras, or an error with each misfit."""
+    """Check that the policy's actions, state and cameras match the environment's.
+
+    Args:
+        renames: The user's --camera mapping, from the policy's camera names to the environment's.
+
+    Returns:
+        The environment's name for each of the policy's cameras.
+
+    Raises:
+        InputError: Listing every mismatch.
+    """
+    cameras = _match_cameras(policy, env.spec, renames)
+    missing_cameras = [name for name in cameras.values() if name not in env.spec.cameras]
+    conflicts = policy.actions.conflicts_with(env.spec.actions)
+    if policy.state_dim not in (None, env.spec.state_dim, *env.spec.shorter_states):
+        conflicts.append(("state size", policy.state_dim, env.spec.state_dim))
+    if not conflicts and not missing_cameras:
+        return cameras
+
+    problems = [
+        f"its {description} is {policy_value!r} and the environment's is {env_value!r}"
+        for description, policy_value, env_value in conflicts
+    ]
+    available = ", ".join(env.spec.cameras) or "none"
+    for name in missing_cameras:
+        problems.append(f"it needs the camera {name!r} and the environment has {available}")
+    if not conflicts and env.spec.cameras:
+        fix = (
+            "Match them with --camera POLICY=ENV or, for a slot that was empty in training, "
+            "leave it out of a card's [cameras] table"
+        )
+    else:
+        fix = "Choose another --env or --model"
+    raise InputError(f"The policy does not fit {env.name}: {'; '.join(problems)}. {fix}.")
+
+
+def _match_cameras(policy: PolicySpec, env: EnvSpec, renames: Mapping[str, str]) -> dict[str, str]:
+    """Apply `renames` and the known aliases to each of the policy's camera names."""
     for camera in renames:
         if camera not in policy.cameras:
             raise unknown_name_error(
                 "camera of the policy", camera, policy.cameras, " (--camera POLICY=ENV)"
             )
-    wanted = {camera: renames.get(camera, camera) for camera in policy.cameras}
-    cameras = {ours: resolve_camera_alias(name, env.spec.cameras) for ours, name in wanted.items()}
-    conflicts = policy.actions.conflicts_with(env.spec.actions)
-    if policy.state_dim not in (None, env.spec.state_dim, *env.spec.shorter_states):
-        conflicts.append(("state size", policy.state_dim, env.spec.state_dim))
-    faults = [
-        f"its {description} is {of_policy!r} and the environment's is {of_env!r}"
-        for description, of_policy, of_env in conflicts
-    ]
-    absent = [name for name in cameras.values() if name not in env.spec.cameras]
-    offered = ", ".join(env.spec.cameras) or "none"
-    faults += [f"it needs the camera {name!r} and the environment has {offered}" for name in absent]
-    if faults:
-        fix = "Choose another --env or --model"
-        if len(faults) == len(absent) and env.spec.cameras:
-            fix = (
-                "Match them with --camera POLICY=ENV or, for a slot that was empty in training, "
-                "leave it out of a card's [cameras] table"
-            )
-        raise InputError(f"The policy does not fit {env.name}: {'; '.join(faults)}. {fix}.")
-    return cameras
+    return {
+        camera: resolve_camera_alias(renames.get(camera, camera), env.cameras)
+        for camera in policy.cameras
+    }
 
 
 def with_action_kind(policy: PolicySpec, kind: str | None) -> PolicySpec:
-    """`kind` is --action-kind, which stands in for a card and never overrules one."""
+    """Return the spec with --action-kind applied. The option may not contradict the model."""
     if kind is None:
         return policy
     if policy.action_kind not in (None, kind):
@@ -51,6 +71,6 @@ def with_action_kind(policy: PolicySpec, kind: str | None) -> PolicySpec:
 
 
 def with_env_defaults(policy: PolicySpec, env: EnvSpec) -> PolicySpec:
-    """With the environment's facts wherever the policy states none."""
+    """Fill in any unknown state size, action kind, rate or gripper from the environment."""
     policy = policy.with_actions(policy.actions.with_defaults_from(env.actions))
     return dataclasses.replace(policy, state_dim=policy.state_dim or env.state_dim)

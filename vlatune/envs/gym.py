@@ -1,4 +1,4 @@
-"""Any Gymnasium environment with continuous actions."""
+"""An adapter for any Gymnasium environment with continuous actions."""
 
 import re
 from abc import abstractmethod
@@ -11,136 +11,207 @@ from vlatune.envs.base import Environment, Episode, Step
 from vlatune.errors import InputError
 from vlatune.spec import INSTRUCTION_KEYS, Array
 
-SUCCESS_KEYS = ("is_success", "success")
+SUCCESS_KEYS = ("is_success", "success")  # the keys of `info` that may report success
+CAMERA_FIX = "Use those names in the spec's cameras, or define `image(self, observation, camera)`."
+
+KeyPath = tuple[str, ...]  # the keys that lead to a value in nested dictionaries
 
 
 class GymEnvironment(Environment):
-    """Give it a `spec` and `make`. The other methods have defaults that suit most environments."""
+    """A base class that runs a Gymnasium environment in vlatune.
 
-    env: Any = None
-    beginning: tuple[Any, Any] = (None, {})  # what the latest reset gave: observation and info
-    nested_cameras: frozenset[str] = frozenset()  # those that are not simply an observation's key
-    _task: str | None = None
-    _rendered_camera: str | None = None
+    A subclass sets `spec` and defines `make`. It may also override `state`, `image`, `instruction`
+    and `succeeded`, whose defaults suit most environments.
+    """
+
+    env: Any = None  # the open `gymnasium.Env`
+    beginning: tuple[Any, Any] = (None, {})  # the observation and the info of the latest reset
+    # The cameras whose images were found somewhere other than under a top-level key of that name.
+    nested_cameras: frozenset[str] = frozenset()
+    _task: str | None = None  # the task that `env` was made for
+    _rendered_camera: str | None = None  # the camera, if any, that gets the image from `render`
 
     @abstractmethod
     def make(self, task: str) -> Any:
-        """The `gymnasium.Env` for `task`."""
+        """Create and return the `gymnasium.Env` for `task`."""
 
     def state(self, observation: Any) -> Array:
-        """Flattened, less any pictures and text. A dictionary's parts come in its space's order."""
+        """Return the observation as a flat vector [D], leaving out images and text.
+
+        The entries of a dictionary are concatenated in the order of the observation space.
+        """
         if not isinstance(observation, Mapping):
             values = np.asarray(observation)
-            is_state = values.ndim != 3 and values.dtype.kind not in "US"
-            return values.ravel() if is_state else np.empty(0)
+            is_image = values.ndim == 3
+            is_text = values.dtype.kind in "US"
+            return np.empty(0) if is_image or is_text else values.ravel()
         space = self.env.observation_space
         keys = space.keys() if space.keys() == observation.keys() else sorted(observation)
         return np.concatenate([self.state(observation[key]) for key in keys])
 
     def image(self, observation: Any, camera: str) -> Array:
-        """The observation's picture of that name, at any depth, or else what `render` draws."""
-        is_entry = isinstance(observation, Mapping) and camera in observation
-        if is_entry and not isinstance(observation[camera], Mapping):
+        """Return the image of `camera`, as uint8 [H, W, 3].
+
+        The image is looked up by name at any depth of the observation. If there is no such image,
+        and no sign that the camera is misnamed, the environment's `render` supplies it.
+        """
+        is_top_level_key = isinstance(observation, Mapping) and camera in observation
+        if is_top_level_key and not isinstance(observation[camera], Mapping):
             return observation[camera]
-        pictures = dict(_pictures(observation))
-        places = [place for place in pictures if _is_named(place, camera)]
-        if len(places) == 1:
+        images = dict(_find_images(observation))
+        matches = [path for path in images if _matches_camera(path, camera)]
+        if len(matches) == 1:
             self.nested_cameras |= {camera}
-            return pictures[places[0]]
-        fix = "Name its cameras so in the spec, or define `image(self, observation, camera)`."
-        offered = ", ".join("/".join(place) for place in pictures) or "none"
-        cameras = self.spec.cameras
-        spare = [place for place in pictures if not any(_is_named(place, c) for c in cameras)]
-        is_misnamed = len(pictures) > 1 and bool(spare)
-        if places or is_misnamed or any(len(place) > 1 for place in pictures):
-            count = "several pictures" if places else "no picture"
+            return images[matches[0]]
+
+        available = ", ".join("/".join(path) for path in images) or "none"
+        if matches or self._suggests_misnamed_camera(list(images)):
+            how_many = "several images" if matches else "no picture"
             raise InputError(
-                f"{type(self).__name__}'s observation has {count} for the camera {camera!r}: it "
-                f"has {offered}. {fix}"
+                f"{type(self).__name__}'s observation has {how_many} for the camera {camera!r}. "
+                f"Its images are: {available}. {CAMERA_FIX}"
             )
         if self._rendered_camera not in (None, camera):
             raise InputError(
                 f"The cameras {self._rendered_camera!r} and {camera!r} would both get render()'s "
-                f"one picture, since {type(self).__name__}'s observation has neither: it has "
-                f"{offered}. {fix}"
+                f"one image, since {type(self).__name__}'s observation has neither. "
+                f"Its images are: {available}. {CAMERA_FIX}"
             )
         self._rendered_camera = camera
-        if (frame := self.env.render()) is None:
-            raise InputError(f'For the camera {camera!r}, make it with render_mode="rgb_array".')
+        frame = self.env.render()
+        if frame is None:
+            raise InputError(
+                f"render() gave no image for the camera {camera!r}. Make the environment with "
+                'render_mode="rgb_array".'
+            )
         return frame
 
     def instruction(self, observation: Any, info: Mapping[str, Any]) -> str | None:
-        """The episode's, from what `reset` gave or from an attribute of the environment."""
-        tables = [table for table in (observation, info) if isinstance(table, Mapping)]
+        """Return the episode's language instruction, or None if it has none.
+
+        Each of the usual keys is looked for in the reset's observation, then in its `info`, and
+        then among the environment's attributes.
+        """
+        mappings = [source for source in (observation, info) if isinstance(source, Mapping)]
         for key in INSTRUCTION_KEYS:
-            for text in (*(table.get(key) for table in tables), _attribute(self.env, key)):
-                least_words = 2 if key == "task" else 1  # a single word there is only a name
-                if isinstance(text, str) and len(text.split()) >= least_words:
+            min_words = 2 if key == "task" else 1  # a one-word task is a name, not an instruction
+            candidates = [mapping.get(key) for mapping in mappings]
+            candidates.append(_wrapped_attribute(self.env, key))
+            for text in candidates:
+                if isinstance(text, str) and len(text.split()) >= min_words:
                     return str(text)
         return None
 
     def succeeded(self, reward: float, terminated: bool, info: Mapping[str, Any]) -> bool | None:
-        """Whether this step solves the task; None if it does not say."""
-        return next((bool(info[key]) for key in SUCCESS_KEYS if key in info), None)
+        """Return whether this step solved the task, or None if the step does not say."""
+        for key in SUCCESS_KEYS:
+            if key in info:
+                return bool(info[key])
+        return None
 
     def reset(self, episode: Episode, cameras: Sequence[str]) -> Step:
+        """Start `episode`, first making a new Gymnasium environment if the task has changed."""
         if episode.task != self._task:
             self.close()
-            self.env, self._task = self.make(episode.task), episode.task
-            space, size = self.env.action_space, self.spec.action_dim
-            if space.shape != (size,) or space.dtype.kind != "f":
-                raise InputError(
-                    f"{type(self).__name__}'s actions must be a Box of action_dim={size} real "
-                    f"numbers, not {space}."
-                )
-        self._steps, self._was_judged = 0, False
-        observation, info = self.beginning = self.env.reset(seed=episode.start)
-        return self._seen(observation, cameras)._replace(prompt=self.instruction(observation, info))
+            self.env = self.make(episode.task)
+            self._task = episode.task
+            self._check_action_space()
+        self._steps_taken = 0
+        self._reports_success = False  # whether `succeeded` has given an answer in this episode
+        self.beginning = self.env.reset(seed=episode.start)
+        observation, info = self.beginning
+        step = self._observation_to_step(observation, cameras)
+        return step._replace(prompt=self.instruction(observation, info))
 
     def step(self, action: Array, cameras: Sequence[str]) -> Step:
+        """Apply one action [A]. Termination or truncation without success is a failure."""
         observation, reward, terminated, truncated, info = self.env.step(action.copy())
         success = self.succeeded(reward, terminated, info)
-        self._steps += 1
-        self._was_judged |= success is not None
-        ended = bool(terminated or truncated)
-        if (ended or self._steps == self.spec.max_steps) and not self._was_judged:
+        self._steps_taken += 1
+        if success is not None:
+            self._reports_success = True
+        has_ended = bool(terminated or truncated)
+        is_last_step = has_ended or self._steps_taken == self.spec.max_steps
+        if is_last_step and not self._reports_success:
             raise InputError(
                 f"{type(self).__name__}'s `info` never had is_success or success, so every episode "
                 "would fail. Define `succeeded(self, reward, terminated, info)`."
             )
-        return self._seen(observation, cameras)._replace(
-            reward=float(reward), success=bool(success), failure=ended and not success
+        step = self._observation_to_step(observation, cameras)
+        return step._replace(
+            reward=float(reward), success=bool(success), failure=has_ended and not success
         )
 
     def close(self) -> None:
+        """Close the Gymnasium environment, if one is open."""
         if self.env is not None:
             self.env.close()
-            self.env = self._task = None
+            self.env = None
+            self._task = None
 
-    def _seen(self, observation: Any, cameras: Sequence[str]) -> Step:
+    def _check_action_space(self) -> None:
+        """Refuse an environment whose actions are not `spec.action_dim` real numbers."""
+        space = self.env.action_space
+        action_dim = self.spec.action_dim
+        if space.shape != (action_dim,) or space.dtype.kind != "f":
+            raise InputError(
+                f"{type(self).__name__}'s actions must be a Box of action_dim={action_dim} real "
+                f"numbers, not {space}."
+            )
+
+    def _observation_to_step(self, observation: Any, cameras: Sequence[str]) -> Step:
+        """Return a `Step` that holds only the observation's state and images."""
         images = {camera: self.image(observation, camera) for camera in cameras}
         return Step(np.array(self.state(observation)), images=images)
 
+    def _suggests_misnamed_camera(self, image_paths: Sequence[KeyPath]) -> bool:
+        """Return whether a camera that matches no image was probably meant to match one.
 
-def _pictures(part: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Array]]:
-    """Each colour picture in a dictionary, with the keys that lead to it."""
-    if isinstance(part, Mapping):
-        for key, inner in part.items():
-            yield from _pictures(inner, (*place, str(key)))
-    elif place and np.ndim(part) == 3 and 3 in np.shape(part)[::2]:  # a later check wants H, W, 3
-        yield place, part
+        That is so if the observation nests its images, or if it has several and the spec's cameras
+        leave one unused. Falling back on `render` would then show the policy the wrong view.
+        """
+        if any(len(path) > 1 for path in image_paths):
+            return True
+        used_paths = [
+            path
+            for path in image_paths
+            if any(_matches_camera(path, camera) for camera in self.spec.cameras)
+        ]
+        return len(image_paths) > 1 and len(used_paths) < len(image_paths)
 
 
-def _is_named(place: Sequence[str], camera: str) -> bool:
-    """As `front` and `pixels/front` both name pixels.front, and `front` names front_image."""
-    path = re.sub(r"_(image|rgb)$", "", "/".join(place).replace(".", "/"))
-    return any(f"/{camera.replace('.', '/')}/" in f"/{name}/" for name in (path, "/".join(place)))
+def _find_images(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Array]]:
+    """Yield each color image in nested dictionaries, with the keys that lead to it."""
+    if isinstance(value, Mapping):
+        for key, child in value.items():
+            yield from _find_images(child, (*path, str(key)))
+    elif path and np.ndim(value) == 3:
+        # A channels-first image counts too, so that a later check can say to make it [H, W, 3].
+        first_axis, _, last_axis = np.shape(value)
+        if 3 in (first_axis, last_axis):
+            yield path, value
 
 
-def _attribute(env: Any, name: str) -> Any:
-    """Of the environment or of any that it wraps. Gymnasium's wrappers do not pass them on."""
+def _matches_camera(path: KeyPath, camera: str) -> bool:
+    """Return whether `camera` names the image at `path`.
+
+    For example, `front` and `pixels/front` both name ("pixels", "front") and ("pixels.front",),
+    and `front` also names ("front_image",) and ("front_rgb",).
+    """
+    full_name = "/".join(path)
+    short_name = re.sub(r"_(image|rgb)$", "", full_name.replace(".", "/"))
+    wanted = f"/{camera.replace('.', '/')}/"
+    return wanted in f"/{short_name}/" or wanted in f"/{full_name}/"
+
+
+def _wrapped_attribute(env: Any, name: str) -> Any:
+    """Return an attribute of `env` or of any environment that it wraps, or else None.
+
+    Gymnasium's wrappers do not forward attributes themselves.
+    """
     while env is not None:
-        if (value := getattr(env, name, None)) is not None:
+        value = getattr(env, name, None)
+        if value is not None:
             return value
         env = vars(env).get("env")
     return None

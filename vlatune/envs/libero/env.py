@@ -1,4 +1,4 @@
-"""LIBERO's tasks as episodes, by one of its protocols."""
+"""The LIBERO environment, which runs episodes under one of the protocols in protocols.py."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,83 +8,116 @@ from typing import NamedTuple
 import numpy as np
 
 from vlatune.envs.base import Environment, EnvSpec, Episode, Step
-from vlatune.envs.libero.protocols import STORED_STARTS, Protocol
+from vlatune.envs.libero.protocols import INITIAL_STATES_PER_TASK, LiberoProtocol
 from vlatune.envs.libero.scene import Scene, SceneState, import_libero
 from vlatune.spec import Array
 
-CAMERAS = {"image": "agentview", "wrist_image": "robot0_eye_in_hand"}
-STAY_OPEN = np.array([0, 0, 0, 0, 0, 0, -1.0])
+CAMERAS = {"image": "agentview", "wrist_image": "robot0_eye_in_hand"}  # vlatune's name: MuJoCo's
+IDLE_ACTION = np.array([0, 0, 0, 0, 0, 0, -1.0])  # hold still, with the gripper open
 
 
 class Task(NamedTuple):
+    """The definition of one LIBERO task."""
+
     suite: str
-    bddl_file: Path
+    bddl_file: Path  # describes the scene and the goal, in LIBERO's BDDL language
     prompt: str
-    starts: Array  # [50, size of the simulator's state]
+    initial_states: Array  # [INITIAL_STATES_PER_TASK, size of the simulator's state]
 
 
 class Libero(Environment):
-    """The state is the end effector's position and axis-angle, then the two fingers' positions."""
+    """Runs episodes of LIBERO's tasks on a simulated Franka arm.
+
+    The state [8] is the end effector's position (m) and axis-angle rotation (rad), then the
+    positions of the two fingers (m). The reward is 1 on success, and otherwise 0.
+    """
+
+    scene: Scene  # the simulation of the latest episode's task
 
     def __init__(
         self,
         spec: EnvSpec,
         tasks: Mapping[str, Task],
-        protocol: Protocol,
+        protocol: LiberoProtocol,
         assets: Path,
         renderer: str,
     ) -> None:
-        self.spec, self.tasks, self._protocol = spec, tasks, protocol
+        self.spec = spec
+        self.tasks = tasks
+        self._protocol = protocol
+        self._open_task: str | None = None  # the task of `scene`, while that is open
         import_libero(assets, renderer)
-        self._scenes: dict[str, Scene] = {}  # one at most: two would fight over the GL context
 
     def reset(self, episode: Episode, cameras: Sequence[str]) -> Step:
-        protocol, task = self._protocol, self.tasks[episode.task]
-        if episode.task not in self._scenes:
-            self.close()
-            self._scenes[episode.task] = Scene(task.bddl_file, protocol.render_size)
-        self.scene = self._scenes[episode.task]
+        """Load the episode's task if needed, place its objects, and let them settle."""
+        protocol = self._protocol
+        task = self.tasks[episode.task]
+        if episode.task != self._open_task:
+            self.close()  # two open scenes would compete for the OpenGL context
+            self.scene = Scene(task.bddl_file, protocol.render_size)
+            self._open_task = episode.task
         self._steps_left = protocol.limits[task.suite]
 
-        start = None
-        if protocol.stored_starts:
-            episode = episode._replace(index=episode.index % STORED_STARTS)
-            start = task.starts[episode.index]
-        names, settling = [CAMERAS[camera] for camera in cameras], protocol.settling_steps
+        initial_state = None
+        if protocol.uses_stored_states:
+            # Later episodes repeat the stored states, and the seeds that go with them.
+            episode = episode._replace(index=episode.index % INITIAL_STATES_PER_TASK)
+            initial_state = task.initial_states[episode.index]
         seed = (protocol.first_seed + episode.start) % 2**32
-        reading = self.scene.reset(seed, start, () if settling else names)
-        for count in range(1, settling + 1):
-            reading = self.scene.step(STAY_OPEN, names if count == settling else ())
-        return Step(_state(reading), images=self._images(reading, cameras), prompt=task.prompt)
+
+        # Only the observation that the policy will see is rendered.
+        if protocol.settling_steps:
+            self.scene.reset(seed, initial_state, ())
+            for _ in range(protocol.settling_steps - 1):
+                self.scene.step(IDLE_ACTION, ())
+            reading = self.scene.step(IDLE_ACTION, _mujoco_names(cameras))
+        else:
+            reading = self.scene.reset(seed, initial_state, _mujoco_names(cameras))
+        images = self._policy_images(reading, cameras)
+        return Step(_state_vector(reading), images=images, prompt=task.prompt)
 
     def step(self, action: Array, cameras: Sequence[str]) -> Step:
-        reading = self.scene.step(
-            action.astype(np.float64), [CAMERAS[camera] for camera in cameras]
-        )
-        solved = self.scene.is_solved()
+        """Apply one action [7]. The episode fails when it reaches its suite's step limit."""
+        reading = self.scene.step(action.astype(np.float64), _mujoco_names(cameras))
+        is_solved = self.scene.is_solved()
         self._steps_left -= 1
-        out_of_time = not solved and not self._steps_left
         return Step(
-            _state(reading), float(solved), solved, out_of_time, self._images(reading, cameras)
+            state=_state_vector(reading),
+            reward=float(is_solved),
+            success=is_solved,
+            failure=not is_solved and self._steps_left == 0,
+            images=self._policy_images(reading, cameras),
         )
 
     def close(self) -> None:
-        while self._scenes:
-            self._scenes.popitem()[1].close()
+        """Close the scene, if one is open."""
+        if self._open_task is not None:
+            self._open_task = None
+            self.scene.close()
 
-    def _images(self, reading: SceneState, cameras: Sequence[str]) -> dict[str, Array]:
-        """Turned by 180°, as in every policy's training data."""
+    def _policy_images(self, reading: SceneState, cameras: Sequence[str]) -> dict[str, Array]:
+        """Rotate the rendered frames by 180°, as in every policy's training data, and resize."""
         from PIL import Image
 
-        size = (self._protocol.image_size,) * 2
-        turned = (Image.fromarray(frame[::-1, ::-1]) for frame in reading.frames)
-        resized = (np.array(image.resize(size, Image.Resampling.BILINEAR)) for image in turned)
-        return dict(zip(cameras, resized, strict=True))
+        side = self._protocol.image_size
+        images = {}
+        for camera, frame in zip(cameras, reading.frames, strict=True):
+            rotated = Image.fromarray(frame[::-1, ::-1])
+            images[camera] = np.array(rotated.resize((side, side), Image.Resampling.BILINEAR))
+        return images
 
 
-def _state(reading: SceneState) -> Array:
-    """The quaternion's sign is left as it comes, as in the training data."""
+def _mujoco_names(cameras: Sequence[str]) -> list[str]:
+    """Translate vlatune's camera names to those in the MuJoCo model."""
+    return [CAMERAS[camera] for camera in cameras]
+
+
+def _state_vector(reading: SceneState) -> Array:
+    """Return the state [8], with the end effector's quaternion converted to axis-angle.
+
+    The quaternion's sign is not normalized, because it was not in the training data either.
+    """
     w = min(max(reading.quaternion[0], -1.0), 1.0)
-    sine = math.sqrt(1 - w * w)
+    sine = math.sqrt(1 - w * w)  # the sine of half the angle
     rotation = reading.quaternion[1:] * 2.0 * math.acos(w) / sine if sine else np.zeros(3)
     return np.concatenate([reading.position, rotation, reading.fingers])

@@ -1,4 +1,4 @@
-"""What the driver finds out once for all LIBERO workers: tasks, starts, assets and a renderer."""
+"""Prepares LIBERO in the main process, once for all workers: its tasks, assets and renderer."""
 
 import functools
 import importlib.metadata
@@ -12,11 +12,16 @@ from pathlib import Path
 from vlatune.actions import LIBERO_ACTIONS
 from vlatune.envs.base import EnvSpec, NamedEnv
 from vlatune.envs.libero.env import CAMERAS, Libero, Task
-from vlatune.envs.libero.protocols import PROTOCOLS, STANDARD_SUITES, STORED_STARTS, SUITES
+from vlatune.envs.libero.protocols import (
+    INITIAL_STATES_PER_TASK,
+    PROTOCOLS,
+    STANDARD_SUITES,
+    SUITES,
+)
 from vlatune.errors import InputError, match_choice
 from vlatune.plugins import installed_version, missing_extra_error
 
-PINNED = {"hf-libero": "0.1.6", "robosuite": "1.4.0", "mujoco": "3.3.7"}
+PINNED_VERSIONS = {"hf-libero": "0.1.6", "robosuite": "1.4.0", "mujoco": "3.3.7"}
 ASSETS_REPOSITORY = "lerobot/libero-assets"
 ASSET_FOLDERS = (
     "articulated_objects",
@@ -26,112 +31,152 @@ ASSET_FOLDERS = (
     "turbosquid_objects",
 )
 DEFAULT_ASSETS = "~/.cache/libero/assets"  # where LIBERO itself keeps them
-RENDER_CHECK = """
+RENDER_CHECK_TIMEOUT_S = 60
+RENDER_CHECK_SCRIPT = """
 import mujoco
 model = mujoco.MjModel.from_xml_string("<mujoco><worldbody><geom size='1'/></worldbody></mujoco>")
 data = mujoco.MjData(model)
 mujoco.mj_forward(model, data)
 with mujoco.Renderer(model, 32, 32) as renderer:
     renderer.update_scene(data)
-    assert renderer.render().any(), "the picture is black"
+    assert renderer.render().any(), "the rendered image is black"
 """
 
 
 def libero_env(suite: str, protocol_name: str | None, assets: str | None) -> NamedEnv:
+    """Check the LIBERO installation, and describe `--env libero:SUITE` without starting it.
+
+    Args:
+        suite: A key of SUITES, or "all".
+        protocol_name: A key of PROTOCOLS. The default is "openpi".
+        assets: The folder of LIBERO's meshes and textures. By default they are downloaded if
+            LIBERO's own cache lacks them.
+    """
     protocol = PROTOCOLS[match_choice("protocol", protocol_name or "openpi", PROTOCOLS)]
     _require_pinned_versions()
     suites = STANDARD_SUITES if suite == "all" else (suite,)
-    tasks = {name: task for one in suites for name, task in _read_tasks(one).items()}
+    tasks: dict[str, Task] = {}
+    for name in suites:
+        tasks |= _read_tasks(name)
     renderer = pick_renderer()
     spec = EnvSpec(
         state_dim=8,
         action_dim=7,
-        max_steps=max(protocol.limits[one] for one in suites),
+        max_steps=max(protocol.limits[name] for name in suites),
         cameras=tuple(CAMERAS),
         tasks=tuple(tasks),
-        episodes=STORED_STARTS,
-        starts=STORED_STARTS if protocol.stored_starts else None,
+        episodes=INITIAL_STATES_PER_TASK,
+        starts=INITIAL_STATES_PER_TASK if protocol.uses_stored_states else None,
         action_meaning=LIBERO_ACTIONS,
         rate_hz=20.0,
         action_kind="delta",
         gripper=(6,),
-        packages=tuple(PINNED),
+        packages=tuple(PINNED_VERSIONS),
         worker_gb=2.8,
         worker_gpu_gb=0.0 if renderer == "osmesa" else 0.8,  # an estimate, mostly textures
     )
-    make = functools.partial(Libero, spec, tasks, protocol, _find_assets(assets), renderer)
-    identity = {"protocol": protocol.name, "renderer": renderer, "texture_colours": "linear"}
-    return NamedEnv(f"libero:{suite}", spec, make, identity)
+    return NamedEnv(
+        name=f"libero:{suite}",
+        spec=spec,
+        make=functools.partial(Libero, spec, tasks, protocol, _find_assets(assets), renderer),
+        identity={"protocol": protocol.name, "renderer": renderer, "texture_colours": "linear"},
+    )
 
 
 @functools.cache
 def pick_renderer() -> str:
-    """The first that draws a picture. Each is tried apart: a process cannot change its mind."""
-    defaults = ["egl", "osmesa"] if sys.platform == "linux" else ["glfw"]
-    candidates = [os.environ["MUJOCO_GL"].lower()] if os.environ.get("MUJOCO_GL") else defaults
-    faults = []
-    for name in candidates:
-        command, variables = (
-            [sys.executable, "-P", "-c", RENDER_CHECK],
-            {**os.environ, "MUJOCO_GL": name},
-        )
-        try:
-            done = subprocess.run(
-                command, env=variables, capture_output=True, text=True, timeout=60
-            )
-        except subprocess.TimeoutExpired:
-            faults.append(f"{name} hung")
-            continue
-        if done.returncode == 0:
-            return name
-        errors = re.findall(r"^\S*Error.*", done.stderr, re.MULTILINE)
-        faults.append(f"{name} failed ({errors[0] if errors else f'status {done.returncode}'})")
+    """Return the first MuJoCo rendering backend that works here, as a value for MUJOCO_GL.
+
+    If the user has set MUJOCO_GL, only that backend is tried.
+    """
+    if os.environ.get("MUJOCO_GL"):
+        candidates = [os.environ["MUJOCO_GL"].lower()]
+    elif sys.platform == "linux":
+        candidates = ["egl", "osmesa"]
+    else:
+        candidates = ["glfw"]
+    failures = []
+    for renderer in candidates:
+        failure = _try_renderer(renderer)
+        if failure is None:
+            return renderer
+        failures.append(failure)
     raise InputError(
-        f"MuJoCo cannot render here: {'; '.join(faults)}. Install your GPU's EGL driver, or "
+        f"MuJoCo cannot render here: {'; '.join(failures)}. Install your GPU's EGL driver, or "
         "OSMesa (apt-get install libosmesa6), and leave MUJOCO_GL unset."
     )
 
 
+def _try_renderer(renderer: str) -> str | None:
+    """Render a test image, and return a description of the failure, or None if it worked.
+
+    The test runs in a subprocess, because a process cannot switch backends once it has chosen one.
+    """
+    try:
+        result = subprocess.run(
+            [sys.executable, "-P", "-c", RENDER_CHECK_SCRIPT],
+            env={**os.environ, "MUJOCO_GL": renderer},
+            capture_output=True,
+            text=True,
+            timeout=RENDER_CHECK_TIMEOUT_S,
+        )
+    except subprocess.TimeoutExpired:
+        return f"{renderer} hung"
+    if result.returncode == 0:
+        return None
+    first_error = re.search(r"^\S*Error.*", result.stderr, re.MULTILINE)
+    cause = first_error.group() if first_error else f"status {result.returncode}"
+    return f"{renderer} failed ({cause})"
+
+
 def _require_pinned_versions() -> None:
-    for package, wanted in PINNED.items():
-        found = installed_version(package)
-        if found != wanted:
-            raise missing_extra_error(f"LIBERO needs {package} {wanted} (found: {found})", "libero")
+    """Refuse any other version of the packages whose private names scene.py uses."""
+    for package, pinned in PINNED_VERSIONS.items():
+        installed = installed_version(package)
+        if installed != pinned:
+            raise missing_extra_error(
+                f"LIBERO needs {package} {pinned} (found: {installed})", "libero"
+            )
 
 
 def _read_tasks(suite: str) -> dict[str, Task]:
-    """Without importing LIBERO, which writes to the home folder and may ask questions."""
+    """Read a suite's tasks, by name, from the files of the installed package.
+
+    LIBERO is not imported, because importing it writes to the home folder and may prompt the user.
+    """
     import torch
 
     root = Path(str(importlib.metadata.distribution("hf-libero").locate_file("libero/libero")))
-    folder = SUITES[suite]
-    names = runpy.run_path(str(root / "benchmark/libero_suite_task_map.py"))["libero_task_map"][
-        folder
-    ]
-    return {
-        name: Task(
-            suite,
-            root / "bddl_files" / folder / f"{name}.bddl",
-            re.sub(r"^[A-Z_]+SCENE\d+_", "", name).replace("_", " "),
-            # A pickle, but one of the installed package's own files.
-            torch.load(root / "init_files" / folder / f"{name}.pruned_init", weights_only=False),
+    suite_folder = SUITES[suite]
+    task_map_module = runpy.run_path(str(root / "benchmark/libero_suite_task_map.py"))
+    tasks = {}
+    for name in task_map_module["libero_task_map"][suite_folder]:
+        # A task's name is its instruction, sometimes after a prefix such as KITCHEN_SCENE3_.
+        prompt = re.sub(r"^[A-Z_]+SCENE\d+_", "", name).replace("_", " ")
+        states_file = root / "init_files" / suite_folder / f"{name}.pruned_init"
+        tasks[name] = Task(
+            suite=suite,
+            bddl_file=root / "bddl_files" / suite_folder / f"{name}.bddl",
+            prompt=prompt,
+            # This loads a pickle, which is safe only because the installed package ships it.
+            initial_states=torch.load(states_file, weights_only=False),
         )
-        for name in names
-    }
+    return tasks
 
 
-def _find_assets(named: str | None) -> Path:
-    folder = Path(named or DEFAULT_ASSETS).expanduser().absolute()
-    lacking = [name for name in ASSET_FOLDERS if not (folder / name).is_dir()]
-    if not lacking:
+def _find_assets(given_folder: str | None) -> Path:
+    """Return the assets folder: the one given, or LIBERO's own cache, or a fresh download."""
+    folder = Path(given_folder or DEFAULT_ASSETS).expanduser().absolute()
+    missing = [name for name in ASSET_FOLDERS if not (folder / name).is_dir()]
+    if not missing:
         return folder
-    if named:
-        raise InputError(f"{named} is not LIBERO's assets folder: it has no {lacking[0]}/.")
+    if given_folder:
+        raise InputError(f"{given_folder} is not LIBERO's assets folder: it has no {missing[0]}/.")
     from huggingface_hub import snapshot_download
 
     try:
         return Path(snapshot_download(ASSETS_REPOSITORY, repo_type="dataset"))
-    except Exception as error:  # the client's errors have no common base
+    except Exception as error:  # the hub client's errors have no common base class
         raise InputError(
             f"Cannot download LIBERO's assets, the data set {ASSETS_REPOSITORY} "
             f"({type(error).__name__}). Fetch it elsewhere, and name its folder with --assets."

@@ -1,0 +1,1 @@
+"""The Push-T benchmark, a 2D pushing task, simulated by gym-pusht."""

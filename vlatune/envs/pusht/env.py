@@ -1,4 +1,4 @@
-"""Push-T: push a T-shaped block onto its goal with a round agent."""
+"""The Push-T environment, in which a round agent pushes a T-shaped block onto a goal."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,11 @@ from vlatune.spec import Array
 
 
 class PushT(Environment):
-    """gym-pusht's task. The state is agent x, y and block x, y, angle, in pixels and radians."""
+    """gym-pusht's task, as a vlatune environment.
+
+    The state is the agent's x and y, then the block's x, y and angle, in pixels and radians. The
+    reward grows from 0 to 1 with the fraction of the goal that the block covers.
+    """
 
     spec = EnvSpec(
         state_dim=5,
@@ -26,17 +30,22 @@ class PushT(Environment):
     )
 
     def __init__(self) -> None:
-        from vlatune.envs.pusht.physics import LeanPushT  # loads pygame and OpenCV
+        # Imported here because it loads pygame and OpenCV, which reading `spec` does not need.
+        from vlatune.envs.pusht.physics import FastPushT
 
-        self._world = LeanPushT()
+        self._simulator = FastPushT()
 
     def reset(self, episode: Episode, cameras: Sequence[str]) -> Step:
-        state, _ = self._world.reset(seed=episode.start)
+        """Place the agent and the block as gym-pusht does for the episode's seed."""
+        state, _ = self._simulator.reset(seed=episode.start)
         return Step(state, images=self._render(cameras))
 
     def step(self, action: Array, cameras: Sequence[str]) -> Step:
-        state, reward, success = self._world.advance(*action.tolist())
-        return Step(state, reward, success, False, self._render(cameras))
+        """Move the agent for one control step toward the target `action` (x, y), in pixels."""
+        target_x, target_y = action.tolist()
+        state, reward, success = self._simulator.advance(target_x, target_y)
+        return Step(state, reward, success, images=self._render(cameras))
 
     def _render(self, cameras: Sequence[str]) -> dict[str, Array]:
-        return {"image": self._world.image()} if cameras else {}
+        """Render Push-T's only camera, if it is asked for."""
+        return {"image": self._simulator.image()} if cameras else {}

@@ -1,7 +1,9 @@
-"""gym-pusht's step, with the same arithmetic and none of its Python vectors.
+"""A faster control step for gym-pusht, with the same arithmetic.
 
-Every private name of gym-pusht, pymunk and shapely that vlatune uses is in this file. The
-versions are pinned, and tests/test_pusht.py compares the result with the stock environment.
+The speed comes from calling Chipmunk, the C physics engine under pymunk, directly, without
+building Python vector objects. Every private name of gym-pusht, pymunk and shapely that vlatune
+uses is in this file. Their versions are pinned, and tests/test_pusht.py compares the result with
+the upstream environment.
 """
 
 import math
@@ -17,68 +19,100 @@ from pymunk._chipmunk_cffi import lib as chipmunk
 from vlatune.spec import Array
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-warnings.filterwarnings("ignore", "pkg_resources is deprecated")  # pygame's own import
+warnings.filterwarnings("ignore", "pkg_resources is deprecated")  # raised by importing pygame
 from gym_pusht.envs import PushTEnv  # noqa: E402
 
-SUBSTEPS = 10
-# Well-known binary for two rectangles: shapely parses it far faster than it builds polygons.
-TEE = struct.Struct("<BII" + "BIII10d" * 2)
-LITTLE_ENDIAN, POLYGON, MULTIPOLYGON = 1, 3, 6
-RAISE_IF_INVALID = np.uint8(2)
+SUBSTEPS = 10  # physics steps per control step
+
+# The T's outline goes to shapely as well-known binary (WKB), because shapely parses that far faster
+# than it builds polygons from coordinates. The T is a multipolygon of two rectangles.
+WKB_LITTLE_ENDIAN = 1
+WKB_POLYGON = 3
+WKB_MULTIPOLYGON = 6
+T_HEADER = (WKB_LITTLE_ENDIAN, WKB_MULTIPOLYGON, 2)  # two polygons
+RECTANGLE_HEADER = (WKB_LITTLE_ENDIAN, WKB_POLYGON, 1, 5)  # one closed ring of five points
+T_LAYOUT = struct.Struct("<BII BIII10d BIII10d")  # T_HEADER, then each rectangle and its points
+RAISE_IF_INVALID = np.uint8(2)  # shapely's code for on_invalid="raise"
 
 
-class LeanPushT(PushTEnv):
-    """The stock scene, reset and renderer around a faster control step."""
+class FastPushT(PushTEnv):
+    """gym-pusht's own scene, reset and renderer, with `advance` as a faster `step`."""
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Array, Any]:
+        """Reset as upstream does, and cache the geometry that the reward needs."""
         state, info = super().reset(seed=seed, options=options)
-        # Stock takes the two rectangles from a set, so its rewards vary in the last bit with
-        # memory addresses. A fixed order makes them repeatable.
-        self._rectangles = [[tuple(v) for v in part.get_vertices()] for part in self._block_shapes]
-        self._goal = self._outline(self.get_goal_pose_body(self.goal_pose))
+        # Upstream takes the two rectangles from a set, so the last bit of its rewards depends on
+        # memory addresses. A fixed order makes the rewards repeatable.
+        self._rectangles = [
+            [tuple(corner) for corner in shape.get_vertices()] for shape in self._block_shapes
+        ]
+        self._goal = self._t_outline(self.get_goal_pose_body(self.goal_pose))
         self._goal_area = self._goal.area
+        # The block's pose when `_coverage` was last computed.
         self._scored_pose: tuple[float, float, float] | None = None
         return state, info
 
     def _setup(self) -> None:
+        """Build upstream's scene, without the Python callback that it runs at every contact."""
         super()._setup()
-        # The Python callback only counts contacts for `info`; put chipmunk's no-op back.
+        # That callback only counts contacts for `info`. Replace it with Chipmunk's default, which
+        # does nothing.
         no_op = chipmunk.cpSpaceAddCollisionHandler(self.space._space, 1, 1).postSolveFunc
         self.collision_handeler._handler.postSolveFunc = no_op
 
     def advance(self, target_x: float, target_y: float) -> tuple[Array, float, bool]:
-        """One control step toward a target, giving (state, reward, success)."""
-        agent, block, space = self.agent._body, self.block._body, self.space._space
-        get_position, set_velocity = chipmunk.cpBodyGetPosition, chipmunk.cpBodySetVelocity
-        step, k_p, k_v, dt = chipmunk.cpSpaceStep, self.k_p, self.k_v, self.dt
-        velocity, position = chipmunk.cpBodyGetVelocity(agent), get_position(agent)
-        vx, vy = velocity.x, velocity.y
+        """Run one control step toward a target in pixels, and return (state, reward, success)."""
+        # These are bound to local names to keep attribute lookups out of the loop.
+        agent = self.agent._body
+        space = self.space._space
+        get_position = chipmunk.cpBodyGetPosition
+        set_velocity = chipmunk.cpBodySetVelocity
+        step_physics = chipmunk.cpSpaceStep
+        k_p = self.k_p
+        k_v = self.k_v
+        dt = self.dt
+
+        # A PD controller drives the agent toward the target.
+        velocity = chipmunk.cpBodyGetVelocity(agent)
+        position = get_position(agent)
+        vx = velocity.x
+        vy = velocity.y
         for _ in range(SUBSTEPS):
-            velocity.x = vx = vx + (k_p * (target_x - position.x) - k_v * vx) * dt
-            velocity.y = vy = vy + (k_p * (target_y - position.y) - k_v * vy) * dt
+            vx += (k_p * (target_x - position.x) - k_v * vx) * dt
+            vy += (k_p * (target_y - position.y) - k_v * vy) * dt
+            velocity.x = vx
+            velocity.y = vy
             set_velocity(agent, velocity)
-            step(space, dt)
+            step_physics(space, dt)
             position = get_position(agent)
 
-        origin = get_position(block)
-        pose = x, y, angle = origin.x, origin.y, chipmunk.cpBodyGetAngle(block)
-        if pose != self._scored_pose:
-            overlap = shapely.lib.intersection(self._goal, self._outline(self.block))
+        block = self.block._body
+        block_position = get_position(block)
+        block_x = block_position.x
+        block_y = block_position.y
+        block_angle = chipmunk.cpBodyGetAngle(block)
+        block_pose = (block_x, block_y, block_angle)
+        if block_pose != self._scored_pose:  # the coverage changes only when the block moves
+            overlap = shapely.lib.intersection(self._goal, self._t_outline(self.block))
             self._coverage = float(shapely.lib.area(overlap)) / self._goal_area
-            self._scored_pose = pose
-        state = np.array((position.x, position.y, x, y, angle % math.tau))
-        threshold = self.success_threshold
-        return state, min(self._coverage / threshold, 1.0), self._coverage > threshold
+            self._scored_pose = block_pose
+
+        state = np.array((position.x, position.y, block_x, block_y, block_angle % math.tau))
+        reward = min(self._coverage / self.success_threshold, 1.0)
+        success = self._coverage > self.success_threshold
+        return state, reward, success
 
     def image(self) -> Array:
-        """The 96 × 96 frame that gym-pusht gives as `pixels`."""
+        """Render the uint8 [96, 96, 3] image that gym-pusht's observation calls `pixels`."""
         return self._render()
 
-    def _outline(self, body: Any) -> Any:
-        to_world, pointer = chipmunk.cpBodyLocalToWorld, body._body
-        fields: list[float] = [LITTLE_ENDIAN, MULTIPOLYGON, 2]
+    def _t_outline(self, body: Any) -> Any:
+        """Return the T as a shapely geometry, placed at the pose of the pymunk `body`."""
+        to_world = chipmunk.cpBodyLocalToWorld
+        chipmunk_body = body._body
+        fields: list[float] = list(T_HEADER)
         for corners in self._rectangles:
-            a, b, c, d = [to_world(pointer, corner) for corner in corners]
-            fields += (LITTLE_ENDIAN, POLYGON, 1, 5)  # one closed ring of five points
+            a, b, c, d = [to_world(chipmunk_body, corner) for corner in corners]
+            fields += RECTANGLE_HEADER
             fields += (a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y, a.x, a.y)
-        return shapely.lib.from_wkb(np.array(TEE.pack(*fields), object), RAISE_IF_INVALID)
+        return shapely.lib.from_wkb(np.array(T_LAYOUT.pack(*fields), object), RAISE_IF_INVALID)

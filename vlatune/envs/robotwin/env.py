@@ -1,4 +1,4 @@
-"""RoboTwin 2.0's tasks as episodes, by the protocol of its script/eval_policy.py."""
+"""The RoboTwin 2.0 environment, which evaluates as RoboTwin's script/eval_policy.py does."""
 
 import contextlib
 import json
@@ -15,90 +15,122 @@ from vlatune.envs.base import Environment, EnvSpec, Episode, Start, Step
 from vlatune.errors import InputError
 from vlatune.spec import Array
 
-SEEDS_APART = 100_000
-BROKEN_INSTALL = ("ModuleNotFoundError", "ImportError", "FileNotFoundError")
+SCENE_SEEDS_PER_RUN_SEED = 100_000
+BROKEN_INSTALL_ERRORS = ("ModuleNotFoundError", "ImportError", "FileNotFoundError")
 
 
-class Install(NamedTuple):
+class RoboTwinInstall(NamedTuple):
+    """Everything that a worker needs in order to start the user's installation of RoboTwin."""
+
     checkout: Path
-    python: str
-    python_path: str  # the user's own PYTHONPATH, which a worker's hides
-    config: str
-    limits: Mapping[str, int]  # steps, by task
-    verdicts: Path  # where the expert's are kept for later runs
+    python: str  # the path of RoboTwin's interpreter
+    python_path: str  # the user's own PYTHONPATH, since a worker runs with a different one
+    config: str  # the name of a file in task_config/, without .yml
+    step_limits: Mapping[str, int]  # the maximum number of steps per episode, by task
+    verdict_cache: Path  # the folder that keeps the results of `vet` for later runs
 
 
 class RoboTwin(Environment):
-    """The state is the last action: each arm's six joint targets and its gripper."""
+    """Runs RoboTwin's tasks in a subprocess (bridge.py).
 
-    def __init__(self, spec: EnvSpec, install: Install) -> None:
-        self.spec, self._install = spec, install
+    An action [14] is six joint targets and a gripper target for the left arm, then for the right.
+    The state is the last action. The reward is 1 on success, and otherwise 0.
+    """
+
+    def __init__(self, spec: EnvSpec, install: RoboTwinInstall) -> None:
+        self.spec = spec
+        self._install = install
         self._process = subprocess.Popen(
             [install.python, str(Path(__file__).with_name("bridge.py")), install.config],
-            cwd=install.checkout,  # RoboTwin finds its assets from there
+            cwd=install.checkout,  # RoboTwin finds its assets relative to this folder
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONPATH": install.python_path},
         )
 
     def vet(self, task: str, seed: int, number: int) -> Start | str:
-        scene = _scene_seed(seed, number)
-        kept = self._install.verdicts / task / f"{scene}.json"
+        """Return candidate scene `number` as a start, or the reason to refuse it.
+
+        A scene is accepted if RoboTwin's scripted expert solves it. That is slow, so verdicts are
+        cached on disk.
+        """
+        scene_seed = _scene_seed(seed, number)
+        cache_file = self._install.verdict_cache / task / f"{scene_seed}.json"
         try:
-            verdict = json.loads(kept.read_bytes())
+            verdict = json.loads(cache_file.read_bytes())
         except (OSError, ValueError):
-            verdict = self._call("vet", task, scene)
-            with contextlib.suppress(OSError):  # the run's store has it anyway
-                if "raised" not in verdict.get("refusal", ""):  # the cause may get mended
-                    kept.parent.mkdir(parents=True, exist_ok=True)
-                    kept.write_text(json.dumps(verdict))
+            verdict = self._call("vet", task, scene_seed)
+            _cache_verdict(cache_file, verdict)
         return verdict.get("refusal") or Start(number, **verdict)
 
     def reset(self, episode: Episode, cameras: Sequence[str]) -> Step:
-        if episode.vetted is None:
+        """Build the scene of an episode whose start `vet` has accepted."""
+        start = episode.vetted
+        if start is None:
             raise InputError("A RoboTwin episode needs `vetted=env.vet(task, seed, number)`.")
-        number, prompt, notes = episode.vetted
-        scene = _scene_seed(episode.seed, number)
-        self._steps_left = self._install.limits[episode.task]
-        seen = self._call("reset", episode.task, scene, prompt, notes, list(cameras))
-        return self._as_step(*seen)._replace(prompt=prompt)
+        scene_seed = _scene_seed(episode.seed, start.number)
+        self._steps_left = self._install.step_limits[episode.task]
+        reply = self._call(
+            "reset", episode.task, scene_seed, start.prompt, start.notes, list(cameras)
+        )
+        return self._reply_to_step(reply)._replace(prompt=start.prompt)
 
     def step(self, action: Array, cameras: Sequence[str]) -> Step:
+        """Apply one action [14]. The episode fails when it reaches its task's step limit."""
         self._steps_left -= 1
-        return self._as_step(*self._call("step", action.tolist(), list(cameras)))
+        return self._reply_to_step(self._call("step", action.tolist(), list(cameras)))
 
     def close(self) -> None:
+        """Kill the subprocess, and wait for it to exit."""
         self._process.kill()
         self._process.communicate()
 
-    def _as_step(self, state: list[float], solved: bool, frames: Mapping[str, Any]) -> Step:
+    def _reply_to_step(self, reply: Any) -> Step:
+        """Convert bridge.py's `RawObservation` to a `Step`."""
+        state, is_solved, frames = reply
         images = {
-            name: np.frombuffer(data, np.uint8).reshape(shape)
-            for name, (data, shape) in frames.items()
+            name: np.frombuffer(pixels, np.uint8).reshape(shape)
+            for name, (pixels, shape) in frames.items()
         }
-        out_of_time = not solved and not self._steps_left
-        return Step(np.array(state), float(solved), solved, out_of_time, images)
-
-    def _call(self, *message: Any) -> Any:
-        calls, replies = (
-            cast(IO[bytes], end) for end in (self._process.stdin, self._process.stdout)
+        return Step(
+            state=np.array(state),
+            reward=float(is_solved),
+            success=is_solved,
+            failure=not is_solved and self._steps_left == 0,
+            images=images,
         )
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of `RoboTwinServer` in the subprocess, and return its result."""
+        requests = cast(IO[bytes], self._process.stdin)
+        replies = cast(IO[bytes], self._process.stdout)
         try:
-            pickle.dump(message, calls, protocol=4)
-            calls.flush()
+            pickle.dump((method, *arguments), requests, protocol=4)
+            requests.flush()
             reply = pickle.load(replies)
         except (OSError, EOFError):
             status = self._process.wait()
             raise RuntimeError(f"RoboTwin's interpreter ended with status {status}") from None
-        if isinstance(reply, str) and reply.startswith(BROKEN_INSTALL):
+        if not isinstance(reply, str):
+            return reply
+        # A string is the description of an exception.
+        if reply.startswith(BROKEN_INSTALL_ERRORS):
             raise InputError(
                 f"RoboTwin does not run in {self._install.checkout} with {self._install.python}: "
                 f"{reply}. Check --python, and that the assets are downloaded."
             )
-        if isinstance(reply, str):
-            raise RuntimeError(f"RoboTwin failed with {reply}")
-        return reply
+        raise RuntimeError(f"RoboTwin failed with {reply}")
 
 
-def _scene_seed(seed: int, number: int) -> int:
-    return (SEEDS_APART * (1 + seed) + number) % 2**32
+def _cache_verdict(file: Path, verdict: Mapping[str, str]) -> None:
+    """Save a verdict for later runs, unless it came from an exception, whose cause may be fixed."""
+    if "raised" in verdict.get("refusal", ""):
+        return
+    with contextlib.suppress(OSError):  # the cache is optional: the run's store has the verdict too
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(verdict))
+
+
+def _scene_seed(run_seed: int, number: int) -> int:
+    """Return RoboTwin's seed for candidate scene `number` of a run with `--seed run_seed`."""
+    return (SCENE_SEEDS_PER_RUN_SEED * (1 + run_seed) + number) % 2**32
