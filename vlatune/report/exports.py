@@ -1,95 +1,125 @@
-"""A report's figures as JSON and CSV."""
+"""Exports a report's figures as JSON and CSV."""
 
 import csv
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlatune.control.setting import KNOBS
 from vlatune.report.findings import CellRow, RunReport, protocol_differences
 from vlatune.report.standings import paired
 
-FORMULA_STARTS = ("=", "+", "-", "@")
+FORMULA_PREFIXES = ("=", "+", "-", "@")  # A spreadsheet runs text that starts with one of these.
+
+
+class CsvTable(NamedTuple):
+    """A cell's part of a CSV file, without the columns that identify the cell."""
+
+    header: Sequence[str]
+    rows: Iterable[Sequence[Any]]
 
 
 def as_json(runs: Sequence[RunReport]) -> dict[str, Any]:
+    """Return the figures of each run, and the differences between the runs, as JSON data."""
     return {
-        "runs": [
-            {
-                "run": str(run.folder),
-                "model": run.about.model,
-                "complete": run.is_complete,
-                "tasks_not_run": run.tasks_not_run,
-                "recommendations": run.recommendations,
-                "cells": [dataclasses.asdict(one.result) | _difference(one) for one in run.entries],
-                "interaction": run.interaction and dataclasses.asdict(run.interaction),
-                "tune": run.tuned,
-                "protocol": run.protocol,
-                "fingerprint": run.run_results.store.fact("fingerprint"),
-                "commands": run.commands,
-            }
-            for run in runs
-        ],
+        "runs": [_run_as_json(run) for run in runs],
         "paired": paired(runs),
         "protocol_differences": protocol_differences(runs),
     }
 
 
 def write_csvs(folder: Path, runs: Sequence[RunReport]) -> None:
-    for name, rows in {"cells": _cell, "tasks": _tasks, "episodes": _episodes}.items():
+    """Write cells.csv, tasks.csv and episodes.csv. Each row starts with its run and its knobs."""
+    tables = {"cells": _cell_table, "tasks": _task_table, "episodes": _episode_table}
+    entries = [(run, entry) for run in runs for entry in run.entries]
+    for name, make_table in tables.items():
         with (folder / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
-            writer, is_first = csv.writer(file), True
-            for run in runs:
-                for entry in run.entries:
-                    cell = {"run": str(run.folder), **run.run_results.knobs(entry.cell)}
-                    header, values = rows(entry)
-                    writer.writerows([[*cell, *header]] * is_first)
-                    start, is_first = list(map(_inert, cell.values())), False
-                    writer.writerows([*start, *row] for row in values)
+            writer = csv.writer(file)
+            for position, (run, entry) in enumerate(entries):
+                identity = {"run": str(run.folder), **run.run_results.knobs(entry.cell)}
+                table = make_table(entry)
+                if position == 0:
+                    writer.writerow([*identity, *table.header])
+                identity_values = _csv_values(identity.values())
+                writer.writerows([*identity_values, *row] for row in table.rows)
 
 
-def _cell(entry: CellRow) -> tuple[Sequence[str], Iterable[Sequence[Any]]]:
-    figures: dict[str, Any] = {}
-    for key, value in (vars(entry.result) | _difference(entry)).items():
-        if key.endswith("_ci"):
-            edges = zip(("low", "high"), value or (None, None), strict=True)
-            figures |= {f"{key[:-2]}{side}": edge for side, edge in edges}
-        elif key not in (*entry.cell.knobs(), "tasks"):
-            figures[key] = _inert(value)
-    return list(figures), [list(figures.values())]
+def _run_as_json(run: RunReport) -> dict[str, Any]:
+    return {
+        "run": str(run.folder),
+        "model": run.about.model,
+        "complete": run.is_complete,
+        "tasks_not_run": run.tasks_not_run,
+        "recommendations": run.recommendations,
+        "cells": [_cell_as_json(entry) for entry in run.entries],
+        "interaction": dataclasses.asdict(run.interaction) if run.interaction else None,
+        "tune": run.last_tune,
+        "protocol": run.protocol,
+        "fingerprint": run.run_results.store.fact("fingerprint"),
+        "commands": run.commands,
+    }
 
 
-def _tasks(entry: CellRow) -> tuple[Sequence[str], Iterable[Sequence[Any]]]:
+def _cell_as_json(entry: CellRow) -> dict[str, Any]:
+    """Return a cell's knobs and figures, with its difference from the baseline if it has one."""
+    difference = entry.difference
+    across_tasks = difference.across_tasks if difference else None
+    return {
+        **dataclasses.asdict(entry.result),
+        "gain": difference.gain.value if difference else None,
+        "gain_ci": difference.gain.ci if difference else None,
+        "tasks_worse": difference.tasks_worse if difference else None,
+        "tasks_better": difference.tasks_better if difference else None,
+        "gain_across_tasks_ci": across_tasks.ci if across_tasks else None,
+    }
+
+
+def _cell_table(entry: CellRow) -> CsvTable:
+    """Return one row of the cell's figures. An interval `x_ci` becomes `x_low` and `x_high`."""
+    figures = {}
+    for name, value in _cell_as_json(entry).items():
+        if name.endswith("_ci"):
+            low, high = value or (None, None)
+            stem = name.removesuffix("_ci")
+            figures[f"{stem}_low"] = low
+            figures[f"{stem}_high"] = high
+        elif name not in KNOBS and name != "tasks":
+            figures[name] = value
+    return CsvTable(list(figures), [_csv_values(figures.values())])
+
+
+def _task_table(entry: CellRow) -> CsvTable:
+    """Return a row for each of the cell's tasks."""
     tasks = [vars(task) for task in entry.result.tasks]
-    return list(tasks[0]), [list(map(_inert, task.values())) for task in tasks]
+    return CsvTable(list(tasks[0]), [_csv_values(task.values()) for task in tasks])
 
 
-def _episodes(entry: CellRow) -> tuple[Sequence[str], Iterator[Sequence[Any]]]:
-    stored, success, reward, steps = entry.run_results.outcomes(entry.cell)
-    rows, indices = np.nonzero(stored)
-    names = list(map(_inert, entry.run_results.tasks))
-    columns = (
-        part.tolist() for part in (indices, success[stored] * 1, reward[stored], steps[stored])
-    )
-    header = ("task", "episode", "success", "reward", "steps")
-    return header, zip((names[row] for row in rows), *columns, strict=True)
+def _episode_table(entry: CellRow) -> CsvTable:
+    """Return a row for each of the cell's episodes."""
+    outcomes = entry.outcomes
+    task_indices, episode_indices = np.nonzero(outcomes.stored)
+    task_names = _csv_values(entry.run_results.tasks)
+    columns = {
+        "task": [task_names[index] for index in task_indices],
+        "episode": episode_indices.tolist(),
+        "success": outcomes.success[outcomes.stored].astype(int).tolist(),
+        "reward": outcomes.reward[outcomes.stored].tolist(),
+        "steps": outcomes.steps[outcomes.stored].tolist(),
+    }
+    return CsvTable(list(columns), zip(*columns.values(), strict=True))
 
 
-def _difference(entry: CellRow) -> dict[str, Any]:
-    keys = ("gain", "gain_ci", "tasks_worse", "tasks_better", "gain_across_tasks_ci")
-    if not (found := entry.difference):
-        return dict.fromkeys(keys)
-    wider = found.across_tasks and found.across_tasks[1:]
-    values = (found.gain.value, found.gain[1:], found.tasks_worse, found.tasks_better, wider)
-    return dict(zip(keys, values, strict=True))
-
-
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    if isinstance(value, dict):
-        return json.dumps(value)
-    is_risky = isinstance(value, str) and value.lstrip().startswith(FORMULA_STARTS)
-    return f"'{value}" if is_risky else value
+def _csv_values(values: Iterable[Any]) -> list[Any]:
+    """Prepare values for CSV: write a dict as JSON, and escape text that looks like a formula."""
+    prepared = []
+    for value in values:
+        if isinstance(value, dict):
+            value = json.dumps(value)
+        elif isinstance(value, str) and value.lstrip().startswith(FORMULA_PREFIXES):
+            value = f"'{value}"
+        prepared.append(value)
+    return prepared

@@ -1,133 +1,199 @@
-"""Which figures a report has, and what each one's caption says."""
+"""Chooses the figures of a report, and writes their titles and captions. `plots` draws them."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from vlatune.report import plots
 from vlatune.report.findings import CellRow, RunReport
-from vlatune.report.plots import COLOURS, GREY, Series, svg
+from vlatune.report.plots import COLORS, GRAY, Series, svg
+from vlatune.stats.intervals import format_interval
 
-MOST_DIFFERENCES = 24
+MAX_DIFFERENCES = 24  # The most cells in the figure of paired differences.
+BOX_PLOT_CAPTION = "The median, the middle half, and the 5th to the 95th percentile."
 
 
 class FigurePanel(NamedTuple):
+    """A figure on the page, with its text."""
+
     title: str
     caption: str
     svg: str
     legend: Sequence[Series] = ()
 
 
-def coloured(entries: Sequence[CellRow], names: Sequence[str]) -> list[Series]:
-    colours = (COLOURS[number % len(COLOURS)] for number in range(len(entries)))
-    return list(map(Series, names, colours, entries))
+class BarChart(NamedTuple):
+    """Describes a bar chart of one field of `CellResult`."""
+
+    field: str
+    title: str
+    axis_label: str
+    caption: str
 
 
-def run_cards(run: RunReport) -> Iterator[FigurePanel]:
-    shown = coloured(run.shown, [entry.name for entry in run.shown])
-    colour = {series.entry.cell: series.colour for series in shown}
-    everything = [Series(one.name, colour.get(one.cell, GREY), one) for one in run.entries]
-    family = max(run.families().values(), key=len)
-    if len({entry.cell.s for entry in family}) > 1:
-        yield _interaction(run, family)
-    yield _frontier(everything, shown)
-    best = [entry for entry in run.ranked if entry.difference][:MOST_DIFFERENCES]
-    if compared := [series for series in everything if series.entry in best]:
-        baselines = "; ".join(str(delay_group.baseline) for delay_group in run.delay_groups)
+RUN_BAR_CHARTS = (
+    BarChart(
+        field="success",
+        title="Success",
+        axis_label="Share of episodes solved",
+        caption="The table has the intervals.",
+    ),
+    BarChart(
+        field="ms_per_step",
+        title="Amortized latency",
+        axis_label="ms per step",
+        caption="Mean latency divided by s.",
+    ),
+)
+CELL_BAR_CHARTS = (
+    BarChart(
+        field="seam_jump",
+        title="Seam jump",
+        axis_label="Ratio",
+        caption="The change in action between chunks, divided by the change within a chunk.",
+    ),
+    BarChart(
+        field="reversal_rate",
+        title="Reversal rate",
+        axis_label="Share",
+        caption="How often an action axis changes direction from one step to the next.",
+    ),
+    BarChart(
+        field="spread",
+        title="Spread",
+        axis_label="Radius, in the model's units",
+        caption="How far samples lie from their mean.",
+    ),
+)
+
+
+def run_panels(run: RunReport) -> Iterator[FigurePanel]:
+    """Yield the figures that compare the cells of one run."""
+    shown = _assign_colors(run.shown, [entry.name for entry in run.shown])
+    colors = {series.entry.cell: series.color for series in shown}
+    all_cells = [Series(entry.name, colors.get(entry.cell, GRAY), entry) for entry in run.entries]
+    largest_grid = max(run.s_by_N_grids().values(), key=len)
+    if len({entry.cell.s for entry in largest_grid}) > 1:
+        yield _interaction_panel(run, largest_grid)
+    yield _frontier_panel(all_cells, shown)
+    best_entries = [entry for entry in run.ranked if entry.difference][:MAX_DIFFERENCES]
+    compared = [series for series in all_cells if series.entry in best_entries]
+    if compared:
+        baselines = "; ".join(str(group.baseline) for group in run.delay_groups)
         yield FigurePanel(
             "Paired differences",
             f"From {baselines}, on the same episodes. The 95% intervals all hold at once.",
             svg(plots.differences, compared, rows=len(compared)),
         )
-    yield from _cell_cards(shown)
-    yield from _training([shown[0]._replace(name=run.about.model)])
+    yield from _cell_panels(shown)
+    yield from _training_panels([shown[0]._replace(name=run.about.model)])
 
 
-def comparison_cards(runs: Sequence[RunReport], names: Sequence[str]) -> Iterator[FigurePanel]:
-    """Each run is shown by its recommended cell, except on the frontier."""
-    shown = coloured([run.recommended for run in runs], names)
-    everything = [
+def comparison_panels(runs: Sequence[RunReport], names: Sequence[str]) -> Iterator[FigurePanel]:
+    """Yield the figures that compare runs. All but the frontier show just each recommended cell."""
+    shown = _assign_colors([run.recommended for run in runs], names)
+    all_cells = [
         series._replace(entry=entry)
         for series, run in zip(shown, runs, strict=True)
         for entry in run.entries
     ]
-    yield _frontier(everything, shown)
-    yield _bars(
-        shown, "success", "Success", "Share of episodes solved", "The table has the intervals."
-    )
-    yield _bars(shown, "ms_per_step", "Amortized latency", "ms a step", "Mean latency over s.")
-    yield from _cell_cards(shown)
-    yield from _training(shown)
+    yield _frontier_panel(all_cells, shown)
+    yield from _bar_panels(shown, RUN_BAR_CHARTS)
+    yield from _cell_panels(shown)
+    yield from _training_panels(shown)
 
 
-def _training(shown: Sequence[Series]) -> Iterator[FigurePanel]:
-    if trained := [one for one in shown if one.entry.run_results.about.training.get("losses")]:
+def _assign_colors(entries: Sequence[CellRow], names: Sequence[str]) -> list[Series]:
+    return [
+        Series(name, color, entry)
+        for name, color, entry in zip(names, itertools.cycle(COLORS), entries)
+    ]
+
+
+def _training_panels(shown: Sequence[Series]) -> Iterator[FigurePanel]:
+    """Yield a figure of training losses, if any of the models recorded them."""
+    trained = [series for series in shown if series.entry.run_results.about.training.get("losses")]
+    if trained:
         caption = "Each family has a loss of its own, so compare their shapes and not their levels."
-        yield FigurePanel("Training loss", caption, svg(plots.losses, trained), trained)
+        yield FigurePanel("Training loss", caption, svg(plots.losses, trained), legend=trained)
 
 
-def _interaction(run: RunReport, family: Sequence[CellRow]) -> FigurePanel:
-    steps = sorted({entry.cell.N for entry in family})
-    steps = steps if len(steps) <= len(COLOURS) else [*steps[: len(COLOURS) - 1], steps[-1]]
+def _interaction_panel(run: RunReport, grid: Sequence[CellRow]) -> FigurePanel:
+    """Return the figure of success against s, with a line for each N in `grid`."""
+    all_N = sorted({entry.cell.N for entry in grid})
+    if len(all_N) > len(COLORS):  # Keep the lowest values, and the highest.
+        all_N = [*all_N[: len(COLORS) - 1], all_N[-1]]
     lines = [
-        [Series(f"N={N}", colour, entry) for entry in family if entry.cell.N == N]
-        for N, colour in zip(steps, COLOURS, strict=False)
+        [Series(f"N={N}", color, entry) for entry in grid if entry.cell.N == N]
+        for N, color in zip(all_N, COLORS, strict=False)
     ]
     caption = "Where the lines are not parallel, the best N depends on s."
-    if found := run.interaction:
-        (short, long), (shallow, deep), (low, high) = found.s, found.N, found.ci
+    effect = run.interaction
+    if effect:
+        short_s, long_s = effect.s
+        low_N, high_N = effect.N
         caption += (
-            f" The effect of going from N={deep} to {shallow} at s={long}, less that at "
-            f"s={short}, is {found.estimate * 100:+.1f} pp "
-            f"(95% interval {low * 100:+.1f} to {high * 100:+.1f})."
+            f" The effect of going from N={high_N} to {low_N} at s={long_s}, minus that at "
+            f"s={short_s}, is {effect.estimate * 100:+.1f} pp "
+            f"(95% interval {format_interval(effect.ci, '+.1f')})."
         )
+    legend = [line[0] for line in lines]
+    return FigurePanel("Interaction", caption, svg(plots.interaction, lines), legend=legend)
+
+
+def _frontier_panel(all_cells: Sequence[Series], legend: Sequence[Series]) -> FigurePanel:
     return FigurePanel(
-        "Interaction", caption, svg(plots.interaction, lines), [line[0] for line in lines]
+        title="Success against latency",
+        caption="The gray line is the Pareto frontier: the best success at each cost or less.",
+        svg=svg(plots.frontier, all_cells),
+        legend=legend,
     )
 
 
-def _frontier(everything: Sequence[Series], legend: Sequence[Series]) -> FigurePanel:
-    caption = "The grey line is the frontier: the best success seen at each cost or less."
-    return FigurePanel("Success against latency", caption, svg(plots.frontier, everything), legend)
-
-
-def _cell_cards(shown: Sequence[Series]) -> Iterator[FigurePanel]:
-    entries, rows = [series.entry for series in shown], len(shown)
-    box = "The median, the middle half, and the 5th to the 95th percentile."
-    rewards = svg(plots.curves, shown, [one.reward_by_step for one in entries], "Mean best reward")
+def _cell_panels(shown: Sequence[Series]) -> Iterator[FigurePanel]:
+    """Yield the figures that have a curve or a row for each of the `shown` cells."""
+    entries = [series.entry for series in shown]
+    reward_curves = [entry.reward_by_step for entry in entries]
     yield FigurePanel(
-        "Reward over steps", "Each episode's best reward so far, averaged.", rewards, shown
+        title="Reward over steps",
+        caption="Each episode's best reward so far, averaged.",
+        svg=svg(plots.curves, shown, reward_curves, "Mean best reward"),
+        legend=shown,
     )
-    solved = svg(plots.curves, shown, [one.solved_by_step for one in entries], "Solved")
+    solved_curves = [entry.solved_by_step for entry in entries]
     yield FigurePanel(
-        "Time to success", "The success that a shorter limit would give.", solved, shown
+        title="Time to success",
+        caption="The success rate that a shorter step limit would give.",
+        svg=svg(plots.curves, shown, solved_curves, "Solved", is_share=True),
+        legend=shown,
     )
-    spread = svg(plots.distributions, shown)
     yield FigurePanel(
-        "Distribution of maximum reward", "Lower and to the right is better.", spread, shown
+        title="Distribution of maximum reward",
+        caption="Lower and to the right is better.",
+        svg=svg(plots.distributions, shown),
+        legend=shown,
     )
-    maxima = svg(plots.boxes, shown, [one.maxima for one in entries], "Maximum reward", rows=rows)
-    yield FigurePanel("Maximum reward", box, maxima)
-    timings = svg(plots.boxes, shown, [one.timings_ms for one in entries], "ms a call", rows=rows)
-    yield FigurePanel("Latency", f"Warm calls at batch 1. {box}", timings)
-    for figure in (
-        (
-            "seam_jump",
-            "Seam jump",
-            "Ratio",
-            "The change in action between chunks, over that within one.",
-        ),
-        ("reversal_rate", "Reversal rate", "Share", "Steps and axes that change direction."),
-        (
-            "spread",
-            "Spread",
-            "Radius, in the model's units",
-            "How far samples lie from their mean.",
-        ),
-    ):
-        if known := [one for one in shown if getattr(one.entry.result, figure[0]) is not None]:
-            yield _bars(known, *figure)
+    max_rewards = [entry.max_rewards for entry in entries]
+    yield FigurePanel(
+        title="Maximum reward",
+        caption=BOX_PLOT_CAPTION,
+        svg=svg(plots.boxes, shown, max_rewards, "Maximum reward", rows=len(shown)),
+    )
+    timings = [entry.timings_ms for entry in entries]
+    yield FigurePanel(
+        title="Latency",
+        caption=f"Warm calls at batch size 1. {BOX_PLOT_CAPTION}",
+        svg=svg(plots.boxes, shown, timings, "ms per call", rows=len(shown)),
+    )
+    yield from _bar_panels(shown, CELL_BAR_CHARTS)
 
 
-def _bars(shown: Sequence[Series], field: str, title: str, unit: str, caption: str) -> FigurePanel:
-    values = [getattr(series.entry.result, field) for series in shown]
-    return FigurePanel(title, caption, svg(plots.bars, shown, values, unit, rows=len(shown)))
+def _bar_panels(shown: Sequence[Series], charts: Sequence[BarChart]) -> Iterator[FigurePanel]:
+    """Yield each chart for which any of the `shown` cells has a value."""
+    for chart in charts:
+        all_values = {series: getattr(series.entry.result, chart.field) for series in shown}
+        measured = [series for series in shown if all_values[series] is not None]
+        if measured:
+            values = [all_values[series] for series in measured]
+            image = svg(plots.bars, measured, values, chart.axis_label, rows=len(measured))
+            yield FigurePanel(chart.title, chart.caption, image)

@@ -1,4 +1,4 @@
-"""Everything that a report says of one run, worked out from its store."""
+"""Gathers everything that a report says about one run. page.html reads these attributes by name."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -9,156 +9,218 @@ from typing import Any
 import numpy as np
 
 from vlatune.control.setting import Setting
-from vlatune.runs.comparison import Difference, RunComparison, tasks_of
+from vlatune.runs.comparison import Difference, RunComparison, requested_delay, tasks_of
 from vlatune.runs.results import CellResult, RunResults
-from vlatune.runs.store import Store
+from vlatune.runs.store import Outcomes, Store
 from vlatune.spec import Array
-from vlatune.stats.interaction import Interaction, corners, distinguishing_knobs, interaction
+from vlatune.stats.interaction import (
+    Interaction,
+    corners,
+    distinguishing_knobs,
+    interaction,
+    knobs_besides_s_and_N,
+)
 from vlatune.stats.race import shrunk_rates
 
-MOST_SHOWN = 8  # cells in a figure that has a line for each
-ON_EVERY_RUN = ("out", "workers", "report")  # options that change no result
+MAX_SHOWN_CELLS = 8  # The most cells in a figure that draws a line or a row for each.
+OPTIONS_WITHOUT_EFFECT = ("out", "workers", "report")  # These change no result.
+POLICY_PROTOCOL_KEYS = ("checkpoint", "horizon", "cameras")  # Compared runs may differ in these.
 
 
 @dataclass(eq=False)
 class CellRow:
-    """One cell."""
+    """A cell (one setting in the run) in a report, with its results and the data for its plots."""
 
     cell: Setting
     result: CellResult
-    name: str  # the knobs that set it apart
+    name: str  # A label made of the knobs that distinguish it from the run's other cells.
     run_results: RunResults
-    difference: Difference | None = None
+    difference: Difference | None = None  # From the baseline. The baseline itself has None.
+
+    @property
+    def outcomes(self) -> Outcomes:
+        """How each of the cell's episodes ended."""
+        return self.run_results.outcomes(self.cell)
 
     @cached_property
-    def maxima(self) -> Array:
-        outcomes = self.run_results.outcomes(self.cell)
-        return outcomes.reward[outcomes.stored]
+    def max_rewards(self) -> Array:
+        """The maximum reward of each episode, [episodes]."""
+        return self.outcomes.reward[self.outcomes.stored]
 
     @cached_property
     def solved_by_step(self) -> Array:
-        """The share of episodes solved within each number of steps, from 0."""
-        outcomes, limit = self.run_results.outcomes(self.cell), self.run_results.about.max_steps
-        counts = np.bincount(outcomes.steps[outcomes.success], minlength=limit + 1)
+        """The share of episodes solved within each number of steps from 0, [max_steps + 1]."""
+        solved_lengths = self.outcomes.steps[self.outcomes.success]
+        counts = np.bincount(solved_lengths, minlength=self.run_results.about.max_steps + 1)
         return counts.cumsum() / self.result.episodes
 
     @cached_property
     def reward_by_step(self) -> Array:
-        """The mean of the best reward so far. An episode that has ended keeps its own."""
-        total, ended = np.zeros((2, self.run_results.about.max_steps + 1))
-        for rewards in self.run_results.rewards(self.cell):
-            best = np.maximum.accumulate(rewards)
-            total[: len(best)] += best
-            ended[len(best)] += best[-1]
-        return (total + ended.cumsum())[:-1] / self.result.episodes
+        """The mean of each episode's best reward so far, [max_steps].
 
-    @property
-    def tasks(self) -> list[str]:
-        return tasks_of(self.result)
+        An episode that has ended keeps its best reward for the remaining steps.
+        """
+        running_sum = np.zeros(self.run_results.about.max_steps + 1)
+        ended_at_step = np.zeros_like(running_sum)
+        for rewards in self.run_results.rewards(self.cell):
+            best_so_far = np.maximum.accumulate(rewards)
+            running_sum[: len(rewards)] += best_so_far
+            ended_at_step[len(rewards)] += best_so_far[-1]
+        return (running_sum + ended_at_step.cumsum())[:-1] / self.result.episodes
 
     @property
     def timings_ms(self) -> Sequence[float]:
-        return self.run_results.facts.call(self.cell.phase_settings[0].call).ms
+        """The duration of each policy call that was timed for this cell."""
+        return self.run_results.latency(self.cell).ms
 
 
 class RunReport:
+    """The findings of one run. Its store must stay open while they are read.
+
+    Attributes:
+        entries: The cells that have episodes which count, in the order of their knobs.
+        commands: The run's logged commands, each with its command line as "text".
+        last_tune: What the last finished `tune` stored about its choice, or None.
+        cells_share_episodes: Whether every cell has run exactly the same episodes.
+    """
+
     def __init__(self, store: Store) -> None:
-        self.folder, self.protocol = store.folder, store.fact("protocol")
-        self.commands = [one | {"text": _as_typed(one)} for one in store.commands()]
-        run = RunComparison(store)
-        self.run_results = run_results = run.run_results
-        self.about = run_results.about
-        self.delay_groups = run.delay_groups
-        self.is_complete = run.coverage.is_complete
-        self.unfinished_note = run.unfinished_note
-        self.tasks_not_run = run.tasks_not_run
-        cells = list(run.results)
-        names = [distinguishing_knobs(cell, cells) or str(cell) for cell in cells]
-        if len(set(names)) < len(names):  # the same phases or selector, edited in between
-            names = [f"{name} #{number}" for number, name in enumerate(names, start=1)]
+        comparison = RunComparison(store)
+        self.folder = store.folder
+        self.protocol = store.fact("protocol")
+        self.commands = [command | {"text": _command_line(command)} for command in store.commands()]
+        self.run_results = comparison.run_results
+        self.about = self.run_results.about
+        self.delay_groups = comparison.delay_groups
+        self.is_complete = comparison.coverage.is_complete
+        self.unfinished_note = comparison.unfinished_note
+        self.tasks_not_run = comparison.tasks_not_run
+        self._cells = list(comparison.results)
         self.entries = [
-            CellRow(cell, run.results[cell], name, run_results, run.differences.get(cell))
-            for cell, name in zip(cells, names, strict=True)
+            CellRow(
+                cell=cell,
+                result=comparison.results[cell],
+                name=name,
+                run_results=self.run_results,
+                difference=comparison.differences.get(cell),
+            )
+            for cell, name in zip(self._cells, _cell_names(self._cells), strict=True)
         ]
-        self.tuned = store.fact("tune")
-        self._ends_with_tune = self.tuned and self.tuned["command"] == self.commands[-1]["id"]
-        masks = [run_results.outcomes(cell).stored for cell in cells]
-        self.is_even = all(np.array_equal(mask, masks[0]) for mask in masks)
-        self.interaction = None
-        if any(command["name"] == "tune" for command in self.commands):
-            # A race stops cells by their luck, so only a grid's own episodes count.
-            if found := store.fact("interaction"):
-                self.interaction = Interaction(**found)
-        elif cells and (square := corners(cells)):
-            self.interaction = interaction(*run_results.paired(square), cells)
+        self.last_tune = store.fact("tune")
+        last_command = self.commands[-1]["id"]
+        self._ends_with_tune = bool(self.last_tune) and self.last_tune["command"] == last_command
+        masks = [entry.outcomes.stored for entry in self.entries]
+        self.cells_share_episodes = all(np.array_equal(mask, masks[0]) for mask in masks)
+        self.interaction = self._find_interaction(store)
 
     @property
     def recommendations(self) -> list[str]:
-        note = [self.unfinished_note] if self.unfinished_note else []
+        """The paragraphs that open the report: any warning, and then which setting to use."""
+        paragraphs = [self.unfinished_note] if self.unfinished_note else []
         if self._ends_with_tune:
-            return [*note, self.tuned["summary"]]
-        earlier = [f"An earlier tune found: {self.tuned['summary']}"] if self.tuned else []
-        return [*note, *(delay_group.recommendation for delay_group in self.delay_groups), *earlier]
+            paragraphs.append(self.last_tune["summary"])
+        else:
+            paragraphs += [group.recommendation for group in self.delay_groups]
+            if self.last_tune:
+                paragraphs.append(f"An earlier tune found: {self.last_tune['summary']}")
+        return paragraphs
 
     @cached_property
     def recommended(self) -> CellRow:
-        """What a tune's profile holds, or else the leading cell. There must be entries."""
-        chosen = self._ends_with_tune and self.tuned["chosen"]
-        matches = [entry for entry in self.entries if self.run_results.knobs(entry.cell) == chosen]
-        leaders = [entry for entry in self.entries if entry.cell == self.delay_groups[0].leader]
-        return (matches or leaders)[0]
+        """The cell that `tune` chose, if that was the last command, and otherwise the leading cell.
+
+        The run must have at least one entry.
+        """
+        if self._ends_with_tune:
+            for entry in self.entries:
+                if self.run_results.knobs(entry.cell) == self.last_tune["chosen"]:
+                    return entry
+        leader = self.delay_groups[0].leader
+        return self.entries[self._cells.index(leader)]
 
     @cached_property
     def ranked(self) -> list[CellRow]:
-        """The best first."""
-        counts = [(entry.result.successes, entry.result.episodes) for entry in self.entries]
-        order = np.argsort(-shrunk_rates(*np.transpose(counts)), kind="stable")
-        return [self.entries[number] for number in order]
+        """The entries from the highest success rate to the lowest, by `shrunk_rates`."""
+        successes = np.array([entry.result.successes for entry in self.entries])
+        episodes = np.array([entry.result.episodes for entry in self.entries])
+        order = np.argsort(-shrunk_rates(successes, episodes), kind="stable")
+        return [self.entries[index] for index in order]
 
     @cached_property
     def shown(self) -> list[CellRow]:
-        """The recommended cell, the baseline and the best of the rest, in the table's order."""
-        ranked = (entry.cell for entry in self.ranked)
-        wanted = list(
-            dict.fromkeys([self.recommended.cell, self.delay_groups[0].baseline, *ranked])
-        )
-        return [entry for entry in self.entries if entry.cell in wanted[:MOST_SHOWN]]
+        """The entries to plot: the recommended cell, the baseline and the best of the rest."""
+        by_priority = [self.recommended.cell, self.delay_groups[0].baseline]
+        by_priority += [entry.cell for entry in self.ranked]
+        shown_cells = list(dict.fromkeys(by_priority))[:MAX_SHOWN_CELLS]
+        return [entry for entry in self.entries if entry.cell in shown_cells]
 
-    def families(self) -> dict[str, list[CellRow]]:
-        """The cells that differ only in s and N, by the values of their other knobs."""
-        found: dict[str, list[CellRow]] = {}
-        cells = [entry.cell for entry in self.entries]
+    def s_by_N_grids(self) -> dict[str, list[CellRow]]:
+        """Group the cells that differ only in s and N, under a label of their other knobs."""
+        grids: dict[str, list[CellRow]] = {}
         for entry in self.entries:
-            is_measured = entry.cell.is_measured
-            name = distinguishing_knobs(entry.cell, cells, but=("s", "N", *["delay"] * is_measured))
-            found.setdefault(name + " delay=measured" * is_measured, []).append(entry)
-        return found
+            label = knobs_besides_s_and_N(entry.cell, self._cells)
+            if entry.cell.is_measured:
+                label += " delay=measured"
+            grids.setdefault(label, []).append(entry)
+        return grids
 
-
-def _as_typed(command: Mapping[str, Any]) -> str:
-    words = ["vlatune", command["name"]]
-    for key, value in command["options"].items():
-        if isinstance(value, dict):
-            value = [f"{ours}={theirs}" for ours, theirs in value.items()]
-        if key in ON_EVERY_RUN or value == [] or value is False:
-            continue
-        words.append(f"--{key.replace('_', '-')}")
-        if value is not True:  # a flag takes no value
-            words.append(",".join(map(str, value)) if isinstance(value, list) else str(value))
-    return shlex.join(words)
+    def _find_interaction(self, store: Store) -> Interaction | None:
+        """Return the interaction of s and N, if the run can give an unbiased one."""
+        if any(command["name"] == "tune" for command in self.commands):
+            # A tune stops running cells that start badly, which would bias the estimate. So use
+            # the one that a grid computed from its own episodes.
+            stored = store.fact("interaction")
+            return Interaction(**stored) if stored else None
+        corner_cells = corners(self._cells) if self._cells else None
+        if corner_cells is None:
+            return None
+        successes, starts = self.run_results.paired(corner_cells)
+        return interaction(successes, starts, among=self._cells)
 
 
 def protocol_differences(runs: Sequence[RunReport]) -> dict[str, list[Any]]:
-    """What differs between the runs, besides their policies."""
-    stated = [
-        {**run.protocol, "tasks": ", ".join(run.recommended.tasks)}
-        | {"delay": "measured" if run.recommended.cell.is_measured else run.recommended.cell.delay}
-        | dict.fromkeys(("checkpoint", "horizon", "cameras"))
-        for run in runs
-        if run.entries
-    ]
-    if len(stated) < len(runs):
+    """Return each condition in which the runs differ, besides their policies, with its values.
+
+    The result is empty if any run has no results yet.
+    """
+    if not all(run.entries for run in runs):
         return {}
-    keys = dict.fromkeys(key for protocol in stated for key in protocol)
-    values = {key: [protocol.get(key) for protocol in stated] for key in keys}
-    return {key: row for key, row in values.items() if any(value != row[0] for value in row)}
+    all_conditions = [
+        {
+            **run.protocol,
+            "tasks": ", ".join(tasks_of(run.recommended.result)),
+            "delay": requested_delay(run.recommended.cell),
+        }
+        for run in runs
+    ]
+    differences = {}
+    for key in dict.fromkeys(key for conditions in all_conditions for key in conditions):
+        values = [conditions.get(key) for conditions in all_conditions]
+        if key not in POLICY_PROTOCOL_KEYS and any(value != values[0] for value in values):
+            differences[key] = values
+    return differences
+
+
+def _cell_names(cells: Sequence[Setting]) -> list[str]:
+    """Return a distinct label for each cell."""
+    names = [distinguishing_knobs(cell, cells) or str(cell) for cell in cells]
+    if len(set(names)) == len(names):
+        return names
+    # Two cells have the same knobs if the user edited their phases or selector between commands.
+    return [f"{name} #{number}" for number, name in enumerate(names, start=1)]
+
+
+def _command_line(command: Mapping[str, Any]) -> str:
+    """Return a shell command that repeats a logged command."""
+    words = ["vlatune", command["name"]]
+    for option, value in command["options"].items():
+        if isinstance(value, dict):
+            value = [f"{key}={item}" for key, item in value.items()]
+        if option in OPTIONS_WITHOUT_EFFECT or value == [] or value is False:
+            continue
+        words.append(f"--{option.replace('_', '-')}")
+        if isinstance(value, list):
+            words.append(",".join(map(str, value)))
+        elif value is not True:  # A flag takes no value.
+            words.append(str(value))
+    return shlex.join(words)

@@ -1,4 +1,7 @@
-"""A progress bar with the time left, on standard error."""
+"""Progress bars and status lines, on standard error.
+
+Where that is a log file and not a terminal, they print a line from time to time instead.
+"""
 
 import contextlib
 import math
@@ -16,26 +19,35 @@ SECONDS_BETWEEN_LOG_LINES = 10
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Callable[[float, str], None]]:
-    """Yield `show(fraction done, status)`. A log gets a line now and then in place of a bar."""
-    console = Console(stderr=True, highlight=False)
-    columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
-    bar = Progress(*columns, console=console, refresh_per_second=5, transient=True)
+    """Yield a function `show(fraction_done, status)` that updates a bar and the time left."""
+    console = _stderr_console()
+    bar = Progress(
+        BarColumn(),
+        TaskProgressColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=console,
+        refresh_per_second=5,
+        transient=True,
+    )
     task = bar.add_task("", total=1.0)
-    started = logged = math.inf
+    started_at: float | None = None
+    last_logged_at = 0.0
 
-    def show(fraction: float, status: str) -> None:
-        nonlocal started, logged
+    def show(fraction_done: float, status: str) -> None:
+        nonlocal started_at, last_logged_at
         now = time.monotonic()
-        if started == math.inf:
-            started = logged = now
+        if started_at is None:  # The clock starts at the first update, after any loading.
+            started_at = now
+            last_logged_at = now
             if console.is_terminal:
                 bar.start()
-        elif 0 < fraction < 1:
-            status += f", {timedelta(seconds=math.ceil((now - started) * (1 / fraction - 1)))} left"
-        bar.update(task, completed=fraction, description=status)
-        if not console.is_terminal and (fraction == 1 or now > logged + SECONDS_BETWEEN_LOG_LINES):
-            console.out(f"{fraction:.0%}: {status}")
-            logged = now
+        elif 0 < fraction_done < 1:
+            seconds_left = (now - started_at) * (1 / fraction_done - 1)
+            status += f", {timedelta(seconds=math.ceil(seconds_left))} left"
+        bar.update(task, completed=fraction_done, description=status)
+        if not console.is_terminal and (fraction_done == 1 or _is_log_line_due(last_logged_at)):
+            console.out(f"{fraction_done:.0%}: {status}")
+            last_logged_at = now
 
     try:
         yield show
@@ -46,35 +58,50 @@ def progress_bar() -> Iterator[Callable[[float, str], None]]:
 
 @contextlib.contextmanager
 def episode_bar() -> Iterator[Callable[[tuple[int, int, float]], None]]:
-    """Yield a function of a sweep's `Progress`."""
+    """Yield a function that shows a sweep's (episodes done, total episodes, share of work done)."""
     with progress_bar() as show:
-        yield lambda now: show(now[2], f"{now[0]:,}/{now[1]:,} episodes")
+
+        def show_episodes(progress: tuple[int, int, float]) -> None:
+            done, total, fraction_done = progress
+            show(fraction_done, f"{done:,}/{total:,} episodes")
+
+        yield show_episodes
 
 
 @contextlib.contextmanager
 def counting_bar(things: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield `show(done, total)`."""
+    """Yield a function `show(done, total)` that counts `things`, a plural noun such as "videos"."""
     with progress_bar() as show:
         yield lambda done, total: show(done / total, f"{done:,}/{total:,} {things}")
 
 
 @contextlib.contextmanager
 def status_line() -> Iterator[Callable[[str], None]]:
-    """Yield `show(text)`. A log gets a line now and then, if the text has changed."""
-    console = Console(stderr=True, highlight=False)
+    """Yield a function `show(text)` that rewrites one line. A log gets only changed text."""
+    console = _stderr_console()
     live = Live(console=console, auto_refresh=False, transient=True)
-    logged, last = time.monotonic(), ""
+    last_logged_at = time.monotonic()
+    last_logged_text = ""
 
     def show(text: str) -> None:
-        nonlocal logged, last
+        nonlocal last_logged_at, last_logged_text
         if console.is_terminal:
             live.start()
             live.update(Text(text), refresh=True)
-        elif text != last and time.monotonic() > logged + SECONDS_BETWEEN_LOG_LINES:
+        elif text != last_logged_text and _is_log_line_due(last_logged_at):
             console.out(text)
-            logged, last = time.monotonic(), text
+            last_logged_at = time.monotonic()
+            last_logged_text = text
 
     try:
         yield show
     finally:
         live.stop()
+
+
+def _stderr_console() -> Console:
+    return Console(stderr=True, highlight=False)
+
+
+def _is_log_line_due(last_logged_at: float) -> bool:
+    return time.monotonic() > last_logged_at + SECONDS_BETWEEN_LOG_LINES

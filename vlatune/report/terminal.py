@@ -1,7 +1,7 @@
-"""Each command's closing table."""
+"""Prints the table and summary with which each command ends."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TextIO
+from typing import TextIO
 
 from rich import box
 from rich.console import Console
@@ -11,13 +11,17 @@ from vlatune.commands.bench import BenchResult
 from vlatune.commands.spread import SpreadResult
 from vlatune.commands.tune import TuneResult
 from vlatune.control.setting import KNOBS
-from vlatune.report.columns import cell_rows, interval, knob_columns, number
+from vlatune.report.columns import cell_rows, format_value, knob_columns
 from vlatune.runs.results import GridResult
+from vlatune.stats.intervals import format_interval
 
+# This is wider than any table, so a narrow terminal wraps the lines and no figure is cut short.
+CONSOLE_WIDTH = 400
+# The heading of each figure in the table of `vlatune spread`.
 SPREAD_COLUMNS = {
     "radius": "radius",
     "radius_ratio": "ratio",
-    "center_shift": "centre shift",
+    "center_shift": "center shift",
     "corridor_width": "corridor",
     "shape_change": "shape change",
     "gripper_radius": "gripper",
@@ -26,96 +30,126 @@ SPREAD_COLUMNS = {
 
 
 def print_table(rows: Sequence[Mapping[str, str]], output: TextIO) -> None:
+    """Print `rows`, which map headings to text, as a table followed by a blank line."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in rows[0]:
         table.add_column(name, justify="right")
     for row in rows:
         table.add_row(*row.values())
-    # Wider than any table: a narrow terminal should wrap the lines, and never cut a figure.
-    Console(file=output, width=400, markup=False, highlight=False, emoji=False).print(table)
+    console = Console(file=output, width=CONSOLE_WIDTH, markup=False, highlight=False, emoji=False)
+    console.print(table)
     print(file=output)
 
 
 def print_grid(result: GridResult, output: TextIO) -> None:
+    """Print each cell's results, the interaction of s and N, and the recommendation."""
     rows = cell_rows(result.cells)
-    shared = []  # the knobs that have no column, because every cell has the same value
+    first_cell = result.cells[0]
+    heading = [f"{first_cell.episodes:,} episodes per cell"]
+    # A knob that is the same in every cell has no column, so the heading gives its value.
     for name, knob in KNOBS.items():
-        value = getattr(result.cells[0], name)
+        value = getattr(first_cell, name)
         if name not in rows[0] and value and (knob.is_basic or value != knob.default):
-            shared.append(f"{name} {value}")
-    print(f"{result.cells[0].episodes:,} episodes a cell", *shared, sep=", ", file=output)
+            heading.append(f"{name} {value}")
+    print(", ".join(heading), file=output)
     print_table(rows, output)
-    if found := result.interaction:
-        (short, long), (shallow, deep) = found.s, found.N
-        where = f", {found.where}" * bool(found.where)
+    effect = result.interaction
+    if effect:
+        short_s, long_s = effect.s
+        low_N, high_N = effect.N
+        other_knobs = f", {effect.where}" if effect.where else ""
         print(
-            f"Interaction (s {short} to {long}, N {deep} to {shallow}{where}): "
-            f"{found.estimate * 100:+.1f} pp, 95% interval {interval(found.ci, '+.1f')}",
+            f"Interaction (s {short_s} to {long_s}, N {high_N} to {low_N}{other_knobs}): "
+            f"{effect.estimate * 100:+.1f} pp, 95% interval {format_interval(effect.ci, '+.1f')}",
             file=output,
         )
-    print(result.verdict, f"Run: {result.run}", sep="\n", file=output)
+    print(result.verdict, file=output)
+    print(f"Run: {result.run}", file=output)
 
 
 def print_tune(result: TuneResult, output: TextIO) -> None:
-    rows = knob_columns([entrant.setting for entrant in result.race])
-    for row, entrant in zip(rows, result.race, strict=True):
-        row["episodes"] = f"{entrant.episodes:,}" if entrant.episodes else "too slow"
-        row |= {"success": number(entrant.success, ".1%"), "ms/step": f"{entrant.ms_per_step:.3f}"}
+    """Print how each cell did in the race for the best setting, and the profile that was chosen."""
+    rows = knob_columns([cell.setting for cell in result.race])
+    for row, cell in zip(rows, result.race, strict=True):
+        row["episodes"] = f"{cell.episodes:,}" if cell.episodes else "too slow"
+        row["success"] = format_value(cell.success, ".1%")
+        row["ms/step"] = f"{cell.ms_per_step:.3f}"
     print(f"The race; {result.episodes_used:,} episodes were used in all", file=output)
     print_table(rows, output)
-    costs = (
-        f"{result.ms_per_step:.3g} ms a step; the default takes {result.default_ms_per_step:.3g}"
+    print(result.summary, file=output)
+    print(
+        f"Profile: {result.profile} ({result.ms_per_step:.3g} ms per step; "
+        f"the default takes {result.default_ms_per_step:.3g})",
+        file=output,
     )
-    print(result.summary, f"Profile: {result.profile} ({costs})", sep="\n", file=output)
 
 
 def print_spread(result: SpreadResult, output: TextIO) -> None:
-    def figure(row: Mapping[str, Any], name: str) -> str:
-        edges = row[f"{name}_ci"]
-        return number(row[name], ".3f") + (f" ± {(edges[1] - edges[0]) / 2:.3f}" if edges else "")
-
+    """Print the spread measures of each (N, solver)."""
+    measured_columns = {
+        name: heading
+        for name, heading in SPREAD_COLUMNS.items()
+        if any(getattr(measures, name) is not None for measures in result.rows)
+    }
     rows = []
-    present = [
-        name for name in SPREAD_COLUMNS if any(vars(r)[name] is not None for r in result.rows)
-    ]
-    for row in result.rows:
-        rows.append({"N": number(row.N, ""), "solver": number(row.solver, "")})
-        for name in present:
-            rows[-1][SPREAD_COLUMNS[name]] = figure(vars(row), name)
+    for measures in result.rows:
+        row = _solver_columns(measures.N, measures.solver)
+        for name, heading in measured_columns.items():
+            row[heading] = _plus_minus(getattr(measures, name), getattr(measures, f"{name}_ci"))
             if name == "radius_ratio":
-                rows[-1]["if Gaussian"] = number(row.gaussian_radius_ratio, ".3f")
-    against = f"; against Euler at N={result.reference['N']}" * bool(result.reference["N"])
+                row["if Gaussian"] = format_value(measures.gaussian_radius_ratio, ".3f")
+        rows.append(row)
+    reference_N = result.reference["N"]
+    reference = f"; against Euler at N={reference_N}" if reference_N else ""
     print(
         f"{result.samples} samples at each of {result.observations} observations, "
-        f"s={result.s}{against}",
+        f"s={result.s}{reference}",
         file=output,
     )
     print_table(rows, output)
     print(
-        f"± is half of the 95% interval. The fans and all figures are in {result.folder}",
+        "± is half of the 95% interval. A plot of the sampled paths, and all figures, are in "
+        f"{result.folder}",
         file=output,
     )
 
 
 def print_bench(result: BenchResult, output: TextIO) -> None:
+    """Print the latency of each (N, solver), the throughput by batch size, and the peak memory."""
     engine = f", {result.engine} engine" if result.engine else ""
     print(f"{result.device}, {result.dtype}{engine}; batch 1, in ms", file=output)
-    rows = []
-    for row in result.rows:
-        times = {key: ms for key, ms in vars(row).items() if key.endswith("_ms")}
-        rows.append({"N": number(row.N, ""), "solver": number(row.solver, "")})
-        rows[-1] |= {key.removesuffix("_ms"): number(ms, ",.2f") for key, ms in times.items()}
-        rows[-1] |= {"joules": number(row.joules, ".3g"), "calls": f"{row.calls:,}"}
-    print_table(rows, output)
-    rates = [
+    latency_rows = []
+    for timing in result.rows:
+        row = _solver_columns(timing.N, timing.solver)
+        for name, value in vars(timing).items():
+            if name.endswith("_ms"):
+                row[name.removesuffix("_ms")] = format_value(value, ",.2f")
+        row["joules"] = format_value(timing.joules, ".3g")
+        row["calls"] = f"{timing.calls:,}"
+        latency_rows.append(row)
+    print_table(latency_rows, output)
+    throughput_rows = [
         {
-            "batch": str(row.batch),
-            "N": number(row.N, ""),
-            "ms": f"{row.ms:,.2f}",
-            "observations/s": f"{row.observations_per_second:,.2f}",
+            "batch": str(throughput.batch),
+            "N": format_value(throughput.N),
+            "ms": f"{throughput.ms:,.2f}",
+            "observations/s": f"{throughput.observations_per_second:,.2f}",
         }
-        for row in result.throughput
+        for throughput in result.throughput
     ]
-    print_table(rates, output)
-    device = f", and {result.peak_device_gb:.2f} GB on the GPU" if result.peak_device_gb else ""
-    print(f"Peak memory: {result.peak_host_gb:.2f} GB on the host{device}", file=output)
+    print_table(throughput_rows, output)
+    on_gpu = f", and {result.peak_device_gb:.2f} GB on the GPU" if result.peak_device_gb else ""
+    print(f"Peak memory: {result.peak_host_gb:.2f} GB on the host{on_gpu}", file=output)
+
+
+def _solver_columns(N: int | None, solver: str | None) -> dict[str, str]:
+    return {"N": format_value(N), "solver": format_value(solver)}
+
+
+def _plus_minus(value: float | None, ci: Sequence[float] | None) -> str:
+    """Format `value`, followed by half the width of its confidence interval if it has one."""
+    text = format_value(value, ".3f")
+    if not ci:
+        return text
+    low, high = ci
+    return f"{text} ± {(high - low) / 2:.3f}"

@@ -1,4 +1,4 @@
-"""A run's figures, all derived from its store."""
+"""Computes each cell's success rate, cost and other figures from a run's stored episodes."""
 
 import dataclasses
 from collections import Counter
@@ -12,7 +12,7 @@ import numpy as np
 from vlatune.control.knob_table import KnobValues
 from vlatune.control.setting import Setting
 from vlatune.control.tallies import counts_of, phase_key, reversal_rate, seam_jump
-from vlatune.runs.metadata import RunMetadata
+from vlatune.runs.metadata import LatencyStats, RunMetadata
 from vlatune.runs.store import Outcomes, Store
 from vlatune.spec import Array
 from vlatune.stats.interaction import Interaction
@@ -21,16 +21,18 @@ from vlatune.stats.intervals import design_effect, success_rate
 
 @dataclass(frozen=True)
 class TaskResult:
+    """The results of one cell on one task."""
+
     task: str
     episodes: int
     successes: int
-    steps_to_success: float | None  # the mean, over solved episodes
-    counts: Mapping[str, float]
+    steps_to_success: float | None  # The mean length of the solved episodes, if there are any.
+    counts: Mapping[str, float]  # As `CellResult.counts`, for this task alone.
 
 
 @dataclass(frozen=True, kw_only=True)
 class CellResult(KnobValues):
-    """One cell's knobs and results.
+    """The knobs and the results of one cell, which is one setting in the grid.
 
     docs/metrics.md defines each figure. Rates are fractions, and intervals are 95%.
     """
@@ -38,41 +40,54 @@ class CellResult(KnobValues):
     # These knobs have another type here. N and solver are None if the policy has no such knob.
     N: int | None  # type: ignore[assignment]
     solver: str | None  # type: ignore[assignment]
-    phases: str | None  # type: ignore[assignment]  # their label
+    phases: str | None  # type: ignore[assignment]  # The label of the phases.
 
     episodes: int
     successes: int
     success: float
-    success_ci: tuple[float, float]
-    reward: float
-    latency_ms: float
-    ms_per_step: float
-    nfe_per_step: float | None
+    success_ci: tuple[float, float]  # The Wilson score interval.
+    reward: float  # The mean of each episode's maximum reward.
+    latency_ms: float  # The duration of one policy call at batch size 1.
+    ms_per_step: float  # The latency divided by the number of control steps between calls.
+    nfe_per_step: float | None  # Network evaluations per control step.
     joules_per_step: float | None
-    first_action_ms: float | None
-    spread: float | None
-    seam_jump: float | None
-    reversal_rate: float | None
-    starved: float
-    counts: Mapping[str, float]  # the safety layer's, the phases' and the environment's own
+    first_action_ms: float | None  # The time to the first action, for a policy that streams.
+    spread: float | None  # The mean distance of sampled chunks from their mean, normalized.
+    seam_jump: float | None  # The change in action between chunks, over that within a chunk.
+    reversal_rate: float | None  # The share of (step, axis) pairs that change direction.
+    starved: float  # The share of steps on which the robot stood still, waiting for a chunk.
+    counts: Mapping[str, float]  # Counters from the safety filter, the phases and the environment.
     tasks: tuple[TaskResult, ...]
 
 
 @dataclass(frozen=True)
 class GridResult:
+    """The result of `vlatune.grid`.
+
+    Attributes:
+        run: The run's folder.
+        cells: The results of each setting in the grid.
+        interaction: Whether the effect of N depends on s. None without two values of each.
+        verdict: A few sentences that say which setting to use, and how sure that is.
+        protocol: What all of the run's episodes share, such as the checkpoint and the seed.
+        engine: What ran a VLA's network: "fused", "plain" or "onnx". None for other policies.
+    """
+
     run: Path
     cells: tuple[CellResult, ...]
-    interaction: Interaction | None  # needs two values of s and two of N
+    interaction: Interaction | None
     verdict: str
     protocol: Mapping[str, Any]
-    engine: str | None  # what ran a VLA's network
+    engine: str | None
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Return the result as JSON data, as `--json` prints it."""
         return {**dataclasses.asdict(self), "run": str(self.run)}
 
 
 class Cost(NamedTuple):
+    """What a cell costs to compute. `CellResult` has the same fields, and explains them."""
+
     latency_ms: float
     ms_per_step: float
     nfe_per_step: float | None
@@ -80,7 +95,14 @@ class Cost(NamedTuple):
 
 
 class RunResults:
-    """The first `episodes` of each of `tasks` that the store has, less those in `left_out`."""
+    """Computes figures from the first `episodes` of each of `tasks`, as far as the store has them.
+
+    `left_out` gives the indices of stored episodes to ignore, by (cell, task).
+
+    Attributes:
+        starts: A number for each episode's initial state, [tasks, episodes]. Two episodes have the
+            same number if they begin in the same state.
+    """
 
     def __init__(
         self,
@@ -89,107 +111,136 @@ class RunResults:
         episodes: int,
         left_out: Mapping[tuple[Setting, str], Collection[int]] | None = None,
     ) -> None:
-        self.store, self.tasks, self.episodes = store, tasks, episodes
+        self.store = store
+        self.tasks = tasks
+        self.episodes = episodes
+        self.metadata = RunMetadata(store)
+        self.about = self.metadata.about()
+        starts_per_task = min(self.about.starts or episodes, episodes)
+        task_index, episode_index = np.indices((len(tasks), episodes))
+        self.starts = task_index * starts_per_task + episode_index % starts_per_task
         self._left_out = left_out or {}
-        self.facts = RunMetadata(store)
-        self.about = self.facts.about()
-        distinct = min(self.about.starts or episodes, episodes)
-        task, index = np.indices((len(tasks), episodes))
-        self.starts = task * distinct + index % distinct  # equal where a start repeats
-        self._outcomes: dict[Setting, Outcomes] = {}
+        self._cached_outcomes: dict[Setting, Outcomes] = {}
 
     def outcomes(self, cell: Setting) -> Outcomes:
-        if cell not in self._outcomes:
-            self._outcomes[cell] = self.store.outcomes(cell, self.tasks, self.episodes)
-            for row, task in enumerate(self.tasks):
-                for part in self._outcomes[cell]:
-                    part[row, list(self._left_out.get((cell, task), ()))] = 0
-        return self._outcomes[cell]
+        """Return how the cell's episodes ended. Left-out episodes appear as not stored."""
+        if cell not in self._cached_outcomes:
+            outcomes = self.store.outcomes(cell, self.tasks, self.episodes)
+            for task_index, task in enumerate(self.tasks):
+                left_out = list(self._left_out.get((cell, task), ()))
+                for array in outcomes:
+                    array[task_index, left_out] = 0
+            self._cached_outcomes[cell] = outcomes
+        return self._cached_outcomes[cell]
 
     def rewards(self, cell: Setting) -> Iterator[Array]:
+        """Yield the rewards, [steps], of each of the cell's episodes."""
         for task, episodes in self._episodes_by_task(cell):
             yield from self.store.rewards(cell, task, episodes)
 
-    def _episodes_by_task(self, cell: Setting) -> Iterator[tuple[str, set[int]]]:
-        for task, stored in zip(self.tasks, self.outcomes(cell).stored, strict=True):
-            yield task, set(np.flatnonzero(stored).tolist())
-
     def knobs(self, cell: Setting) -> dict[str, Any]:
-        absent = {"N", "solver"} & set(self.about.fixed)
-        return cell.knobs() | dict.fromkeys(absent)
+        """Return the cell's knobs, with None for N or the solver if the policy has no such knob."""
+        unsupported = {"N", "solver"} & set(self.about.fixed)
+        return cell.knobs() | dict.fromkeys(unsupported)
+
+    def latency(self, cell: Setting) -> LatencyStats:
+        """Return the timings of the policy call that the cell makes outside any phase."""
+        return self.metadata.call(cell.phase_settings[0].call)
 
     def cost(self, cell: Setting, tallies: Mapping[str, float] | None = None) -> Cost:
-        """Phases count by their share of the replans in `tallies`."""
-        counts = [
-            (tallies or {}).get(phase_key(phase_setting.phase), 0)
-            for phase_setting in cell.phase_settings
-        ]
-        counts[0] = (tallies or {}).get("replans", 1) - sum(counts)
-        shares = np.array(counts) / sum(counts)
-        latency_ms = float(
-            shares
-            @ [
-                self.facts.call(phase_setting.call).typical_ms
-                for phase_setting in cell.phase_settings
-            ]
+        """Return the cell's compute cost.
+
+        A cell with phases changes its s, N or solver during an episode. Each phase is weighted by
+        its share of the policy calls in the counters `tallies`. Without those, phases are ignored.
+        """
+        tallies = tallies or {}
+        phases = cell.phase_settings  # The first of these applies outside any phase.
+        calls = [tallies.get(phase_key(phase.phase), 0) for phase in phases]
+        calls[0] = tallies.get("replans", 1) - sum(calls)
+        weights = np.array(calls) / sum(calls)
+        timings = [self.metadata.call(phase.call) for phase in phases]
+        latency_ms = float(weights @ [timing.typical_ms for timing in timings])
+        steps_per_call = float(weights @ [cell.steps_between_calls(phase.s) for phase in phases])
+        if cell.phases and tallies:  # A chunk may be cut short just before the gripper moves.
+            executed_steps = tallies["steps"] - tallies["held_steps"]
+            steps_per_call = min(steps_per_call, executed_steps / tallies["replans"])
+
+        def per_step(per_call: list[Any]) -> float | None:
+            return None if None in per_call else float(weights @ per_call) / steps_per_call
+
+        return Cost(
+            latency_ms=latency_ms,
+            ms_per_step=latency_ms / steps_per_call,
+            nfe_per_step=per_step([timing.nfe for timing in timings]),
+            joules_per_step=per_step([timing.joules for timing in timings]),
         )
-        steps = float(
-            shares
-            @ [cell.steps_between_calls(phase_setting.s) for phase_setting in cell.phase_settings]
-        )
-        if cell.phases and tallies:  # a chunk may be cut short before the gripper moves
-            steps = min(steps, (tallies["steps"] - tallies["held_steps"]) / tallies["replans"])
-        timings = [self.facts.call(phase_setting.call) for phase_setting in cell.phase_settings]
-        nfe: list[Any] = [timed.nfe for timed in timings]
-        joules: list[Any] = [timed.joules for timed in timings]
-        amortized = (None if None in one else float(shares @ one) / steps for one in (nfe, joules))
-        return Cost(latency_ms, latency_ms / steps, *amortized)
 
     def tallies(self, cell: Setting) -> dict[str, float]:
-        return _summed(self.store.tallies(cell, *one) for one in self._episodes_by_task(cell))
+        """Return the named counters of the cell's episodes, summed over all tasks."""
+        return _sum_tallies(self._tallies_by_task(cell))
 
     def summary(self, cell: Setting) -> CellResult:
-        sums = [self.store.tallies(cell, *one) for one in self._episodes_by_task(cell)]
-        outcomes, tallies = self.outcomes(cell), _summed(sums)
-        won = outcomes.success[outcomes.stored]
-        rate = success_rate(
-            int(won.sum()), won.size, design_effect(won, self.starts[outcomes.stored])
-        )
-        by_task = zip(
-            self.tasks, outcomes.stored, outcomes.success, outcomes.steps, sums, strict=True
+        """Return all of the cell's figures. The cell must have at least one episode."""
+        outcomes = self.outcomes(cell)
+        tallies_by_task = self._tallies_by_task(cell)
+        tallies = _sum_tallies(tallies_by_task)
+        is_solved = outcomes.success[outcomes.stored]
+        successes = int(is_solved.sum())
+        variance_inflation = design_effect(is_solved, self.starts[outcomes.stored])
+        rate = success_rate(successes, is_solved.size, variance_inflation)
+        task_results = tuple(
+            self._task_result(outcomes, task_index, task_tallies)
+            for task_index, task_tallies in enumerate(tallies_by_task)
         )
         return CellResult(
             **self.knobs(cell),
-            episodes=won.size,
-            successes=int(won.sum()),
+            episodes=is_solved.size,
+            successes=successes,
             success=rate.value,
-            success_ci=(rate.low, rate.high),
+            success_ci=rate.ci,
             reward=float(outcomes.reward[outcomes.stored].mean()),
             **self.cost(cell, tallies)._asdict(),
-            first_action_ms=self.facts.call(cell.phase_settings[0].call).first_action_ms,
-            spread=self.facts.spread(cell),
+            first_action_ms=self.latency(cell).first_action_ms,
+            spread=self.metadata.spread(cell),
             seam_jump=seam_jump(tallies),
             reversal_rate=reversal_rate(tallies),
             starved=tallies["held_steps"] / tallies["steps"],
             counts=counts_of(tallies),
-            tasks=tuple(_task_result(*row) for row in by_task),
+            tasks=task_results,
         )
 
     def paired(self, cells: Sequence[Setting]) -> tuple[dict[Setting, Array], Array]:
-        """Each cell's successes on the episodes that all of them have, and their starts."""
-        shared = np.logical_and.reduce([self.outcomes(cell).stored for cell in cells])
-        return {cell: self.outcomes(cell).success[shared] for cell in cells}, self.starts[shared]
+        """Return each cell's successes, and the `starts`, on the episodes that all `cells` have."""
+        is_shared = np.logical_and.reduce([self.outcomes(cell).stored for cell in cells])
+        successes = {cell: self.outcomes(cell).success[is_shared] for cell in cells}
+        return successes, self.starts[is_shared]
+
+    def _episodes_by_task(self, cell: Setting) -> Iterator[tuple[str, set[int]]]:
+        """Yield each task, with the indices of the cell's episodes that count."""
+        for task, is_stored in zip(self.tasks, self.outcomes(cell).stored, strict=True):
+            yield task, set(np.flatnonzero(is_stored).tolist())
+
+    def _tallies_by_task(self, cell: Setting) -> list[dict[str, float]]:
+        return [
+            self.store.tallies(cell, task, episodes)
+            for task, episodes in self._episodes_by_task(cell)
+        ]
+
+    def _task_result(
+        self, outcomes: Outcomes, task_index: int, tallies: Mapping[str, float]
+    ) -> TaskResult:
+        solved_lengths = outcomes.steps[task_index][outcomes.success[task_index]]
+        return TaskResult(
+            task=self.tasks[task_index],
+            episodes=int(outcomes.stored[task_index].sum()),
+            successes=len(solved_lengths),
+            steps_to_success=float(solved_lengths.mean()) if len(solved_lengths) else None,
+            counts=counts_of(tallies),
+        )
 
 
-def _task_result(
-    task: str, stored: Array, solved: Array, steps: Array, sums: Mapping[str, float]
-) -> TaskResult:
-    mean_steps = float(steps[solved].mean()) if solved.any() else None
-    return TaskResult(task, int(stored.sum()), int(solved.sum()), mean_steps, counts_of(sums))
-
-
-def _summed(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
+def _sum_tallies(all_tallies: Iterable[Mapping[str, float]]) -> dict[str, float]:
     total = Counter[str]()
-    for part in parts:
-        total.update(part)
+    for tallies in all_tallies:
+        total.update(tallies)
     return dict(total)

@@ -262,9 +262,7 @@ def open_store(folder: Path) -> Iterator[Store]:
                 f"Another command is writing to {folder}. Wait for it, or choose another --out."
             ) from None
         except OSError as error:
-            raise InputError(
-                f"Cannot write to the folder {folder}: {error.strerror}. Choose another --out."
-            ) from None
+            raise unwritable_folder_error(folder, error) from None
         except sqlite3.Error as error:
             raise InputError(f"Cannot use {path}: {error}. Choose another --out.") from None
         try:
@@ -296,6 +294,13 @@ def read_store(folder: Path) -> Iterator[Store]:
             yield store
     except sqlite3.Error as error:
         raise InputError(f"Cannot read {path}: {error}.") from None
+
+
+def unwritable_folder_error(folder: Path, cause: OSError) -> InputError:
+    """Return the error for an output folder that cannot be written to."""
+    return InputError(
+        f"Cannot write to the folder {folder}: {cause.strerror}. Choose another --out."
+    )
 
 
 def _is_new(database: sqlite3.Connection, path: Path) -> bool:

@@ -6,6 +6,7 @@ is the number of each episode's start, [episodes], counted from 0. None means th
 """
 
 import math
+from collections.abc import Sequence
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -20,6 +21,17 @@ class Estimate(NamedTuple):
     value: float
     low: float
     high: float
+
+    @property
+    def ci(self) -> tuple[float, float]:
+        """The confidence interval, as (low, high)."""
+        return self.low, self.high
+
+
+def format_interval(ci: Sequence[float], format_spec: str = ".1f") -> str:
+    """Write an interval of fractions in percent or percentage points, as in "36.0 to 55.0"."""
+    low, high = ci
+    return f"{low * 100:{format_spec}} to {high * 100:{format_spec}}"
 
 
 def z_score(comparisons: int = 1) -> float:

@@ -63,7 +63,7 @@ _cached_hooks = functools.cache(Hooks.of)
 
 
 class Rollout:
-    """One episode in progress, which pauses whenever its scheduler needs an action chunk.
+    """An episode in progress, which pauses whenever its scheduler needs an action chunk.
 
     Attributes:
         replan: The scheduler's pending request for a chunk.
