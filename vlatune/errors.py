@@ -1,4 +1,4 @@
-"""The two ways in which vlatune fails, and help with mistyped names."""
+"""vlatune's two exception types, and functions that turn exceptions into short messages."""
 
 import difflib
 import os
@@ -8,8 +8,9 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
-DEBUG_VARIABLE = "VLATUNE_DEBUG"  # --debug sets it, so that it reaches worker processes too
-PACKAGE = Path(__file__).parent
+# --debug sets this environment variable, so that worker processes inherit the choice.
+DEBUG_VARIABLE = "VLATUNE_DEBUG"
+PACKAGE_FOLDER = Path(__file__).parent
 
 
 class InputError(ValueError):
@@ -17,20 +18,26 @@ class InputError(ValueError):
 
 
 class RunError(RuntimeError):
-    """Something failed while running. What was stored before is kept."""
+    """Something failed while running. Results that were already stored are kept."""
 
 
 def unknown_name_error(kind: str, name: str, choices: Iterable[str], hint: str = "") -> InputError:
-    """The error for a name that is not among `choices`, with the nearest one."""
-    by_folded = {choice.casefold(): choice for choice in choices}
-    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
-    guess = f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
-    listed = ", ".join(by_folded.values())
-    return InputError(f"Unknown {kind} {name!r}.{guess} Choose from: {listed}{hint}.")
+    """Return an error that says `name` is unknown, suggests the nearest choice and lists them all.
+
+    `kind` says what was being named, such as "solver". `hint` is appended to the list of choices.
+    """
+    choice_by_lowercase = {choice.casefold(): choice for choice in choices}
+    nearest = difflib.get_close_matches(name.casefold(), choice_by_lowercase, n=1)
+    suggestion = f" Did you mean {choice_by_lowercase[nearest[0]]!r}?" if nearest else ""
+    all_choices = ", ".join(choice_by_lowercase.values())
+    return InputError(f"Unknown {kind} {name!r}.{suggestion} Choose from: {all_choices}{hint}.")
 
 
 def match_choice(kind: str, name: str, choices: Iterable[str], hint: str = "") -> str:
-    """The choice that `name` means, whatever its letter case and surrounding spaces."""
+    """Return the choice that equals `name`, ignoring letter case and surrounding spaces.
+
+    If there is none, raise `unknown_name_error` with the same arguments.
+    """
     choices = list(choices)
     for choice in choices:
         if choice.casefold() == name.strip().casefold():
@@ -39,56 +46,60 @@ def match_choice(kind: str, name: str, choices: Iterable[str], hint: str = "") -
 
 
 def is_user_file(file: str) -> bool:
-    """Whether `file` is the user's own code: not Python's, an installed package's, or vlatune's."""
-    others = (sysconfig.get_path("stdlib"), f"{PACKAGE}/", "<")
-    return not file.startswith(others) and not re.search(r"/(site|dist)-packages/", file)
+    """Return whether `file` is the user's code: not part of Python, a package or vlatune."""
+    # Code with no file has a name such as "<frozen importlib._bootstrap>".
+    library_prefixes = (sysconfig.get_path("stdlib"), f"{PACKAGE_FOLDER}/", "<")
+    return not file.startswith(library_prefixes) and not re.search(r"/(site|dist)-packages/", file)
 
 
 def describe_error(error: BaseException) -> str:
-    """An exception in one line, with the last place in the user's own code that it came through."""
-    return f"{type(error).__name__}: {error}{_last_place(_users_frames(error))}"
+    """Describe an exception in one line, with the last line of user code in its traceback."""
+    return f"{type(error).__name__}: {error}{_last_location(_user_frames(error))}"
 
 
 def describe_unexpected(error: BaseException) -> str:
-    """For an exception that is neither an `InputError` nor a `RunError`."""
+    """Describe an exception that is not an InputError or a RunError, and say what to do next."""
     advice = "Add --debug for the traceback"
-    if _users_frames(error):
+    if _user_frames(error):
         return (
             f"{describe_error(error)}. If that line is not at fault, this is an internal error in "
             f"vlatune. {advice}."
         )
+    location = _last_location(_vlatune_frames(error))
     return (
-        f"vlatune met an internal error, {describe_error(error)}{_last_place(_our_frames(error))}. "
+        f"vlatune met an internal error, {describe_error(error)}{location}. "
         f"{advice}, and please report it as a bug."
     )
 
 
 def raised_inside(error: BaseException, *subpackages: str) -> bool:
-    """Whether it came through one of these parts of vlatune, and through none of a user's code."""
-    folders = tuple(f"{PACKAGE / name}/" for name in subpackages)
-    is_ours = any(frame.filename.startswith(folders) for frame in _our_frames(error))
-    return is_ours and not _users_frames(error)
+    """Return whether the traceback includes one of vlatune's `subpackages` and no user code."""
+    folders = tuple(f"{PACKAGE_FOLDER / name}/" for name in subpackages)
+    is_inside = any(frame.filename.startswith(folders) for frame in _vlatune_frames(error))
+    return is_inside and not _user_frames(error)
 
 
 def print_traceback_if_asked(error: BaseException) -> None:
-    """Under --debug, with every exception that led to it, even one that `from None` hid."""
-    if os.environ.get(DEBUG_VARIABLE):
-        link: BaseException | None = error
-        while link is not None:
-            link.__suppress_context__ = False
-            link = link.__context__
-        traceback.print_exception(error)
+    """Print the traceback if --debug is on, including the causes that `raise ... from None` hid."""
+    if not os.environ.get(DEBUG_VARIABLE):
+        return
+    cause: BaseException | None = error
+    while cause is not None:
+        cause.__suppress_context__ = False
+        cause = cause.__context__
+    traceback.print_exception(error)
 
 
-def _users_frames(error: BaseException) -> list[traceback.FrameSummary]:
+def _user_frames(error: BaseException) -> list[traceback.FrameSummary]:
     frames = traceback.extract_tb(error.__traceback__)
     return [frame for frame in frames if is_user_file(frame.filename)]
 
 
-def _our_frames(error: BaseException) -> list[traceback.FrameSummary]:
+def _vlatune_frames(error: BaseException) -> list[traceback.FrameSummary]:
     frames = traceback.extract_tb(error.__traceback__)
-    return [frame for frame in frames if frame.filename.startswith(f"{PACKAGE}/")]
+    return [frame for frame in frames if frame.filename.startswith(f"{PACKAGE_FOLDER}/")]
 
 
-def _last_place(frames: list[traceback.FrameSummary]) -> str:
+def _last_location(frames: list[traceback.FrameSummary]) -> str:
+    """Return " (file, line n)" for the innermost frame, or "" if there are no frames."""
     return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

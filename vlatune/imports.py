@@ -1,4 +1,4 @@
-"""Which of the user's own files a file imports, found without running any of them."""
+"""Find which of the user's own files a Python file imports, without running any of them."""
 
 import ast
 import importlib.util
@@ -10,63 +10,88 @@ from vlatune.errors import InputError, is_user_file
 
 
 def user_source_files(first: Path, package: str = "") -> dict[Path, set[str]]:
-    """`first` and the user's files that it leads to, each with the modules that it names."""
-    found: dict[Path, set[str]] = {}
+    """Return the file `first` and every user file that it imports, directly or indirectly.
+
+    Each file maps to the dotted names that it imports. `package` is the package that contains
+    `first`, which is needed to resolve relative imports.
+    """
+    imports_by_file: dict[Path, set[str]] = {}
     pending = [(first.resolve(), package)]
     while pending:
-        file, package = pending.pop()
-        if file not in found:
-            found[file] = set(_imported(file, package)) if file.suffix == ".py" else set()
-            pending += [place for name in found[file] for place in _files_along(name)]
-    return found
+        file, file_package = pending.pop()
+        if file in imports_by_file:
+            continue
+        names = set(_imported_names(file, file_package)) if file.suffix == ".py" else set()
+        imports_by_file[file] = names
+        for name in names:
+            pending.extend(_user_files_run_by_import(name))
+    return imports_by_file
 
 
-def require_own_siblings(script: Path) -> None:
-    """One process has one module of a name, so a file must not get another's in silence."""
-    names = {
-        name.partition(".")[0] for named in user_source_files(script).values() for name in named
+def require_unshadowed_imports(script: Path) -> None:
+    """Raise an InputError if `script` would import some other module in place of one beside it.
+
+    A process holds one module per name. If a policy and an environment in different folders each
+    have a `utils.py`, the second would silently get the first one's.
+    """
+    top_level_names = {
+        name.partition(".")[0] for names in user_source_files(script).values() for name in names
     }
-    for name in sorted(names - {"vlatune"}):
-        specs = PathFinder.find_spec(name, [str(script.parent)]), _top_level(name)
-        beside, used = (spec and spec.origin and Path(spec.origin).resolve() for spec in specs)
-        if beside and used and beside != used:
+    for name in sorted(top_level_names - {"vlatune"}):
+        sibling = _file_of(PathFinder.find_spec(name, [str(script.parent)]))
+        imported = _file_of(_find_top_level(name))
+        if sibling and imported and sibling != imported:
             raise InputError(
-                f"it imports {name}, which here means {used} and not {beside}. Rename one of them."
+                f"the file imports {name}, which here means {imported} and not {sibling}. "
+                "Rename one of them."
             )
 
 
-def _imported(file: Path, package: str) -> Iterator[str]:
-    """Absolute names. What follows `from … import` may be a module too."""
+def _imported_names(file: Path, package: str) -> Iterator[str]:
+    """Yield the absolute dotted name of everything that `file` imports.
+
+    `from a import b` yields "a.b", because b may be a module.
+    """
     try:
         tree = ast.parse(file.read_bytes())
-    except SyntaxError:  # importing it will say so
+    except SyntaxError:  # importing the file will report this
         return
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            for alias in node.names:
+                yield alias.name
         elif isinstance(node, ast.ImportFrom):
-            parents = package.rsplit(".", node.level - 1)[:1] if node.level else []
-            base = [part for part in (*parents, node.module) if part]
-            yield from (".".join([*base, alias.name]) for alias in node.names)
+            # In a relative import, each dot after the first goes up one package.
+            parent = package.rsplit(".", node.level - 1)[0] if node.level else ""
+            for alias in node.names:
+                yield ".".join(part for part in (parent, node.module, alias.name) if part)
 
 
-def _files_along(name: str) -> Iterator[tuple[Path, str]]:
-    """Each of the user's files on the way to a dotted name, and the package that it is in."""
+def _user_files_run_by_import(name: str) -> Iterator[tuple[Path, str]]:
+    """Yield (file, its package) for each user file that importing the dotted `name` would run."""
     parts = name.split(".")
-    spec = _top_level(parts[0])
-    for solver_config, below in enumerate([*parts[1:], None], start=1):
+    search_folders: list[str] = []
+    for index, part in enumerate(parts):
+        spec = PathFinder.find_spec(part, search_folders) if index else _find_top_level(part)
         if spec is None:
             return
-        folders = list(spec.submodule_search_locations or ())
+        search_folders = list(spec.submodule_search_locations or ())
         if spec.origin and Path(spec.origin).is_file():
             if not is_user_file(spec.origin):
                 return
-            yield Path(spec.origin).resolve(), ".".join(parts[: solver_config - (not folders)])
-        spec = PathFinder.find_spec(below, folders) if below else None
+            is_package = bool(search_folders)
+            package_parts = parts[: index + 1] if is_package else parts[:index]
+            yield Path(spec.origin).resolve(), ".".join(package_parts)
 
 
-def _top_level(name: str) -> ModuleSpec | None:
+def _find_top_level(name: str) -> ModuleSpec | None:
     try:
         return importlib.util.find_spec(name)
-    except ValueError:  # one without a spec, such as __main__
+    except ValueError:  # the module is loaded but has no spec, as __main__ may be
         return None
+
+
+def _file_of(spec: ModuleSpec | None) -> Path | None:
+    if spec is None or not spec.origin:
+        return None
+    return Path(spec.origin).resolve()

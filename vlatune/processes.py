@@ -1,23 +1,25 @@
-"""Helper processes."""
+"""Start child Python processes, such as simulator workers and the robot's control process."""
 
 import os
 import subprocess
 import sys
 
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-STDERR = 2
+SINGLE_THREAD_ENV = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+STDERR_FD = 2
 
 
 def start_python(module: str, *descriptors: int) -> subprocess.Popen[bytes]:
-    """A fresh interpreter, in a process group of its own so that Ctrl-C reaches only the driver.
+    """Run `module` in a new interpreter, which inherits the file `descriptors`.
 
-    multiprocessing would import the caller's main module again, and torch with it.
+    The child gets their numbers as its command-line arguments. It has its own process group, so
+    that Ctrl-C reaches only the main process. `multiprocessing` is not used because it would
+    import the caller's main module again, and torch with it.
     """
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *map(str, descriptors)],
         stdin=subprocess.DEVNULL,
-        stdout=STDERR,  # a simulator's chatter must stay out of --json
+        stdout=STDERR_FD,  # whatever a simulator prints must stay out of --json's output
         pass_fds=descriptors,
         start_new_session=True,
-        env={**os.environ, **ONE_THREAD, "PYTHONPATH": os.pathsep.join(sys.path)},
+        env={**os.environ, **SINGLE_THREAD_ENV, "PYTHONPATH": os.pathsep.join(sys.path)},
     )
