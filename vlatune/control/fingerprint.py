@@ -1,4 +1,4 @@
-"""What a setting was measured with. A run and its profile hold the same one."""
+"""Record the policy, cameras and robot that a setting was measured with, and report changes."""
 
 import json
 from collections.abc import Mapping
@@ -10,43 +10,59 @@ from vlatune.config import StrictModel
 
 
 class Fingerprint(StrictModel):
-    """Plain data, so that a difference can be named. What it leaves out is not compared."""
+    """What a setting was measured with. A run and its profile store the same fingerprint.
+
+    The fields are plain data and not one hash, so that a message can say what changed. A value
+    that is missing from either side is not compared.
+    """
 
     weights: str | None = None  # the checkpoint's hash
-    hardware: str | None = None
+    hardware: str | None = None  # the name of the GPU or CPU
+    # A VLA's resizing, prompt format, tokenizer and normalization statistics.
     preprocessing: dict[str, Any] = Field(default_factory=dict)
+    # The chunk length, the sizes, and the meaning, kind, gripper and rate of the actions.
     actions: dict[str, Any] = Field(default_factory=dict)
-    cameras: tuple[str, ...] | None = None  # the policy's names, in the order of its inputs
-    camera_sources: dict[str, str] = Field(default_factory=dict)  # what fed each of them
-    cameras_offered: tuple[str, ...] = ()  # all that the environment or the robot had
-    frame_size: tuple[int, int] | None = None  # the largest that the policy was given
-    robot: dict[str, Any] = Field(default_factory=dict)
+    cameras: tuple[str, ...] | None = None  # the policy's camera names, in the order of its inputs
+    # The environment's or robot's camera that fed each of the policy's cameras.
+    camera_sources: dict[str, str] = Field(default_factory=dict)
+    cameras_offered: tuple[str, ...] = ()  # all the cameras that the environment or robot had
+    frame_size: tuple[int, int] | None = None  # the (height, width) of the largest image
+    robot: dict[str, Any] = Field(default_factory=dict)  # its geometry, limits and cameras
 
     def policy_changes(self, now: "Fingerprint") -> list[str]:
-        """In words. The weights are checked apart, by their hash."""
-        changes = _changes("the preprocessing's", self.preprocessing, now.preprocessing)
-        if None not in (self.cameras, now.cameras):
-            changes += _changes(
+        """Describe each way in which the policy in `now` differs from the one that was measured.
+
+        The weights are not included. Callers compare their hash separately.
+        """
+        changes = _describe_changes("the preprocessing's", self.preprocessing, now.preprocessing)
+        if self.cameras is not None and now.cameras is not None:
+            changes += _describe_changes(
                 "the", {"camera order": self.cameras}, {"camera order": now.cameras}
             )
-        return changes + _changes("the policy's", self.actions, now.actions)
+        changes += _describe_changes("the policy's", self.actions, now.actions)
+        return changes
 
     def robot_changes(self, now: Mapping[str, Any]) -> list[str]:
-        return _changes("the robot's", self.robot, now)
+        """Describe each way in which the robot `now` differs from the one that was measured."""
+        return _describe_changes("the robot's", self.robot, now)
 
 
-def _changes(owner: str, before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def _describe_changes(owner: str, before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Return "<owner> <key> was ... and is now ..." for each shared key whose value differs."""
     return [
         f"{owner} {key} was {json.dumps(value)} and is now {json.dumps(now[key])}"
         for key, value in before.items()
-        if key in now and _plain(value) != _plain(now[key])
+        if key in now and _comparable(value) != _comparable(now[key])
     ]
 
 
-def _plain(value: Any) -> Any:
-    """TOML and JSON give lists for tuples. Letter case and spacing change no meaning."""
+def _comparable(value: Any) -> Any:
+    """Remove differences that mean nothing: letter case, spacing, and tuple versus list.
+
+    A tuple comes back from TOML or JSON as a list.
+    """
     if isinstance(value, Mapping):
-        return {key: _plain(part) for key, part in value.items()}
+        return {key: _comparable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return [_comparable(item) for item in value]
     return value.casefold().split() if isinstance(value, str) else value

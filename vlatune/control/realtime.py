@@ -1,4 +1,4 @@
-"""One episode's scheduler on the real clock, with the policy answering in the background."""
+"""Run one episode's scheduler on the real clock, while the policy computes in the background."""
 
 import copy
 import dataclasses
@@ -14,73 +14,86 @@ from vlatune.control.scheduler import Scheduler
 from vlatune.errors import RunError
 from vlatune.spec import Array, Observation
 
-# It must be done with the request's arrays when it returns. The answer is [1, K, H, A].
-RequestFn = Callable[
-    [InferenceRequest, float], Future[Array]
-]  # also given the seconds that it may take
+# Sends a request to the policy, given a timeout in seconds, and returns a future of the chunks
+# [1, K, H, A]. It must copy or serialize the request's arrays before it returns, because the
+# control loop may then overwrite them.
+RequestFn = Callable[[InferenceRequest, float], Future[Array]]
 
 
 class RealTimeScheduler:
-    """A chunk takes over exactly the setting's delay after its observation, as in a sweep.
+    """Turns one observation per control tick into one action per tick.
 
-    If it is late, the old chunk runs on, then the robot holds still, and after `timeout_s` there
-    is a `RunError`. After any error the episode is over.
+    A new chunk takes over exactly `delay` ticks after its observation, as in a sweep, even if it
+    arrives earlier. If it is late, the old chunk runs on, and then the robot holds still. Once it
+    is `timeout_s` late, `step` raises a `RunError`. After any error the episode is over.
     """
 
     def __init__(
-        self, scheduler: Scheduler, ask: RequestFn, period_s: float, timeout_s: float
+        self, scheduler: Scheduler, send: RequestFn, period_s: float, timeout_s: float
     ) -> None:
-        self.scheduler, self.timeout_s, self._ask, self._period_s = (
-            scheduler,
-            timeout_s,
-            ask,
-            period_s,
-        )
-        self._past = deque[Observation](maxlen=scheduler.policy.history)
-        self._phase: str | None = None  # named for the next replan
-        self.late_ticks = 0  # on which a chunk was due and had not come
-        self.starved_ticks = 0  # on which there was nothing to do but hold still
+        self.scheduler = scheduler
+        self.timeout_s = timeout_s
+        self.late_ticks = 0  # ticks on which a chunk was due and had not arrived
+        self.starved_ticks = 0  # ticks on which no action was left, so the robot held still
+        self._send = send
+        self._period_s = period_s  # the length of a tick
+        self._past_observations = deque[Observation](maxlen=scheduler.policy.history)
+        self._next_phase: str | None = None  # the phase that the caller chose for the next replan
 
     def step(self, obs: Observation, phase: str | None = None) -> Array:
+        """Return the action [A] for this tick, given an observation with a batch size of 1."""
         scheduler = self.scheduler
         if phase is not None:
-            self._phase = phase
+            self._next_phase = phase
         if scheduler.is_waiting:
-            self._collect()
+            self._receive_if_due()
         if scheduler.is_due:
-            self._request(obs, self._phase)
-            self._phase = None
-            self._collect()
-        if history := scheduler.policy.history:  # the first stands in for those before it
-            self._past.extend([copy.deepcopy(obs)] * (1 if self._past else history))
-        self.starved_ticks += not scheduler.queued
+            self._request_chunk(obs, self._next_phase)
+            self._next_phase = None
+            self._receive_if_due()  # with no delay, the chunk is due on this same tick
+        if scheduler.policy.history:
+            self._remember(obs)
+        if not scheduler.queued:
+            self.starved_ticks += 1
         return scheduler.take(1)[0].copy()
 
-    def _request(self, obs: Observation, phase: str | None) -> None:
-        scheduler, now = self.scheduler, time.monotonic()
-        if self._past:
-            obs = dataclasses.replace(obs, past=list(self._past))
+    def _remember(self, obs: Observation) -> None:
+        """Add a copy of `obs` to the history. An episode's first observation fills all of it."""
+        copies = 1 if self._past_observations else self.scheduler.policy.history
+        self._past_observations.extend([copy.deepcopy(obs)] * copies)
+
+    def _request_chunk(self, obs: Observation, phase: str | None) -> None:
+        """Start a replan, and note the tick and the time at which its chunk is due."""
+        now = time.monotonic()
+        scheduler = self.scheduler
+        policy = scheduler.policy
+        if self._past_observations:
+            obs = dataclasses.replace(obs, past=list(self._past_observations))
         request = build_request(obs, [scheduler.replan(obs.state[0], phase)])
         delay_s = scheduler.delay * self._period_s
-        self._due_step, self._due_time = scheduler.step + scheduler.delay, now + delay_s
-        self._shape = (1, request.call.K, scheduler.policy.horizon, scheduler.policy.action_dim)
-        self._reply = self._ask(request, delay_s + self.timeout_s)
+        self._due_step = scheduler.step + scheduler.delay
+        self._due_time = now + delay_s
+        self._reply_shape = (1, request.call.K, policy.horizon, policy.action_dim)
+        self._reply = self._send(request, delay_s + self.timeout_s)
 
-    def _collect(self) -> None:
+    def _receive_if_due(self) -> None:
+        """Give the awaited chunk to the scheduler, if its tick has come and it has arrived."""
         scheduler = self.scheduler
         if scheduler.step < self._due_step:
             return
-        can_go_on = scheduler.delay and (scheduler.queued or scheduler.policy.action_kind)
-        # A loop that runs ahead of the clock, as a simulator does, waits for the chunk to be due.
-        last_moment = self._due_time + self.timeout_s
+        can_hold_still = scheduler.policy.action_kind is not None
+        can_act_without_chunk = scheduler.delay > 0 and (scheduler.queued > 0 or can_hold_still)
+        deadline = self._due_time + self.timeout_s
+        # A loop that runs ahead of the clock, as a simulator does, reaches the due tick before the
+        # due time. The chunk is not late yet, so wait for it until then.
+        wait_until = self._due_time if can_act_without_chunk else deadline
         try:
-            wait_s = (self._due_time if can_go_on else last_moment) - time.monotonic()
-            candidates = self._reply.result(max(wait_s, 0))
+            candidates = self._reply.result(max(wait_until - time.monotonic(), 0))
         except TimeoutError:
-            if time.monotonic() >= last_moment or not can_go_on:
+            if time.monotonic() >= deadline or not can_act_without_chunk:
                 raise RunError(f"The next chunk is over {self.timeout_s:.2g} s late.") from None
             self.late_ticks += 1
             return
-        if candidates.shape != self._shape or not np.isfinite(candidates).all():
+        if candidates.shape != self._reply_shape or not np.isfinite(candidates).all():
             raise RunError("The policy's actions are NaN, or of the wrong shape.")
         scheduler.receive(candidates[0])

@@ -1,4 +1,4 @@
-"""What schedulers ask of a policy, a batch at a time."""
+"""Combine the replans of one or more schedulers into a batched request to the policy."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,43 +14,59 @@ from vlatune.spec import Array, Observation, PolicySpec
 
 
 class InferenceRequest(NamedTuple):
-    """Observations that wait for chunks, all at one depth."""
+    """A request for K chunks for each of B observations, all with the same N and solver."""
 
     solver_config: SolverConfig
     obs: Observation
     noise: Array  # [B, K, *noise_shape]
-    rtc_target: RtcTarget | None = None
-    deterministic: bool = False  # to the bit, if the policy can, at the cost of a padded batch
+    rtc_target: RtcTarget | None = None  # one row per observation, under real-time chunking
+    # Whether to pad the batch to a fixed size. That takes longer, but makes the result
+    # reproducible bit for bit on a policy that supports it.
+    deterministic: bool = False
 
     @property
     def call(self) -> BatchKey:
+        """The solver config, K and guidance, which decide what this request can be batched with."""
         return BatchKey(self.solver_config, self.noise.shape[1], self.rtc_target is not None)
 
     def take(self, rows: Array) -> "InferenceRequest":
-        rtc_target = self.rtc_target and RtcTarget(*(part[rows] for part in self.rtc_target))
+        """Return the request for the observations at the indices `rows`, which may repeat."""
+        rtc_target = self.rtc_target
+        if rtc_target is not None:
+            rtc_target = RtcTarget(rtc_target.actions[rows], rtc_target.weights[rows])
         return self._replace(obs=self.obs.take(rows), noise=self.noise[rows], rtc_target=rtc_target)
 
 
 def build_request(obs: Observation, replans: Sequence[Replan]) -> InferenceRequest:
-    """One row for each of `replans`, which share their call."""
-    rtc_targets = [replan.rtc_target for replan in replans if replan.rtc_target]
-    rtc_target = RtcTarget(*map(np.array, zip(*rtc_targets, strict=True))) if rtc_targets else None
-    if replans[0].past_actions is not None:
-        obs = dataclasses.replace(obs, past_actions=np.array([r.past_actions for r in replans]))
+    """Combine `replans` into one request. They have the same `call`, and one row of `obs` each."""
+    first = replans[0]
+    rtc_target = None
+    targets = [replan.rtc_target for replan in replans if replan.rtc_target]
+    if targets:
+        rtc_target = RtcTarget(
+            actions=np.array([target.actions for target in targets]),
+            weights=np.array([target.weights for target in targets]),
+        )
+    if first.past_actions is not None:
+        past_actions = np.array([replan.past_actions for replan in replans])
+        obs = dataclasses.replace(obs, past_actions=past_actions)
     return InferenceRequest(
-        replans[0].call.solver_config, obs, np.array([r.noise for r in replans]), rtc_target
+        solver_config=first.call.solver_config,
+        obs=obs,
+        noise=np.array([replan.noise for replan in replans]),
+        rtc_target=rtc_target,
     )
 
 
 def dummy_request(call: BatchKey, obs: Observation, policy: PolicySpec) -> InferenceRequest:
-    """One that costs what a scheduler's would, for warming up and timing."""
+    """Build a request that costs as much as a real one, for warming up and timing a policy."""
     noise = np.random.default_rng(0).standard_normal((call.K, *policy.noise_shape), np.float32)
-    rtc_target = make_rtc_target(np.empty(0), 0, (policy.horizon, policy.action_dim))
-    return build_request(
-        obs, [Replan(call, noise, rtc_target if call.is_guided else None)] * len(obs)
-    )
+    rtc_target = None
+    if call.is_guided:
+        rtc_target = make_rtc_target(np.empty(0), 0, (policy.horizon, policy.action_dim))
+    return build_request(obs, [Replan(call, noise, rtc_target)] * len(obs))
 
 
 def observations_per_batch(chunks: int, K: int) -> int:
-    """The observations in a batch of about so many chunks."""
+    """Return how many observations of K candidates fit in a batch of `chunks`, but at least 1."""
     return max(chunks // K, 1)

@@ -1,7 +1,7 @@
-"""Real-time chunking (Black et al., 2025): steer a new chunk toward what is left of the old one.
+"""Real-time chunking, or RTC (Black et al., 2025): steer a new chunk toward the rest of the old.
 
-This is lerobot's variant. The paper backpropagates the error through the network; lerobot, and
-vlatune, take that Jacobian to be the identity, so guidance costs no evaluation.
+This is lerobot's variant. The paper backpropagates the error through the network. lerobot and
+vlatune take that Jacobian to be the identity, so guidance costs no extra network evaluation.
 """
 
 from __future__ import annotations
@@ -14,36 +14,51 @@ import numpy as np
 
 from vlatune.spec import Array
 
-if TYPE_CHECKING:  # schedulers make guides without loading torch
+if TYPE_CHECKING:  # schedulers build RTC targets without loading torch
     from torch import Tensor
 
 MAX_STRENGTH = 10.0
-GuidanceFn = Callable[
-    ["Tensor", "Tensor", float], "Tensor"
-]  # (dx, x, t) -> dx, guided or as it was
+
+# Maps (velocity dx, point x, flow time t) to the velocity that the solver should follow.
+GuidanceFn = Callable[["Tensor", "Tensor", float], "Tensor"]
 
 
 class RtcTarget(NamedTuple):
-    actions: Array  # [..., H, A] in the robot's units
-    weights: Array  # [..., H], from 1 (will have been executed) to 0 (free)
+    """The actions that a new chunk should stay close to, and how strongly at each step."""
+
+    actions: Array  # [..., H, A], in the robot's units
+    weights: Array  # [..., H], from 1 (executed before the new chunk arrives) to 0 (unconstrained)
 
 
 def make_rtc_target(leftover: Array, delay: int, shape: tuple[int, int]) -> RtcTarget:
-    """Full weight during the delay, then the paper's exponential decay over the overlap."""
-    rtc_target = RtcTarget(np.zeros(shape, np.float32), np.zeros(shape[0], np.float32))
-    if overlap := len(leftover):
-        rtc_target.actions[:overlap], rtc_target.actions[overlap:] = leftover, leftover[-1]
-        frozen = min(delay, overlap)
-        fading = np.linspace(1, 0, overlap - frozen + 2)[1:-1]
-        rtc_target.weights[:frozen] = 1
-        rtc_target.weights[frozen:overlap] = fading * np.expm1(fading) / (math.e - 1)
-    return rtc_target
+    """Build a target of `shape` (H, A) from `leftover` [n, A], the old chunk's next actions.
+
+    The first `delay` actions get weight 1, because they run while the new chunk is computed. Over
+    the rest of `leftover` the weight follows the paper's exponential decay, and then it is 0.
+    """
+    horizon, _ = shape
+    actions = np.zeros(shape, np.float32)
+    weights = np.zeros(horizon, np.float32)
+    overlap = len(leftover)
+    if overlap:
+        actions[:overlap] = leftover
+        actions[overlap:] = leftover[-1]
+        committed = min(delay, overlap)
+        ramp = np.linspace(1, 0, overlap - committed + 2)[1:-1]  # without the endpoints 1 and 0
+        weights[:committed] = 1
+        weights[committed:overlap] = ramp * np.expm1(ramp) / (math.e - 1)
+    return RtcTarget(actions, weights)
 
 
 def guided_velocity(
     dx: Tensor, x: Tensor, t: float, N: int, target: Tensor, weights: Tensor
 ) -> Tensor:
-    """`dx` at `x`, corrected toward `target`. All four tensors have one shape."""
-    most = min(MAX_STRENGTH, N)  # any stronger, and a step of 1/N would overshoot the target
-    strength = min((t**2 + (1 - t) ** 2) / (t * (1 - t)), most) if 0 < t < 1 else most
-    return dx - strength * weights * (target - (x - t * dx))
+    """Correct the velocity `dx` at `x` and time `t`, so that the flow ends nearer to `target`.
+
+    All four tensors have the same shape. `N` is the number of solver steps.
+    """
+    strength = min(MAX_STRENGTH, N)  # any stronger, and a step of 1/N would overshoot the target
+    if 0 < t < 1:
+        strength = min((t**2 + (1 - t) ** 2) / (t * (1 - t)), strength)
+    predicted_chunk = x - t * dx
+    return dx - strength * weights * (target - predicted_chunk)

@@ -1,5 +1,6 @@
-"""The noise that an episode's replans start from."""
+"""The `noise` knob, and the reproducible Gaussian noise from which each chunk is sampled."""
 
+import itertools
 import math
 import zlib
 from collections.abc import Iterator
@@ -14,13 +15,18 @@ MAX_SCALE = 10.0
 
 
 class Noise(NamedTuple):
-    """`fresh` at every replan, `frozen` for the episode, or fresh and `scaled` by a factor."""
+    """How an episode's noise is drawn.
+
+    The kind "fresh" draws new noise at every replan, "frozen" reuses the episode's first draw,
+    and "scaled" multiplies fresh noise by `scale`.
+    """
 
     kind: str = "fresh"
     scale: float = 1.0
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Read "fresh", "frozen", or "scaled:" followed by a factor."""
         name, colon, factor = text.partition(":")
         kind = match_choice("noise", name, ("fresh", "frozen", "scaled"))
         if kind != "scaled":
@@ -30,22 +36,26 @@ class Noise(NamedTuple):
         try:
             scale = float(factor)
         except ValueError:
-            scale = math.nan
+            scale = math.nan  # refused below
         if not 0 <= scale <= MAX_SCALE:
             raise InputError(
                 f"Scaled noise needs a factor from 0 to {MAX_SCALE:g}, as in scaled:0.5; "
                 f"got {text!r}."
             )
-        return cls(kind, abs(scale))
+        return cls(kind, abs(scale))  # abs turns -0.0 into 0.0
 
     def __str__(self) -> str:
         return f"scaled:{self.scale}".removesuffix(".0") if self.kind == "scaled" else self.kind
 
     def draws(self, shape: tuple[int, ...], seed: int, task: str, episode: int) -> Iterator[Array]:
-        """One float32 draw for each replan of an episode; every setting gets the same ones."""
+        """Yield float32 noise of `shape` for each replan of an episode, without end.
+
+        The generator depends only on the seed, the task and the episode's index. Settings are
+        therefore compared on the same noise, whichever worker runs them and in whatever order.
+        """
         generator = np.random.default_rng((seed, zlib.crc32(task.encode()), episode))
+        if self.kind == "frozen":
+            yield from itertools.repeat(generator.standard_normal(shape, np.float32))
         while True:
             draw = generator.standard_normal(shape, np.float32)
-            while self.kind == "frozen":
-                yield draw
             yield draw * self.scale if self.kind == "scaled" else draw
