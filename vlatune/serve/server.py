@@ -1,4 +1,4 @@
-"""`vlatune serve`, from claiming its ports to finishing what is in flight."""
+"""Start and stop the network server: bind its ports, warm up the policy, serve, and shut down."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,12 @@ from vlatune.serve.recorder import Recorder
 from vlatune.serve.service import Service
 from vlatune.serve.websocket import WebsocketEndpoint
 
-SECONDS_TO_FINISH = 10  # besides twice the queue's own time; a client that never reads is left
+# At shutdown, requests in flight get this long on top of twice their expected time. There must
+# be a limit, because a client may never read its reply.
+SHUTDOWN_GRACE_S = 10
+
+# The address of each protocol, "openpi" and "groot", or None if it is not being served.
+Addresses = dict[str, str | None]
 
 log = logging.getLogger("vlatune")
 
@@ -31,13 +36,25 @@ log = logging.getLogger("vlatune")
 def serve(
     options: ServeOptions, ready: Callable[[dict[str, Any]], None], show: Callable[[str], None]
 ) -> None:
-    """Until SIGTERM, or Ctrl-C, which is raised again. `show` gets the status once a second."""
+    """Serve until SIGTERM or Ctrl-C, and then finish the requests in flight.
+
+    Args:
+        options: What to serve, and where.
+        ready: Called once the server is listening, with its addresses, setting and latency.
+        show: Called once per second with the status line.
+
+    Raises:
+        KeyboardInterrupt: After shutting down, if Ctrl-C was the cause.
+    """
     with contextlib.ExitStack() as stack:
+        # Bind first, so that a port in use is reported before the slow load. Clients are refused
+        # until the socket listens.
         family = socket.AF_INET6 if options.address.version == 6 else socket.AF_INET
-        bound = stack.enter_context(socket.socket(family))  # clients are refused until it listens
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        with _port_must_be_free(options):
-            bound.bind((str(options.address), options.port))
+        server_socket = stack.enter_context(socket.socket(family))
+        server_socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with _explain_port_errors(options):
+            server_socket.bind((str(options.address), options.port))
+
         deployment = deploy(options)
         recorder = None
         if options.record:
@@ -47,56 +64,75 @@ def serve(
         latency_ms = warm_up(deployment)
         service = Service(deployment, options, latency_ms, recorder)
         stack.callback(service.engine.close)
-        gc.freeze()  # a collection of all that was imported would stall a robot for 100 ms
+        # Garbage-collecting everything that has been imported would stall a robot for 100 ms.
+        gc.freeze()
 
-        def announce(addresses: dict[str, str | None]) -> None:
-            _say_what_is_served(deployment, options, latency_ms, addresses)
+        def announce(addresses: Addresses) -> None:
+            _log_startup(deployment, options, latency_ms, addresses)
             ready({**addresses, "setting": deployment.setting.knobs(), "latency_ms": latency_ms})
 
-        stopped_by = uvloop.run(_run(service, options, bound, announce, show))
-        log.info("Stopped: %s", service.metrics.status().partition(";")[0])
-    if stopped_by == signal.SIGINT:
+        stop_signal = uvloop.run(
+            _serve_until_signal(service, options, server_socket, announce, show)
+        )
+        log.info("Stopped: %s", service.metrics.totals())
+    if stop_signal == signal.SIGINT:
         raise KeyboardInterrupt
 
 
-async def _run(
+async def _serve_until_signal(
     service: Service,
     options: ServeOptions,
-    bound: socket.socket,
-    announce: Callable[[dict[str, str | None]], None],
+    server_socket: socket.socket,
+    announce: Callable[[Addresses], None],
     show: Callable[[str], None],
 ) -> int:
-    loop, signals = asyncio.get_running_loop(), asyncio.Queue[int]()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, signals.put_nowait, number)
+    """Listen on both protocols until SIGTERM or SIGINT arrives, and return that signal."""
+    loop = asyncio.get_running_loop()
+    signals = asyncio.Queue[int]()
+    for signal_number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(signal_number, signals.put_nowait, signal_number)
     host = f"[{options.address}]" if options.address.version == 6 else str(options.address)
-    port = bound.getsockname()[1]
+    port = server_socket.getsockname()[1]
+    addresses: Addresses = {"openpi": f"ws://{host}:{port}", "groot": None}
+
     async with contextlib.AsyncExitStack() as stack:
-        context, groot = stack.enter_context(zmq.asyncio.Context()), None
-        if router := _claim_for_groot(context, host, options):
+        context = stack.enter_context(zmq.asyncio.Context())
+        router = _bind_groot_port(context, host, options)
+        if router is not None:
             stack.enter_context(router)
-            groot = router.getsockopt_string(zmq.LAST_ENDPOINT)
-            stack.callback(
-                asyncio.create_task(zeromq.ZeroMqEndpoint(service, router, port).listen()).cancel
-            )
-        with _port_must_be_free(options):  # two servers can both bind, while neither listens
-            bound.listen()
-        front = WebsocketEndpoint(service)
-        await stack.enter_async_context(front.listen(bound))
-        stack.callback(front.drop_stalled)
-        announce({"openpi": f"ws://{host}:{port}", "groot": groot})
-        stop = asyncio.create_task(signals.get())
-        while not (await asyncio.wait([stop], timeout=1))[0]:
+            addresses["groot"] = router.getsockopt_string(zmq.LAST_ENDPOINT)
+            groot_task = asyncio.create_task(zeromq.ZeroMqEndpoint(service, router, port).listen())
+            stack.callback(groot_task.cancel)
+
+        # This can fail too: two servers can bind the same port as long as neither listens.
+        with _explain_port_errors(options):
+            server_socket.listen()
+        websocket_endpoint = WebsocketEndpoint(service)
+        await stack.enter_async_context(websocket_endpoint.listen(server_socket))
+        stack.callback(websocket_endpoint.drop_stalled_clients)
+        announce(addresses)
+
+        first_signal = asyncio.create_task(signals.get())
+        await asyncio.wait([first_signal], timeout=1)
+        while not first_signal.done():
             show(service.metrics.status())
-        service.is_stopping = True
-        deadline = loop.time() + SECONDS_TO_FINISH + 2 * service.in_flight * service.latency_s
-        while service.in_flight and signals.empty() and loop.time() < deadline:
-            await asyncio.sleep(0.01)
-        return stop.result()
+            await asyncio.wait([first_signal], timeout=1)
+        await _finish_requests(service, signals)
+        return first_signal.result()
+
+
+async def _finish_requests(service: Service, signals: asyncio.Queue[int]) -> None:
+    """Refuse new requests, and wait for those in flight. A second signal ends the wait."""
+    service.is_stopping = True
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + SHUTDOWN_GRACE_S + 2 * service.in_flight * service.latency_s
+    while service.in_flight and signals.empty() and loop.time() < deadline:
+        await asyncio.sleep(0.01)
 
 
 @contextlib.contextmanager
-def _port_must_be_free(options: ServeOptions) -> Iterator[None]:
+def _explain_port_errors(options: ServeOptions) -> Iterator[None]:
+    """Turn a failure to bind or listen into an InputError that names the options to change."""
     try:
         yield
     except OSError as error:
@@ -106,56 +142,58 @@ def _port_must_be_free(options: ServeOptions) -> Iterator[None]:
         ) from None
 
 
-def _claim_for_groot(
+def _bind_groot_port(
     context: zmq.asyncio.Context, host: str, options: ServeOptions
 ) -> zmq.asyncio.Socket | None:
+    """Return the socket for GR00T's clients, or None with a warning if the default port is taken.
+
+    Failing to bind a port that the user chose is an error.
+    """
     port = USUAL_GROOT_PORT if options.groot_port is None else options.groot_port
     try:
         return zeromq.bind(context, host, port)
     except zmq.ZMQError as error:
-        cause = (
-            f"Cannot listen for GR00T's clients on port {port}: {zmq.strerror(error.errno or 0)}."
-        )
+        reason = zmq.strerror(error.errno or 0)
+        problem = f"Cannot listen for GR00T's clients on port {port}: {reason}."
         if options.groot_port is not None:
-            raise InputError(f"{cause} Choose another --groot-port.") from None
-        log.warning("%s They will not reach this server, unless you give --groot-port.", cause)
+            raise InputError(f"{problem} Choose another --groot-port.") from None
+        log.warning("%s They will not reach this server, unless you give --groot-port.", problem)
         return None
 
 
-def _say_what_is_served(
-    deployment: Deployment,
-    options: ServeOptions,
-    latency_ms: float | None,
-    addresses: dict[str, str | None],
+def _log_startup(
+    deployment: Deployment, options: ServeOptions, latency_ms: float | None, addresses: Addresses
 ) -> None:
+    """Log the setting, the camera mapping, advice for stock clients, and the addresses."""
+    latency = f", {latency_ms:.1f} ms per call" if latency_ms else ""
+    log.info("Serving %s%s", deployment.setting, latency)
+    for camera, client_name in deployment.cameras.items():
+        if client_name != camera:
+            log.info("  The policy's camera %s is the client's %s.", camera, client_name)
+    _log_stock_client_advice(deployment, options)
+    log.info("Ready at %s", " and ".join(address for address in addresses.values() if address))
+
+
+def _log_stock_client_advice(deployment: Deployment, options: ServeOptions) -> None:
+    """Say how to configure openpi's and GR00T's own clients, so that they run the served s."""
+    unsupported = deployment.beyond_stock_clients()
+    if unsupported:
+        log.info("  Use vlatune.Client: stock clients cannot run %s, and are refused.", unsupported)
+        return
     s = deployment.setting.s
     H = deployment.policy.spec.horizon
-    log.info(
-        "Serving %s%s", deployment.setting, f", {latency_ms:.1f} ms a call" if latency_ms else ""
-    )
-    for camera, name in deployment.cameras.items():
-        if name != camera:
-            log.info("  The policy's camera %s is the client's %s.", camera, name)
-    if beyond := deployment.beyond_stock_clients():
-        log.info("  Use vlatune.Client: stock clients cannot run %s, and are refused.", beyond)
-    elif options.cuts:
+    if options.cuts:
         log.info(
-            "  Stock clients get chunks cut to %d actions, and must run them all. One that "
+            f"  Stock clients get chunks cut to {s} actions, and must run them all. A client that "
             "expects a longer chunk, as some of openpi's do, needs its replan_steps or "
-            "action_horizon set to %d. If it asserts the length of the whole chunk, %d, it also "
-            "needs this server started with --no-cut.",
-            s,
-            s,
-            H,
+            f"action_horizon set to {s}. If it asserts the length of the whole chunk, {H}, it also "
+            "needs this server started with --no-cut."
         )
     else:
         log.info(
-            "  Stock clients get all %d actions, and choose their own s: set it to %d (openpi's "
-            "replan_steps or action_horizon, GR00T's n_action_steps). One that runs all it gets "
-            "needs this server started with --cut.",
-            H,
-            s,
+            f"  Stock clients get all {H} actions, and choose their own s: set it to {s} (openpi's "
+            "replan_steps or action_horizon, GR00T's n_action_steps). A client that runs all it "
+            "gets needs this server started with --cut."
         )
-    if deployment.remembers and not beyond:
-        log.info("  They send no history, so each of their chunks is drawn as an episode's first.")
-    log.info("Ready at %s", " and ".join(filter(None, addresses.values())))
+    if deployment.remembers:
+        log.info("  They send no history, so the policy treats each request as an episode's first.")

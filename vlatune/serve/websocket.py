@@ -1,4 +1,4 @@
-"""openpi's protocol, with /healthz and /metrics on the same port."""
+"""Serve openpi's websocket protocol, with HTTP's /healthz and /metrics on the same port."""
 
 import asyncio
 import contextlib
@@ -17,54 +17,66 @@ from websockets.http11 import Request, Response
 from vlatune.errors import InputError
 from vlatune.serve.service import RefusedError, Service
 from vlatune.wire import codecs, openpi
-from vlatune.wire.fields import as_dict
+from vlatune.wire.fields import require_map
 
 MAX_CLIENTS = 128
-SECONDS_TO_SEND = 30  # after which a client that does not read loses its place
+SECONDS_TO_SEND = 30  # a client that takes longer to read a reply is disconnected
 
 
 class WebsocketEndpoint:
+    """Accepts websocket connections, and answers each one's requests in order."""
+
     def __init__(self, service: Service) -> None:
-        self._service, self._clients = service, set[ServerConnection]()
+        self._service = service
+        self._clients: set[ServerConnection] = set()
         service.metrics.clients.set_function(self._clients.__len__)
 
-    def listen(self, bound: socket.socket) -> Any:
-        quiet = logging.Logger("websockets", logging.CRITICAL)  # it logs each broken handshake
+    def listen(self, server_socket: socket.socket) -> Any:
+        """Return an async context manager that serves on `server_socket` while it is entered."""
+        # The library's own logger would report every broken handshake.
+        quiet_logger = logging.Logger("websockets", logging.CRITICAL)
         return serve(
-            self._converse,
-            sock=bound,
-            process_request=self._screen,
+            self._serve_client,
+            sock=server_socket,
+            process_request=self._handle_http,
             compression=None,
             max_size=codecs.MAX_MESSAGE_BYTES,
             max_queue=1,
             ping_timeout=60,
             close_timeout=2,
             server_header=None,
-            logger=quiet,
+            logger=quiet_logger,
         )
 
-    def drop_stalled(self) -> None:
-        """Closing politely would wait for them to read."""
+    def drop_stalled_clients(self) -> None:
+        """Abort the connections that have unsent data. A normal close would wait for it."""
         for connection in self._clients:
             if connection.transport.get_write_buffer_size():
                 connection.transport.abort()
 
-    def _screen(self, connection: ServerConnection, request: Request) -> Response | None:
-        path, service = request.path.partition("?")[0], self._service
+    def _handle_http(self, connection: ServerConnection, request: Request) -> Response | None:
+        """Answer or refuse an HTTP request, or return None to let it become a websocket."""
+        service = self._service
+        path, _, _ = request.path.partition("?")
         if path == "/healthz" and not service.is_stopping:
             return connection.respond(HTTPStatus.OK, "OK\n")
-        if not all(_is_own(origin, request) for origin in request.headers.get_all("Origin")):
+        origins = request.headers.get_all("Origin")
+        if not all(_is_allowed_origin(origin, request) for origin in origins):
             return connection.respond(HTTPStatus.FORBIDDEN, "Web pages may not connect.\n")
-        keys = [value.partition(" ")[2] for value in request.headers.get_all("Authorization")]
-        if not service.admits(next(iter(keys), None)):
+        if not service.is_authorized(_api_key(request)):
             return connection.respond(HTTPStatus.UNAUTHORIZED, "Send Authorization: Api-Key KEY\n")
         if path == "/metrics":
-            return connection.respond(HTTPStatus.OK, service.metrics.exposition())
+            return connection.respond(HTTPStatus.OK, service.metrics.prometheus_text())
         if service.is_stopping or len(self._clients) >= MAX_CLIENTS:
-            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, "Stopping, or full.\n")
+            message = "The server is stopping, or has too many clients.\n"
+            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, message)
         return None
 
-    async def _converse(self, connection: ServerConnection) -> None:
+    async def _serve_client(self, connection: ServerConnection) -> None:
+        """Send the metadata, and then answer requests until the connection closes.
+
+        As in openpi, a refusal is sent as a text frame and ends the connection.
+        """
         service = self._service
         self._clients.add(connection)
         try:
@@ -73,47 +85,70 @@ class WebsocketEndpoint:
                 async for message in connection:
                     if service.is_stopping:
                         return
-                    with service.busy():
-                        await _send(
-                            connection, await service.attempt("openpi", self._reply(message))
-                        )
+                    with service.count_in_flight():
+                        reply = await service.reply_or_refuse("openpi", self._reply(message))
+                        await _send_with_timeout(connection, reply)
         except RefusedError as refusal:
             with contextlib.suppress(ConnectionClosed):
-                await _send(connection, str(refusal))
+                await _send_with_timeout(connection, str(refusal))
                 await connection.close(CloseCode.INTERNAL_ERROR)
         finally:
             self._clients.remove(connection)
 
     async def _reply(self, data: str | bytes) -> bytes:
-        service, started = self._service, time.perf_counter()
+        """Decode one request, run it, and return the serialized reply."""
+        started = time.perf_counter()
+        service = self._service
         if isinstance(data, str):
             raise InputError("A request must be msgpack, in a binary frame.")
-        message = as_dict(codecs.unpack(data)[0], "A request")
-        if openpi.EXTENSION_KEY in message:
-            fields = as_dict(message[openpi.EXTENSION_KEY], openpi.EXTENSION_KEY)
+        unpacked, _ = codecs.unpack(data)
+        message = require_map(unpacked, "A request")
+
+        if openpi.EXTENSION_KEY in message:  # vlatune's own client
+            fields = require_map(message[openpi.EXTENSION_KEY], openpi.EXTENSION_KEY)
             chunks = await service.sample(openpi.read_request(fields, service.reader))
-            whole = fields.get("normalised") is True
-            return codecs.pack(chunks._asdict() if whole else {"actions": chunks.actions})
+            reply = {"actions": chunks.actions}
+            if fields.get("normalised") is True:
+                reply["normalised"] = chunks.normalised
+            return codecs.pack(reply)
+
         obs = openpi.read_stock(message, service.reader)
-        (actions,) = await service.sample_for_stock(obs, message.get(openpi.WHOLE_CHUNK) is True)
+        wants_whole = message.get(openpi.WHOLE_CHUNK) is True
+        (actions,) = await service.sample_for_stock(obs, wants_whole)
         timing = {"infer_ms": (time.perf_counter() - started) * 1000}
-        reply = {"actions": actions, "policy_timing": timing, "server_timing": timing}
-        return codecs.pack(reply | {"s": service.s})
+        return codecs.pack(
+            {"actions": actions, "policy_timing": timing, "server_timing": timing, "s": service.s}
+        )
 
 
-async def _send(connection: ServerConnection, message: str | bytes) -> None:
-    guard = asyncio.get_running_loop().call_later(SECONDS_TO_SEND, connection.transport.abort)
+async def _send_with_timeout(connection: ServerConnection, message: str | bytes) -> None:
+    timer = asyncio.get_running_loop().call_later(SECONDS_TO_SEND, connection.transport.abort)
     try:
         await connection.send(message)
     finally:
-        guard.cancel()
+        timer.cancel()
 
 
-def _is_own(origin: str, request: Request) -> bool:
-    """Some libraries send the server's own address. A page can claim that only under a name."""
+def _api_key(request: Request) -> str | None:
+    """Return the key in "Authorization: <scheme> <key>". The scheme may be Api-Key or Bearer."""
+    headers = request.headers.get_all("Authorization")
+    if not headers:
+        return None
+    _, _, key = headers[0].partition(" ")
+    return key
+
+
+def _is_allowed_origin(origin: str, request: Request) -> bool:
+    """Accept an Origin header only if it is an IP address or localhost, and equals Host.
+
+    Browsers always send an Origin, so refusing it keeps web pages out. But some client libraries
+    send the server's own address there. A web page can make its Origin equal Host only through a
+    DNS name that it controls (DNS rebinding), so names are refused.
+    """
     try:
-        parts = urlsplit(origin)
-        ipaddress.ip_address("::1" if parts.hostname == "localhost" else parts.hostname or "")
+        url = urlsplit(origin)
+        if url.hostname != "localhost":
+            ipaddress.ip_address(url.hostname or "")
     except ValueError:
         return False
-    return [parts.netloc] == request.headers.get_all("Host")
+    return request.headers.get_all("Host") == [url.netloc]

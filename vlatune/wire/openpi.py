@@ -1,4 +1,9 @@
-"""openpi's messages, and vlatune's addition to them. docs/serving.md describes both."""
+"""The messages of openpi's protocol, and vlatune's extension of it. See docs/serving.md.
+
+A "stock" request is one that openpi's own client sends. It holds one observation, and the server
+chooses the knobs and the noise. An extended request holds a whole `InferenceRequest` under
+`EXTENSION_KEY`, so that the client can run the scheduler itself.
+"""
 
 import dataclasses
 import re
@@ -12,115 +17,172 @@ from vlatune.control.requests import InferenceRequest
 from vlatune.errors import InputError
 from vlatune.flow.guidance import RtcTarget
 from vlatune.flow.solvers import SolverConfig
-from vlatune.spec import Array, Observation, PolicySpec, resolve_camera_alias, strip_prefix
-from vlatune.wire.fields import RequestParser, as_dict, instruction_in, numbers
+from vlatune.spec import (
+    Array,
+    Observation,
+    PolicySpec,
+    as_float32,
+    resolve_camera_alias,
+    strip_prefix,
+)
+from vlatune.wire.fields import RequestParser, find_instruction, read_numbers, require_map
 
-EXTENSION_KEY = "vlatune"  # the key of everything that openpi's protocol does not have
-WHOLE_CHUNK = "vlatune_whole_chunk"  # in a stock request, from a sweep that chooses its own s
-VERSION = 1
-BENCHMARK = re.compile(r"[a-z-]+|libero:\w+")
-DROID_STATE = ("observation/joint_position", "observation/gripper_position")
+EXTENSION_KEY = "vlatune"  # holds vlatune's extension, in a request and in the server's metadata
+VERSION = 1  # the extension's version
+# A sweep that chooses its own s sets this key in a stock request, to get all H actions.
+WHOLE_CHUNK = "vlatune_whole_chunk"
+
+MAX_SOLVER_NAME_LENGTH = 100
+BUILT_IN_ENV_NAME = re.compile(r"[a-z-]+|libero:\w+")  # as opposed to a reference to code
+DROID_JOINTS = "observation/joint_position"
+DROID_GRIPPER = "observation/gripper_position"
 ALOHA_CAMERAS = ("cam_high", "cam_left_wrist", "cam_right_wrist")
 
 
-def read_stock(message: Mapping[Any, Any], reader: RequestParser) -> Observation:
-    """One observation, in LIBERO's layout or DROID's or ALOHA's."""
-    if "state" in message:
-        keys, frames = ["state"], as_dict(message.get("images", {}), "images")
+def read_stock(message: Mapping[Any, Any], parser: RequestParser) -> Observation:
+    """Return the one observation in a stock request, in ALOHA's, DROID's or LIBERO's layout."""
+    if "state" in message:  # ALOHA
+        state_keys = ["state"]
+        frames = require_map(message.get("images", {}), "images")
     else:
-        is_droid = "observation/state" not in message and DROID_STATE[0] in message
-        keys = [*DROID_STATE] if is_droid else ["observation/state"]
+        is_droid = "observation/state" not in message and DROID_JOINTS in message
+        state_keys = [DROID_JOINTS, DROID_GRIPPER] if is_droid else ["observation/state"]
         frames = strip_prefix(message, "observation/")
-    parts = [np.atleast_1d(numbers(message, key)) for key in keys]
-    if any(part.ndim > 1 for part in parts):
-        raise InputError(f"{keys[0]} must have one axis: a request is one observation.")
-    batched = {name: v[None] if isinstance(v, np.ndarray) else v for name, v in frames.items()}
-    return reader.observation(np.concatenate(parts)[None], batched, [instruction_in(message)])
+    state_parts = [np.atleast_1d(read_numbers(message, key)) for key in state_keys]
+    if any(part.ndim > 1 for part in state_parts):
+        raise InputError(f"{state_keys[0]} must have one axis: a request is one observation.")
+    state = np.concatenate(state_parts)
+    batched_frames = {
+        name: frame[None] if isinstance(frame, np.ndarray) else frame
+        for name, frame in frames.items()
+    }
+    return parser.observation(state[None], batched_frames, [find_instruction(message)])
 
 
 def write_stock(obs: Observation, row: int) -> dict[str, Any]:
-    """In ALOHA's layout if the cameras are ALOHA's, and otherwise in LIBERO's."""
+    """Build a stock request from one row of `obs`.
+
+    The layout is ALOHA's if all the cameras are ALOHA's, and otherwise LIBERO's.
+    """
     message: dict[str, Any] = {}
-    if obs.prompt and obs.prompt[row].strip():  # an empty one would replace openpi's default
+    if obs.prompt and obs.prompt[row].strip():  # a blank prompt would replace the server's default
         message["prompt"] = obs.prompt[row]
     images = {name: frames[row] for name, frames in obs.images.items()}
-    aloha = {resolve_camera_alias(name, ALOHA_CAMERAS): frame for name, frame in images.items()}
-    if aloha and aloha.keys() <= set(ALOHA_CAMERAS):
-        first = {name: frame.transpose(2, 0, 1) for name, frame in aloha.items()}
-        return message | {"state": obs.state[row], "images": first}
-    return message | {f"observation/{k}": v for k, v in {"state": obs.state[row], **images}.items()}
+    aloha_images = {
+        resolve_camera_alias(name, ALOHA_CAMERAS): image for name, image in images.items()
+    }
+    if aloha_images and aloha_images.keys() <= set(ALOHA_CAMERAS):
+        message["state"] = obs.state[row]
+        # ALOHA's layout puts the channels first.
+        message["images"] = {name: image.transpose(2, 0, 1) for name, image in aloha_images.items()}
+    else:
+        message["observation/state"] = obs.state[row]
+        for name, image in images.items():
+            message[f"observation/{name}"] = image
+    return message
 
 
 def write_request(request: InferenceRequest, wants_normalised: bool = False) -> dict[str, Any]:
-    """A batch, with the knobs and the noise that a stock client leaves to the server."""
-    solver_config, obs, noise, rtc_target, deterministic = request
-    seen: dict[str, Any] = {
+    """Build an extended request. The reply can also give the chunks in the model's own units."""
+    obs = request.obs
+    fields: dict[str, Any] = {
+        "N": request.solver_config.N,
+        "solver": request.solver_config.solver,
         "state": obs.state,
         "images": obs.images,
-        "prompt": obs.prompt and list(obs.prompt),
+        "prompt": None if obs.prompt is None else list(obs.prompt),
+        "past": [{"state": earlier.state, "images": earlier.images} for earlier in obs.past],
+        "past_actions": obs.past_actions,
+        "noise": request.noise,
     }
-    seen |= {"past": [{"state": then.state, "images": then.images} for then in obs.past]}
-    seen |= {"past_actions": obs.past_actions}
-    asked = {
-        "noise": noise,
-        **(rtc_target._asdict() if rtc_target else {}),
-        "normalised": wants_normalised,
-    }
-    return {EXTENSION_KEY: solver_config._asdict() | seen | asked | {"must_repeat": deterministic}}
+    if request.rtc_target is not None:
+        fields["actions"] = request.rtc_target.actions
+        fields["weights"] = request.rtc_target.weights
+    fields["normalised"] = wants_normalised
+    fields["must_repeat"] = request.deterministic
+    return {EXTENSION_KEY: fields}
 
 
-def read_request(fields: Mapping[Any, Any], reader: RequestParser) -> InferenceRequest:
-    N, solver = fields.get("N"), fields.get("solver")
-    if not isinstance(N, int) or not isinstance(solver, str) or len(solver) > 100:
+def read_request(fields: Mapping[Any, Any], parser: RequestParser) -> InferenceRequest:
+    """Validate and return the request that `write_request` put under `EXTENSION_KEY`."""
+    policy = parser.policy
+    N = fields.get("N")
+    solver = fields.get("solver")
+    if (
+        not isinstance(N, int)
+        or not isinstance(solver, str)
+        or len(solver) > MAX_SOLVER_NAME_LENGTH
+    ):
         raise InputError("The request needs N, a whole number, and solver, a name.")
-    earlier = fields.get("past") or []
-    if not isinstance(earlier, list) or len(earlier) not in (0, reader.policy.history):
-        raise InputError(f"The policy takes {reader.policy.history} past observations, or none.")
-    *past, obs = (
-        reader.observation(
-            numbers(as_dict(then, "past"), "state"),
-            as_dict(then.get("images", {}), "images"),
-            then.get("prompt"),
-        )
-        for then in (*earlier, fields)
-    )
-    acted = None
-    if reader.policy.past_actions and fields.get("past_actions") is not None:
-        acted = numbers(fields, "past_actions")
-        if acted.shape[1:] != (reader.policy.past_actions, reader.policy.action_dim):
-            raise InputError(f"The policy takes its last {reader.policy.past_actions} actions.")
-    if past or acted is not None:
-        obs = dataclasses.replace(obs, past=past, past_actions=acted)
-    policy, K = reader.policy, (*numbers(fields, "noise").shape, 0, 0)[1]
+    obs = _read_observation_with_history(fields, parser)
+
+    noise_shape = read_numbers(fields, "noise").shape
+    K = noise_shape[1] if len(noise_shape) > 1 else 0
     if not 1 <= K <= MAX_K:
         raise InputError(f"noise must hold from 1 to {MAX_K} draws for each observation.")
-    noise, rtc_target = _floats(fields, "noise", len(obs), K, *policy.noise_shape), None
+    noise = _read_finite(fields, "noise", (len(obs), K, *policy.noise_shape))
+
+    rtc_target = None
     if "weights" in fields:
-        actions = _floats(fields, "actions", len(obs), policy.horizon, policy.action_dim)
-        rtc_target = RtcTarget(actions, _floats(fields, "weights", len(obs), policy.horizon))
+        rtc_target = RtcTarget(
+            actions=_read_finite(fields, "actions", (len(obs), policy.horizon, policy.action_dim)),
+            weights=_read_finite(fields, "weights", (len(obs), policy.horizon)),
+        )
     return InferenceRequest(
-        SolverConfig.parse(N, solver), obs, noise, rtc_target, fields.get("must_repeat") is True
+        solver_config=SolverConfig.parse(N, solver),
+        obs=obs,
+        noise=noise,
+        rtc_target=rtc_target,
+        deterministic=fields.get("must_repeat") is True,
     )
 
 
 def write_spec(policy: PolicySpec) -> dict[str, Any]:
+    """Convert a spec to plain data for the server's metadata. GR00T's groups are left out."""
     return dataclasses.asdict(dataclasses.replace(policy, groups=None))
 
 
 def read_spec(fields: Mapping[str, Any]) -> PolicySpec:
-    """A newer server may state more, which is left out."""
-    known = {field.name for field in dataclasses.fields(PolicySpec)}
-    stated: dict[str, Any] = {
-        key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()
+    """Rebuild the spec in a server's metadata, ignoring any fields that a newer server added."""
+    known_names = {field.name for field in dataclasses.fields(PolicySpec)}
+    values: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in fields.items()
+        if name in known_names
     }
-    if not BENCHMARK.fullmatch(str(stated.get("env"))):  # never import what a server names
-        stated["env"] = None
-    return PolicySpec(**{key: stated[key] for key in known & stated.keys()})
+    # An environment such as `file.py:Name` would be imported, which would let a server run code.
+    if not BUILT_IN_ENV_NAME.fullmatch(str(values.get("env"))):
+        values["env"] = None
+    return PolicySpec(**values)
 
 
-def _floats(fields: Mapping[Any, Any], key: str, *shape: int) -> Array:
-    with np.errstate(over="ignore"):
-        values = numbers(fields, key).astype(np.float32)
+def _read_observation_with_history(fields: Mapping[Any, Any], parser: RequestParser) -> Observation:
+    """Return an extended request's observation, with any past observations and past actions."""
+    policy = parser.policy
+    past_fields = fields.get("past") or []
+    if not isinstance(past_fields, list) or len(past_fields) not in (0, policy.history):
+        raise InputError(f"The policy takes {policy.history} past observations, or none.")
+    past = [_read_observation(require_map(earlier, "past"), parser) for earlier in past_fields]
+    obs = _read_observation(fields, parser)
+    past_actions = None
+    if policy.past_actions and fields.get("past_actions") is not None:
+        past_actions = read_numbers(fields, "past_actions")
+        if past_actions.shape[1:] != (policy.past_actions, policy.action_dim):
+            raise InputError(f"The policy takes its last {policy.past_actions} actions.")
+    if past or past_actions is not None:
+        obs = dataclasses.replace(obs, past=past, past_actions=past_actions)
+    return obs
+
+
+def _read_observation(fields: Mapping[Any, Any], parser: RequestParser) -> Observation:
+    state = read_numbers(fields, "state")
+    images = require_map(fields.get("images", {}), "images")
+    return parser.observation(state, images, fields.get("prompt"))
+
+
+def _read_finite(fields: Mapping[Any, Any], key: str, shape: tuple[int, ...]) -> Array:
+    """Return `fields[key]` as a finite float32 array of exactly this shape."""
+    values = as_float32(read_numbers(fields, key))
     if values.shape != shape or not np.isfinite(values).all():
         raise InputError(f"{key} must be finite numbers of shape {list(shape)}.")
     return values
