@@ -1,4 +1,4 @@
-"""`vlatune check`: everything that a sweep relies on, tried once and put in words."""
+"""`vlatune check`: try the model and the environment once, and describe what a sweep will use."""
 
 import time
 from collections.abc import Generator, Iterator
@@ -20,51 +20,69 @@ from vlatune.sweep.initial_states import InitialStates
 from vlatune.sweep.on_robot import start_control_process
 from vlatune.sweep.options import RunOptions
 from vlatune.sweep.protocol import file_label
-from vlatune.sweep.setup import load_policy, load_setup
+from vlatune.sweep.setup import EvalSetup, load_policy, load_setup
 from vlatune.workers.pool import WorkerPool
 from vlatune.workers.process import Worker, WorkerLostError
 
-Finding = tuple[str, str]
+Finding = tuple[str, str]  # a topic, and what was found out about it
 
 
 def check(options: RunOptions) -> Iterator[Finding]:
-    """Yield (topic, finding) as each is established, and raise at the first fault."""
+    """Yield each finding as soon as it is known, and raise at the first fault."""
     policy = load_policy(options)
     yield "model", options.model
-    yield from _describe(policy)
-    if not (options.env or policy.spec.env) and policy.spec.large:
+    yield from _describe_policy(policy)
+    # With no environment named, a small policy is tried on Push-T. A large one would not fit it.
+    if policy.spec.large and not (options.env or policy.spec.env):
         yield "simulator", "none is named, so a test pattern stands in; give --env to try one"
-        obs = policy.example(options.prompt or "")
-        yield from _try_policy(policy, obs, options)
+        yield from _try_policy(policy, policy.example(options.prompt or ""), options)
         return
-
     setup = load_setup(options, policy)
+    if setup.is_on_robot:
+        yield from _check_on_robot(policy, setup, options)
+    else:
+        yield from _check_in_simulator(policy, setup, options)
+
+
+def _check_on_robot(policy: Backend, setup: EvalSetup, options: RunOptions) -> Iterator[Finding]:
+    """Read one observation from the robot without moving it, and run the policy on that."""
+    robot = setup.env.robot
+    assert robot is not None
+    first_task_prompt = next(iter(robot.tasks.values()), "")
+    with start_control_process(setup, Operator(is_present=False)) as control_process:
+        obs, clearance = control_process.look(setup.prompt or first_task_prompt)
+    yield "robot", f"it answers, and was not moved; {clearance}"
+    yield from _try_policy(policy, obs, options)
+
+
+def _check_in_simulator(
+    policy: Backend, setup: EvalSetup, options: RunOptions
+) -> Iterator[Finding]:
+    """Start the first task in a worker, run the policy on it, and execute one chunk."""
     env = setup.env
-    if env.robot:
-        with start_control_process(setup, Operator(is_present=False)) as bridge:
-            obs, nearest = bridge.look(setup.prompt or next(iter(env.robot.tasks.values()), ""))
-        yield "robot", f"it answers, and was not moved; {nearest}"
-        yield from _try_policy(policy, obs, options)
-        return
-    task, *_ = (task_named(name, env.spec) for name in options.tasks or env.spec.tasks)
-    worker_config, starts = setup.worker_config(), InitialStates(env.spec, options.seed, {})
+    tasks = [task_named(name, env.spec) for name in options.tasks or env.spec.tasks]
+    task = tasks[0]
+    worker_config = setup.worker_config()
+    initial_states = InitialStates(env.spec, options.seed, {})
     with WorkerPool(lambda _: Worker(worker_config, env.spec.timeout_s), 1) as pool:
-        starts.extend(pool, task, 1)
-        job = EpisodeJob(Setting(policy.spec.s, policy.spec.N), starts.episode(task, 0))
+        initial_states.extend(pool, task, 1)
+        job = EpisodeJob(Setting(policy.spec.s, policy.spec.N), initial_states.episode(task, 0))
         worker = pool.worker(0)
         try:
-            (request,) = worker.advance([], [job]).requests
-            setup.warn_of_an_unused_prompt(request.obs)
+            [request] = worker.advance([], [job]).requests
+            setup.warn_if_prompt_is_unused(request.obs)
             chunk = yield from _try_policy(policy, request.obs, options)
-            worker.advance([chunk[:, None]], [])
-        except WorkerLostError as lost:
-            raise RunError(f"The simulator {env.name} {lost}") from None
-    versions = ", ".join(f"{key} {value}" for key, value in env.protocol().items() if key != "env")
-    yield "simulator", f"{env.name} started {task} and ran a chunk ({versions})"
+            worker.advance([chunk[:, None]], [])  # as [1, K=1, H, A]
+        except WorkerLostError as error:
+            raise RunError(f"The simulator {env.name} {error}") from None
+    # An environment's protocol is its part of the conditions that runs must share to be pooled.
+    conditions = [f"{key} {value}" for key, value in env.protocol().items() if key != "env"]
+    yield "simulator", f"{env.name} started {task} and ran a chunk ({', '.join(conditions)})"
     yield "simulator's actions", env.spec.action_meaning or "not stated"
 
 
-def _describe(policy: Backend) -> Iterator[Finding]:
+def _describe_policy(policy: Backend) -> Iterator[Finding]:
+    """Yield what the checkpoint and the spec say, without running the policy."""
     spec = policy.spec
     yield from policy.checkpoint_facts().items()
     yield "hash", policy.checkpoint_hash()
@@ -76,36 +94,42 @@ def _describe(policy: Backend) -> Iterator[Finding]:
     rate = f", at {spec.rate_hz:g} Hz" if spec.rate_hz else ""
     gripper = f"; the gripper is at {list(spec.gripper)}" if spec.gripper else ""
     yield "actions", f"{spec.action_dim} numbers{rate}: {meaning}{gripper}"
-    name = device_name(policy.device)
-    yield "device", f"{name}, {dtype_name(policy.dtype)}, torch {torch.__version__}"
+    device = device_name(policy.device)
+    yield "device", f"{device}, {dtype_name(policy.dtype)}, torch {torch.__version__}"
 
 
 def _try_policy(
     policy: Backend, obs: Observation, options: RunOptions
 ) -> Generator[Finding, None, Array]:
+    """Run the policy once, yield what it was given and what it did, and return the chunk [1, H, A].
+
+    The images that the model receives are saved to a file, for the user to look at.
+    """
     with as_input_error():
-        start = time.perf_counter()
+        started = time.perf_counter()
         chunk = policy.sample(obs)
-        seconds = time.perf_counter() - start
+        seconds = time.perf_counter() - started
     images, text = policy.model_input(obs)
     if text is not None:
         yield "text", repr(text)
     if images:
-        path = (
-            Path(options.out or "reports").expanduser() / f"check_{file_label(options.model)}.png"
-        )
+        folder = Path(options.out or "reports").expanduser()
+        path = folder / f"check_{file_label(options.model)}.png"
         _save_side_by_side(list(images.values()), path)
         yield "picture", f"{path} shows what the model sees, left to right: {', '.join(images)}"
-    first = np.array2string(chunk[0, 0], precision=3, suppress_small=True, max_line_width=1000)
-    yield "first action", f"{first}, after {seconds:.2f} s from cold"
+    action = np.array2string(chunk[0, 0], precision=3, suppress_small=True, max_line_width=1000)
+    yield "first action", f"{action}, after {seconds:.2f} s with no warm-up"
     return chunk
 
 
 def _save_side_by_side(images: list[Array], path: Path) -> None:
+    """Write RGB images [height, width, 3] as one PNG file."""
     import cv2
 
+    bgr_image = side_by_side(images)[..., ::-1]
+    _, png = cv2.imencode(".png", bgr_image)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(cv2.imencode(".png", side_by_side(images)[..., ::-1])[1].tobytes())
+        path.write_bytes(png.tobytes())
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None

@@ -1,5 +1,7 @@
 """The observations that `vlatune spread` samples at: from rollouts, or from recorded data."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -19,99 +21,137 @@ from vlatune.sweep.setup import EvalSetup, load_policy, load_setup
 from vlatune.workers.executor import local_executor
 from vlatune.workers.runner import EpisodeRunner
 
-OBSERVATIONS, LARGE_OBSERVATIONS = 128, 32
-OBSERVATIONS_AN_EPISODE = 4
+DEFAULT_OBSERVATIONS = 128
+LARGE_POLICY_OBSERVATIONS = 32
+OBSERVATIONS_PER_EPISODE = 4
 
 
 class ObservationBatch(NamedTuple):
-    """A batch of observations."""
+    """B observations, with the actions that followed them if they come from recorded data."""
 
     obs: Observation
-    episodes: Array  # [B], a number for the episode that each came from
-    recorded: Array | None  # [B, H, A], the actions that followed
-    steps_left: Array  # [B], of those, before the episode ended
+    episode_numbers: Array  # [B]: which episode each observation is from
+    recorded_actions: Array | None = None  # [B, H, A]
+    steps_left: Array | None = None  # [B]: how many recorded actions precede the episode's end
 
 
-def observation_source(options: SpreadOptions, loaded: Backend | None) -> "Rollouts | Recording":
-    if options.data is None:
-        return Rollouts(load_setup(options, loaded), options)
-    if options.tasks:
-        raise InputError("--tasks is for rollouts, and --data takes their place. Leave one out.")
-    demos = read_demos(options.data)  # before a model loads
-    return Recording(load_policy(options, loaded), demos, options)
-
-
-def _wanted(options: SpreadOptions, policy: Backend) -> int:
-    return options.observations or (LARGE_OBSERVATIONS if policy.spec.large else OBSERVATIONS)
-
-
-class Rollouts:
-    """What the policy meets at its default setting, across the tasks."""
+class RolloutSource:
+    """Observations from simulated episodes at the policy's default setting, across the tasks."""
 
     def __init__(self, setup: EvalSetup, options: SpreadOptions) -> None:
-        if setup.env.robot:
-            raise InputError("spread moves no arm. Give --data, such as `serve --record` keeps.")
-        self.policy, self.scene = setup.policy, setup.env.name
-        self._setup, self._options = setup, options
+        if setup.is_on_robot:
+            raise InputError(
+                "`spread` cannot run on a real robot. Record with `vlatune serve --record DIR`, "
+                "then pass `--data DIR`."
+            )
+        self.policy = setup.policy
+        self.env_name = setup.env.name
+        self._setup = setup
+        self._options = options
         env = setup.env.spec
         self._tasks = [task_named(name, env) for name in options.tasks or env.tasks]
 
-    def gather(self, rows_a_call: int) -> tuple[int, Iterator[ObservationBatch]]:
-        env, wanted = self._setup.env.spec, _wanted(self._options, self.policy)
-        count = -(-wanted // OBSERVATIONS_AN_EPISODE)
-        tasks = [self._tasks[n * len(self._tasks) // count] for n in range(count)]
-        starts, episodes = InitialStates(env, self._options.seed, {}), []
+    def collect(self, batch_size: int) -> tuple[int, Iterator[ObservationBatch]]:
+        """Run the episodes. Return the number of observations, and the observations in batches."""
+        env = self._setup.env.spec
+        observation_count = _observation_count(self._options, self.policy)
+        episode_count = math.ceil(observation_count / OBSERVATIONS_PER_EPISODE)
+        # Divide the episodes evenly among the tasks.
+        episodes_per_task = Counter(
+            self._tasks[number * len(self._tasks) // episode_count]
+            for number in range(episode_count)
+        )
+        initial_states = InitialStates(env, self._options.seed, {})
+        episodes = []
         with (
             local_executor(self.policy, env, self._setup.worker_config()) as executor,
-            executor.pool(env, self._options.workers, count) as pool,
+            executor.pool(env, self._options.workers, episode_count) as pool,
         ):
-            for task in dict.fromkeys(tasks):
-                starts.extend(pool, task, tasks.count(task))
-                episodes += [starts.episode(task, index) for index in range(tasks.count(task))]
-            obs, origins, _ = collect_observations(
-                self.policy, EpisodeRunner(pool, env, executor.batcher), episodes, wanted
-            )
-        batches = _batches(np.arange(len(obs)), rows_a_call)
-        return len(obs), (
-            ObservationBatch(obs.take(rows), origins[rows], None, rows) for rows in batches
+            for task, count in episodes_per_task.items():
+                initial_states.extend(pool, task, count)
+                episodes += [initial_states.episode(task, index) for index in range(count)]
+            runner = EpisodeRunner(pool, env, executor.batcher)
+            sample = collect_observations(self.policy, runner, episodes, observation_count)
+        batches = (
+            ObservationBatch(sample.obs.take(rows), sample.episode_numbers[rows])
+            for rows in _split_into_batches(np.arange(len(sample.obs)), batch_size)
         )
+        return len(sample.obs), batches
 
 
-class Recording:
-    """Steps drawn at random from the data. Only their own frames are read."""
+class RecordingSource:
+    """Observations at random steps of recorded data. Only the images that are needed are read."""
 
     def __init__(self, policy: Backend, demos: Demos, options: SpreadOptions) -> None:
-        self.policy, self.scene = policy, options.env or policy.spec.env
-        self._demos, self._options = demos, options
-        actions = demos.action.shape[1] or policy.spec.action_dim
-        spec = EnvSpec(demos.state.shape[1], actions, 1, tuple(demos.cameras))
-        described = NamedEnv(f"the data in {options.data}", spec, lambda: NotImplemented)
+        self.policy = policy
+        self.env_name = options.env or policy.spec.env
+        self._demos = demos
+        self._options = options
+        # Describe the data as an environment, so that the same check matches it to the policy.
+        data_spec = EnvSpec(
+            state_dim=demos.state.shape[1],
+            action_dim=demos.action.shape[1] or policy.spec.action_dim,
+            max_steps=1,
+            cameras=tuple(demos.cameras),
+        )
+        described = NamedEnv(f"the data in {options.data}", data_spec, lambda: NotImplemented)
         self._cameras: Mapping[str, str] = require_fit(policy.spec, described, options.camera)
 
-    def gather(self, rows_a_call: int) -> tuple[int, Iterator[ObservationBatch]]:
-        steps = self._demos.steps_seen_by(list(self._cameras.values()))
-        count = min(_wanted(self._options, self.policy), len(steps))
-        chosen = np.random.default_rng(self._options.seed).choice(steps, count, replace=False)
-        return count, self._sightings(np.sort(chosen), rows_a_call)
+    def collect(self, batch_size: int) -> tuple[int, Iterator[ObservationBatch]]:
+        """Choose the steps. Return their number, and their observations in batches."""
+        usable_steps = self._demos.steps_seen_by(list(self._cameras.values()))
+        count = min(_observation_count(self._options, self.policy), len(usable_steps))
+        generator = np.random.default_rng(self._options.seed)
+        steps = np.sort(generator.choice(usable_steps, count, replace=False))
+        return count, self._read_batches(steps, batch_size)
 
-    def _sightings(self, steps: Array, rows_a_call: int) -> Iterator[ObservationBatch]:
-        demos, spec, batches = self._demos, self.policy.spec, _batches(steps, rows_a_call)
-        moments = [
-            demos.observations(demos.earlier(steps, lag), self._cameras, list(map(len, batches)))
+    def _read_batches(self, steps: Array, batch_size: int) -> Iterator[ObservationBatch]:
+        """Read the observations at `steps`, with as much history as the policy takes."""
+        demos = self._demos
+        spec = self.policy.spec
+        has_actions = demos.action.size > 0
+        step_batches = _split_into_batches(steps, batch_size)
+        batch_sizes = [len(rows) for rows in step_batches]
+        # Make one reader per step of history, oldest first, and one for the steps themselves.
+        readers = [
+            demos.observations(demos.earlier(steps, lag), self._cameras, batch_sizes)
             for lag in range(spec.history, -1, -1)
         ]
-        for rows, *past, now in zip(batches, *moments, strict=True):
-            prompts = [prompt or self._options.prompt or "" for prompt in now.prompt or ()]
-            acted = demos.past_actions(rows, spec.past_actions) if demos.action.size else None
+        for rows, *past, current in zip(step_batches, *readers, strict=True):
+            past_actions = None
+            if has_actions and spec.past_actions:
+                past_actions = demos.past_actions(rows, spec.past_actions)
+            obs = Observation(
+                state=current.state,
+                images=current.images,
+                prompt=[prompt or self._options.prompt or "" for prompt in current.prompt or ()],
+                past=past,
+                past_actions=past_actions,
+            )
             yield ObservationBatch(
-                Observation(
-                    now.state, now.images, prompts, past, acted if spec.past_actions else None
-                ),
-                np.searchsorted(demos.episode_ends, rows, side="right"),
-                demos.chunks(rows, self.policy.spec.horizon) if demos.action.size else None,
-                demos.steps_left(rows),
+                obs=obs,
+                episode_numbers=np.searchsorted(demos.episode_ends, rows, side="right"),
+                recorded_actions=demos.chunks(rows, spec.horizon) if has_actions else None,
+                steps_left=demos.steps_left(rows),
             )
 
 
-def _batches(rows: Array, size: int) -> list[Array]:
-    return np.array_split(rows, -(-len(rows) // size))
+def observation_source(
+    options: SpreadOptions, loaded: Backend | None
+) -> RolloutSource | RecordingSource:
+    """Load the policy, and return the recorded data that --data names, or else rollouts."""
+    if options.data is None:
+        return RolloutSource(load_setup(options, loaded), options)
+    if options.tasks:
+        raise InputError("--tasks is for rollouts, and --data takes their place. Leave one out.")
+    demos = read_demos(options.data)  # first, so that bad data is reported before a slow model load
+    return RecordingSource(load_policy(options, loaded), demos, options)
+
+
+def _observation_count(options: SpreadOptions, policy: Backend) -> int:
+    default = LARGE_POLICY_OBSERVATIONS if policy.spec.large else DEFAULT_OBSERVATIONS
+    return options.observations or default
+
+
+def _split_into_batches(rows: Array, max_size: int) -> list[Array]:
+    return np.array_split(rows, math.ceil(len(rows) / max_size))

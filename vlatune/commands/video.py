@@ -1,4 +1,4 @@
-"""`vlatune video`: chosen episodes of a stored run, filmed by replaying their actions."""
+"""`vlatune video`: render chosen episodes of a stored run by replaying their actions."""
 
 import itertools
 import logging
@@ -24,81 +24,102 @@ from vlatune.workers.pool import WorkerPool
 from vlatune.workers.process import Worker
 from vlatune.workers.rollout import WorkerConfig
 
-FOLDER = "videos"
-REPLAY_TIMEOUTS = 10  # a replay renders every step
+FOLDER = "videos"  # inside the run's folder
+TIMEOUT_FACTOR = 10  # a replay renders every step, so it gets longer than an episode does
 
 log = logging.getLogger("vlatune")
 
 
 def make_videos(options: VideoOptions, progress: Callable[[int, int], None]) -> list[Path]:
-    """Write them into the run's folder, calling `progress(done, total)`."""
+    """Write the videos into the run's folder, and return their paths.
+
+    `progress(done, total)` is called after each video.
+    """
     with read_store(Path(options.run).expanduser()) as store:
         env = stored_env(store)
-        if env.robot:
-            raise InputError("Trials on an arm cannot be replayed, so they cannot be filmed.")
-        if not env.spec.cameras:
-            raise InputError(f"{env.name} has no camera to film with.")
-        names = options.camera or env.spec.cameras[:1]
-        offered = env.spec.cameras
-        cameras = tuple(
-            match_choice("camera", resolve_camera_alias(name, offered), offered) for name in names
-        )
-        found = list(itertools.islice(_takes(store, env, options, cameras), options.limit + 1))
-    takes = found[: options.limit]
-    if len(found) > len(takes):
-        log.info("More episodes match. A higher --limit would film more than %d.", len(takes))
-    if not takes:
+        cameras = _cameras_to_render(env, options)
+        # Take one more than the limit, to learn whether any were left out.
+        all_jobs = _matching_jobs(store, env, options, cameras)
+        jobs = list(itertools.islice(all_jobs, options.limit + 1))
+    if len(jobs) > options.limit:
+        jobs.pop()
+        log.info("More episodes match. A higher --limit would render more than %d.", len(jobs))
+    if not jobs:
         raise InputError(
-            f"No episode in {options.run} matches. Try --outcome any, or leave out a choice."
+            f"No episode in {options.run} matches. Try --outcome any, or leave out a filter."
         )
     try:
-        takes[0].path.parent.mkdir(exist_ok=True)
+        jobs[0].path.parent.mkdir(exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write to {options.run}: {error.strerror}.") from None
-    workers = min(options.workers or max_local_workers(None, env.spec), len(takes))
-    timeout_s = env.spec.timeout_s * REPLAY_TIMEOUTS
-    progress(0, len(takes))
+
+    workers = min(options.workers or max_local_workers(None, env.spec), len(jobs))
+    timeout_s = env.spec.timeout_s * TIMEOUT_FACTOR
+    progress(0, len(jobs))
     with WorkerPool(lambda _: Worker(WorkerConfig(env.make), timeout_s), workers) as pool:
-        by_task = sorted(takes, key=lambda take: take.episode.task)
-        for done, _ in enumerate(pool.map(render_video, by_task), start=1):
-            progress(done, len(takes))
-    return [take.path for take in takes]
+        jobs_by_task = sorted(jobs, key=lambda job: job.episode.task)  # loading a task is slow
+        for done, _ in enumerate(pool.map(render_video, jobs_by_task), start=1):
+            progress(done, len(jobs))
+    return [job.path for job in jobs]
 
 
 def stored_env(store: Store) -> NamedEnv:
-    """The run's environment, if it is still the same."""
-    env, protocol = find_env(**store.fact("env")), store.fact("protocol")
-    for key, value in env.protocol().items():
-        if key != "renderer" and protocol.get(key) != value:
-            change = f"its {key} was {protocol.get(key)!r}, and is now {value!r}"
-            if key == "env" and is_code_ref(env.name):
-                change = f"{env.name}, or a file that it imports, has changed since"
-            raise InputError(f"{store.folder} cannot be replayed here: {change}.")
-    return env
+    """Return the run's environment, or raise `InputError` if it has changed since the run.
+
+    The environment must match the run's protocol: the conditions that its episodes share. Only the
+    renderer may differ, because it has no effect on what the stored actions do.
+    """
+    env = find_env(**store.fact("env"))
+    protocol = store.fact("protocol")
+    current = env.protocol()
+    changed_keys = [
+        key for key in current if key != "renderer" and protocol.get(key) != current[key]
+    ]
+    if not changed_keys:
+        return env
+    key = changed_keys[0]
+    if key == "env" and is_code_ref(env.name):
+        change = f"{env.name}, or a file that it imports, has changed since"
+    else:
+        change = f"its {key} was {protocol.get(key)!r}, and is now {current[key]!r}"
+    raise InputError(f"{store.folder} cannot be replayed here: {change}.")
 
 
-def _takes(
+def _cameras_to_render(env: NamedEnv, options: VideoOptions) -> tuple[str, ...]:
+    """Return the cameras that the user named, or else the environment's first one."""
+    if env.robot:
+        raise InputError("Trials on a real robot cannot be replayed, so they have no videos.")
+    available = env.spec.cameras
+    if not available:
+        raise InputError(f"{env.name} has no camera to render a video with.")
+    return tuple(
+        match_choice("camera", resolve_camera_alias(name, available), available)
+        for name in options.camera or available[:1]
+    )
+
+
+def _matching_jobs(
     store: Store, env: NamedEnv, options: VideoOptions, cameras: tuple[str, ...]
 ) -> Iterator[ReplayJob]:
-    """The earliest episodes first, so that a few videos cover many cells and tasks."""
-    outcomes = OUTCOMES[options.outcome or ("any" if options.episodes else "failed")]
+    """Yield a job for each stored episode that passes the user's filters.
+
+    The lowest episode indices come first, so that a few videos cover many cells and tasks.
+    """
+    default_outcome = "any" if options.episodes else "failed"
+    outcomes = OUTCOMES[options.outcome or default_outcome]
     tasks = [task_named(name, env.spec) for name in options.tasks or env.spec.tasks]
-    starts = InitialStates.stored(env.spec, store)
+    initial_states = InitialStates.stored(env.spec, store)
     for cell, task, index, success in store.listing():
-        if (
-            success in outcomes
-            and task in tasks
-            and index in (options.episodes or (index,))
-            and _matches(cell, options)
-        ):
-            name = f"{_label(str(cell))} {_label(task)} {index} {'solved' if success else 'failed'}"
-            path = store.folder.absolute() / FOLDER / (name.replace(" ", "_") + ".mp4")
+        is_index_wanted = not options.episodes or index in options.episodes
+        if success in outcomes and task in tasks and is_index_wanted and _matches(cell, options):
+            actions, rewards = store.traces(cell, task, index)
             yield ReplayJob(
-                starts.episode(task, index),
-                *store.traces(cell, task, index),
-                success,
-                cameras,
-                path,
+                episode=initial_states.episode(task, index),
+                actions=actions,
+                rewards=rewards,
+                success=success,
+                cameras=cameras,
+                path=store.folder.absolute() / FOLDER / _file_name(cell, task, index, success),
             )
 
 
@@ -116,7 +137,13 @@ def _matches(cell: Setting, options: VideoOptions) -> bool:
     return True
 
 
-def _label(text: str) -> str:
-    """Fit for a file's name, and never the same for two texts."""
+def _file_name(cell: Setting, task: str, index: int, success: bool) -> str:
+    outcome = "solved" if success else "failed"
+    stem = f"{_safe_label(str(cell))} {_safe_label(task)} {index} {outcome}"
+    return stem.replace(" ", "_") + ".mp4"
+
+
+def _safe_label(text: str) -> str:
+    """Make `text` safe for a file name. If that alters it, a checksum keeps the label unique."""
     label = re.sub(r"[^\w= ]", "-", text, flags=re.ASCII)[:100]
     return label if label == text else f"{label}-{zlib.crc32(text.encode()):08x}"

@@ -1,4 +1,4 @@
-"""A stored episode played again for the camera. This runs in a worker."""
+"""Render a video of a stored episode by replaying its actions. This runs in a worker."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,10 +11,12 @@ from vlatune.envs.base import Environment, Episode, Step, checked_copy
 from vlatune.errors import InputError
 from vlatune.spec import Array
 
-USUAL_RATE_HZ = 20.0  # where the environment states none
+DEFAULT_RATE_HZ = 20.0  # the frame rate for an environment that states no control rate
 
 
 class ReplayJob(NamedTuple):
+    """A stored episode, the cameras to render it with, and the video file to write."""
+
     episode: Episode
     actions: bytes  # float32 [steps, A]
     rewards: bytes  # float64 [steps]
@@ -26,31 +28,35 @@ class ReplayJob(NamedTuple):
         return f"The video {self.path.name}"
 
 
-def render_video(env: Environment, take: ReplayJob) -> None:
-    write_video(take.path, _frames(env, take), env.spec.rate_hz or USUAL_RATE_HZ)
+def render_video(env: Environment, job: ReplayJob) -> None:
+    """Write the job's video, with one frame per control step."""
+    write_video(job.path, _replay_frames(env, job), env.spec.rate_hz or DEFAULT_RATE_HZ)
 
 
-def _frames(env: Environment, take: ReplayJob) -> Iterator[Array]:
-    rewards = np.frombuffer(take.rewards, "<f8")
-    actions = np.frombuffer(take.actions, "<f4").reshape(len(rewards), -1).copy()
+def _replay_frames(env: Environment, job: ReplayJob) -> Iterator[Array]:
+    """Yield a frame for the reset and for each step. Raise if a step differs from the record."""
+    rewards = np.frombuffer(job.rewards, "<f8")
+    actions = np.frombuffer(job.actions, "<f4").reshape(len(rewards), -1).copy()
 
-    def seen(step: Step) -> Array:
-        return side_by_side(list(checked_copy(step, env.spec, take.cameras).images.values()))
+    def frame_of(step: Step) -> Array:
+        images = checked_copy(step, env.spec, job.cameras).images
+        return side_by_side(list(images.values()))
 
-    yield seen(env.reset(take.episode, take.cameras))
-    for count, (action, reward) in enumerate(zip(actions, rewards, strict=True), start=1):
-        step, success = env.step(action, take.cameras), take.success and count == len(actions)
-        if not np.isclose(step.reward, reward) or bool(step.success) != success:
+    yield frame_of(env.reset(job.episode, job.cameras))
+    for number, (action, stored_reward) in enumerate(zip(actions, rewards, strict=True), start=1):
+        step = env.step(action, job.cameras)
+        stored_success = job.success and number == len(actions)  # a success ends an episode
+        if not np.isclose(step.reward, stored_reward) or bool(step.success) != stored_success:
             raise InputError(
-                f"{take} would not show what was measured: at step {count} the reward and success "
-                f"are {step.reward:g} and {step.success}, and were {reward:g} and {success}. "
-                "The simulator does not repeat itself."
+                f"{job} would not show what was measured: at step {number} the reward and success "
+                f"are {step.reward:g} and {step.success}, and were {stored_reward:g} and "
+                f"{stored_success}. The simulator does not repeat itself."
             )
-        yield seen(step)
+        yield frame_of(step)
 
 
 def side_by_side(images: list[Array]) -> Array:
+    """Join images [height, width, 3] from left to right, padding shorter ones at the bottom."""
     height = max(len(image) for image in images)
-    return np.hstack(
-        [np.pad(image, ((0, height - len(image)), (0, 0), (0, 0))) for image in images]
-    )
+    padded = [np.pad(image, ((0, height - len(image)), (0, 0), (0, 0))) for image in images]
+    return np.hstack(padded)

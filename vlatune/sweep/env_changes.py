@@ -1,10 +1,13 @@
-"""Whether a user's environment is still the one that a run's episodes were played in.
+"""Detect whether a user's own environment has changed since a run's episodes were stored.
 
-The protocol covers its source. Three checks cover whatever else it depends on: the hashes of the
-data files that it read, how its first episodes began, and a replay of a few stored episodes.
+The run's protocol (the conditions that two runs must share to be pooled) includes a hash of the
+environment's source code. Three checks here cover whatever else the environment depends on: the
+hashes of the data files that it read, the first observation of its first episodes, and a replay
+of a few stored episodes.
 """
 
 import hashlib
+import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -14,156 +17,203 @@ from typing import Any
 import numpy as np
 
 from vlatune.backends.base import Backend
+from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
 from vlatune.runs.episodes import EpisodeResult
 from vlatune.runs.store import Store
 from vlatune.spec import Observation
-from vlatune.sweep.env_replay import REPLAYED_STEPS, Check, Replay, replay_start
+from vlatune.sweep.env_replay import REPLAYED_STEPS, Replay, ReplayCheck, replay_start
 from vlatune.sweep.initial_states import InitialStates
-from vlatune.sweep.probe import RAN_UNINSTRUCTED, depends_on_instruction
+from vlatune.sweep.probe import RAN_WITHOUT_INSTRUCTION, depends_on_instruction
 from vlatune.workers.pool import WorkerHandle, WorkerPool
 from vlatune.workers.rollout import CHECKED_EPISODES
 
-FACT = "environment's inputs"
-MAX_CHECKS = 32
-ROUNDING = 1e-4
-SHADE_ROUNDING = 2.0  # of a frame's mean colour, out of 255; renderers differ a little
+STORE_KEY = "environment's inputs"
+MAX_REPLAYS = 32
+TOLERANCE = 1e-4  # for states and rewards, both relative and absolute
+COLOR_TOLERANCE = 2.0  # for an image's mean color, out of 255; renderers differ a little
 
 log = logging.getLogger("vlatune")
 
 
-class EnvChanges:
+class EnvChangeDetector:
+    """Records what an environment reads and how its episodes begin, and checks both on resuming."""
+
     def __init__(self, store: Store, env_name: str, cameras: Iterable[str]) -> None:
         self._store = store
         self._cameras = tuple(dict.fromkeys(cameras))
-        # Files are named from the environment's own folder, so that a project may move.
-        file = env_name.rpartition(":")[0]
-        self._folder = Path(file).parent if file.endswith(".py") else Path.cwd()
-        self._noted: set[tuple[str, bool]] = set()
-        self._known: dict[str, Any] = store.fact(FACT) or {"files": {}, "starts": {}, "prompt": ""}
+        # File names are stored relative to the environment's folder, so that a project can move.
+        env_file = env_name.rpartition(":")[0]
+        self._folder = Path(env_file).parent if env_file.endswith(".py") else Path.cwd()
+        self._handled_files: set[tuple[str, bool]] = set()
+        # "files" maps a file's name to its hash, or to None if the file is not an input.
+        # "starts" maps an episode to the summary of its first observation.
+        empty_baseline = {"files": {}, "starts": {}, "prompt": ""}
+        self._baseline: dict[str, Any] = store.fact(STORE_KEY) or empty_baseline
 
     @property
-    def kept_prompt(self) -> str:
-        """The --prompt of a run that began before its environment's own instruction was read."""
-        return self._known["prompt"]
+    def prompt_override(self) -> str:
+        """The instruction to use in place of the environment's own, or "" for none.
 
-    def note(self, records: Sequence[EpisodeResult]) -> None:
-        """Keep what these episodes show of the environment."""
-        files = self._known["files"]
-        starts = self._known["starts"]
-        is_news = False
-        for record in records:
-            for path, is_input in record.files.items() - self._noted:
-                self._noted.add((path, is_input))
-                name = self._name_of(Path(path))
-                if name not in files or (files[name] and not is_input):
-                    files[name] = _file_hash(Path(path)) if is_input else None
-                    is_news = True
-            if record.start and _key(record.job.episode) not in starts:
-                starts[_key(record.job.episode)] = record.start
-                is_news = True
-        if is_news:
-            self._store.put_fact(FACT, self._known)
+        Version 0.1.0 overlooked some environments' instructions and used --prompt. A run that
+        began so must go on with that prompt.
+        """
+        return self._baseline["prompt"]
 
-    def require_none(
+    def record(self, results: Sequence[EpisodeResult]) -> None:
+        """Store the files that these episodes opened, and how the episodes began."""
+        file_hashes = self._baseline["files"]
+        first_observations = self._baseline["starts"]
+        has_new_entries = False
+        for result in results:
+            for path, is_input in result.files.items() - self._handled_files:
+                self._handled_files.add((path, is_input))
+                name = self._stored_name(Path(path))
+                if name not in file_hashes or (file_hashes[name] and not is_input):
+                    file_hashes[name] = _file_hash(Path(path)) if is_input else None
+                    has_new_entries = True
+            episode_key = _episode_key(result.job.episode)
+            if result.start and episode_key not in first_observations:
+                first_observations[episode_key] = result.start
+                has_new_entries = True
+        if has_new_entries:
+            self._store.put_fact(STORE_KEY, self._baseline)
+
+    def require_unchanged(
         self,
-        starts: InitialStates,
+        initial_states: InitialStates,
         pool: WorkerPool,
         spawn_worker: Callable[[int], WorkerHandle],
         policy: Backend,
     ) -> None:
-        """Refuse to add to a run whose environment has changed."""
+        """Raise `InputError` if the environment has changed since the stored episodes ran."""
         if not self._store.has_episodes():
             return
-        for name, before in self._known["files"].items():
-            if before and _file_hash(self._folder / name) not in (before, None):
-                raise self._store.differs(
-                    f"the environment reads {self._folder / name}, which has changed"
-                )
-        checks = self._checks(starts)
-        replays = dict(pool.map(replay_start, list(checks)))
-        if self._store.fact(FACT) is None:
-            self._require_seen_rightly(replays[next(iter(checks))], policy)
-        unsteady: set[str] = set()
-        for check, success in checks.items():
-            replay = replays[check]
-            start = self._known["starts"].setdefault(_key(check.episode), replay.start)
-            stored = Replay(start, np.frombuffer(check.rewards, "<f8").tolist(), success)
-            if changes := _differences(stored, replay) - unsteady:
-                unsteady |= _unsteady(spawn_worker, check, replay)
-                if changes - unsteady:
-                    raise self._store.differs(
-                        f"episode {check.episode.index} of {check.episode.task} now "
-                        f"{min(changes - unsteady)}, so the environment, or something that it "
-                        "reads, has changed"
-                    )
-        if unsteady:
-            log.warning("The environment does not repeat itself, so a change could go unseen.")
-        self._store.put_fact(FACT, self._known)
+        self._require_same_files()
+        stored_successes = self._episodes_to_replay(initial_states)
+        replays = dict(pool.map(replay_start, list(stored_successes)))
+        if self._store.fact(STORE_KEY) is None:
+            first_check = next(iter(stored_successes))
+            self._check_run_from_first_release(replays[first_check], policy)
 
-    def _checks(self, starts: InitialStates) -> dict[Check, bool]:
-        """The first episodes of each task, with their outcomes. A solved one shows the most."""
-        chosen: dict[tuple[str, int], Any] = {}
+        # A difference proves nothing if the environment also differs from itself in that way.
+        nondeterministic: set[str] = set()
+        for check, success in stored_successes.items():
+            replay = replays[check]
+            stored_start = self._baseline["starts"].setdefault(
+                _episode_key(check.episode), replay.start
+            )
+            stored = Replay(stored_start, np.frombuffer(check.rewards, "<f8").tolist(), success)
+            changes = _differences(stored, replay) - nondeterministic
+            if changes:
+                nondeterministic |= _differences_between_replays(spawn_worker, check, replay)
+                changes -= nondeterministic
+            if changes:
+                raise self._store.differs(
+                    f"episode {check.episode.index} of {check.episode.task} now {min(changes)}, "
+                    "so the environment, or something that it reads, has changed"
+                )
+        if nondeterministic:
+            log.warning(
+                "The environment does not repeat itself from the same seed, so a change to it "
+                "could go undetected."
+            )
+        self._store.put_fact(STORE_KEY, self._baseline)
+
+    def _require_same_files(self) -> None:
+        """Refuse an input file whose contents have changed. A missing file is not a change."""
+        for name, stored_hash in self._baseline["files"].items():
+            path = self._folder / name
+            if stored_hash and _file_hash(path) not in (stored_hash, None):
+                raise self._store.differs(f"the environment reads {path}, which has changed")
+
+    def _episodes_to_replay(self, initial_states: InitialStates) -> dict[ReplayCheck, bool]:
+        """Choose each task's first stored episodes, and map each to whether it succeeded.
+
+        Where several cells ran an episode, a success is preferred, because it reveals the most.
+        """
+        chosen: dict[tuple[str, int], tuple[Setting, bool]] = {}
         for cell, task, index, success in self._store.listing():
             if chosen and index >= CHECKED_EPISODES:
                 break
             if success or (task, index) not in chosen:
-                chosen[task, index] = cell, success
-        checks = {}
-        for (task, index), (cell, success) in list(chosen.items())[:MAX_CHECKS]:
-            traces = self._store.traces(cell, task, index)
-            checks[Check(starts.episode(task, index), self._cameras, *traces)] = success
-        return checks
-
-    def _require_seen_rightly(self, replay: Replay, policy: Backend) -> None:
-        """For a run from version 0.1.0, which read less of a Gymnasium environment."""
-        if replay.once_misread:
-            raise self._store.differs(
-                f"its policy was shown render()'s picture in place of the camera "
-                f"{replay.once_misread[0]!r}, so its episodes are wrong"
+                chosen[task, index] = (cell, success)
+        successes = {}
+        for (task, index), (cell, success) in itertools.islice(chosen.items(), MAX_REPLAYS):
+            actions, rewards = self._store.traces(cell, task, index)
+            check = ReplayCheck(
+                episode=initial_states.episode(task, index),
+                cameras=self._cameras,
+                actions=actions,
+                rewards=rewards,
             )
+            successes[check] = success
+        return successes
+
+    def _check_run_from_first_release(self, replay: Replay, policy: Backend) -> None:
+        """Refuse a run of version 0.1.0 whose policy was given the wrong image or no instruction.
+
+        That version overlooked some cameras and instructions of a Gymnasium environment. If the
+        run is valid but used --prompt, its remaining episodes keep that prompt.
+        """
+        if replay.misread_cameras:
+            raise self._store.differs(
+                "its policy was shown the image from render() in place of the camera "
+                f"{replay.misread_cameras[0]!r}, so its episodes are wrong"
+            )
+        # The protocol is the conditions that the run's episodes share.
         prompt = self._store.fact("protocol")["prompt"]
-        seen = Observation.from_arrays(self._store.arrays("probe") or {})
-        if replay.finds_instruction and set(seen.prompt or ()) == {prompt}:
-            if not prompt and depends_on_instruction(policy, seen, replay.start["prompt"]):
-                raise self._store.differs(RAN_UNINSTRUCTED)
-            self._known["prompt"] = prompt
+        obs = Observation.from_arrays(self._store.arrays("probe") or {})
+        if replay.has_overlooked_instruction and set(obs.prompt or ()) == {prompt}:
+            if not prompt and depends_on_instruction(policy, obs, replay.start["prompt"]):
+                raise self._store.differs(RAN_WITHOUT_INSTRUCTION)
+            self._baseline["prompt"] = prompt
 
-    def _name_of(self, path: Path) -> str:
-        return str(path.relative_to(self._folder) if path.is_relative_to(self._folder) else path)
+    def _stored_name(self, path: Path) -> str:
+        if path.is_relative_to(self._folder):
+            return str(path.relative_to(self._folder))
+        return str(path)
 
 
-def _unsteady(spawn_worker: Callable[[int], WorkerHandle], check: Check, first: Replay) -> set[str]:
-    """What differs even between two replays: in another process, or with more steps rendered."""
+def _differences_between_replays(
+    spawn_worker: Callable[[int], WorkerHandle], check: ReplayCheck, first_replay: Replay
+) -> set[str]:
+    """Replay the episode again, in a new process and rendering every step, and compare the two."""
     with WorkerPool(spawn_worker, 1) as pool:
-        ((_, second),) = pool.map(replay_start, [check._replace(renders=True)])
-    return _differences(first, second)
+        [(_, second_replay)] = pool.map(replay_start, [check._replace(renders_every_step=True)])
+    return _differences(first_replay, second_replay)
 
 
 def _differences(before: Replay, now: Replay) -> set[str]:
-    has_same_rewards = _is_close(before.rewards[:REPLAYED_STEPS], now.rewards, ROUNDING)
-    has_same_end = now.success in (None, before.success)
-    holds = {
-        "has another instruction": before.start["prompt"] == now.start["prompt"],
-        "begins in another state": _is_close(before.start["state"], now.start["state"], ROUNDING),
-        "begins with another picture": _is_close(
-            before.start["shades"], now.start["shades"], SHADE_ROUNDING
-        ),
-        "goes differently under the same actions": has_same_rewards and has_same_end,
-    }
-    return {change for change, is_same in holds.items() if not is_same}
+    """Return a phrase for each way in which two runs of one episode differ."""
+    differences = set()
+    if before.start["prompt"] != now.start["prompt"]:
+        differences.add("has another instruction")
+    if not _is_close(before.start["state"], now.start["state"], TOLERANCE):
+        differences.add("begins in another state")
+    if not _is_close(before.start["shades"], now.start["shades"], COLOR_TOLERANCE):
+        differences.add("begins with another image")
+    has_same_rewards = _is_close(before.rewards[:REPLAYED_STEPS], now.rewards, TOLERANCE)
+    has_same_outcome = now.success in (None, before.success)
+    if not (has_same_rewards and has_same_outcome):
+        differences.add("goes differently under the same actions")
+    return differences
 
 
-def _is_close(before: Any, now: Any, margin: float) -> bool:
-    return np.shape(before) == np.shape(now) and np.allclose(before, now, ROUNDING, margin)
+def _is_close(before: Any, now: Any, absolute_tolerance: float) -> bool:
+    if np.shape(before) != np.shape(now):
+        return False
+    return np.allclose(before, now, rtol=TOLERANCE, atol=absolute_tolerance)
 
 
-def _key(episode: Episode) -> str:
+def _episode_key(episode: Episode) -> str:
     return f"{episode.task} {episode.index}"
 
 
 def _file_hash(path: Path) -> str | None:
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):  # noqa: PTH113  never raises
+    """Return the file's SHA-256, or None if it is missing or unreadable."""
+    is_file = os.path.isfile(path)  # noqa: PTH113  unlike Path.is_file, this never raises
+    if not is_file or not os.access(path, os.R_OK):
         return None
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

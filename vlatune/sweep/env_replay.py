@@ -1,4 +1,4 @@
-"""The start of a stored episode, played again for env_changes.py. This runs in a worker."""
+"""Replay the first steps of a stored episode in a worker, so that `env_changes` can compare."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,45 +12,59 @@ from vlatune.envs.gym import GymEnvironment
 REPLAYED_STEPS = 50
 
 
-class Check(NamedTuple):
-    """One stored episode, to try again."""
+class ReplayCheck(NamedTuple):
+    """A stored episode to replay."""
 
     episode: Episode
     cameras: tuple[str, ...]
-    actions: bytes
-    rewards: bytes
-    renders: bool = False  # at every step, and not only at the reset
+    actions: bytes  # float32 [steps, A]
+    rewards: bytes  # float64 [steps]
+    renders_every_step: bool = False  # otherwise only the reset is rendered
 
     def __str__(self) -> str:
         return f"The replay of episode {self.episode.index} of {self.episode.task}"
 
 
 class Replay(NamedTuple):
-    start: Mapping[str, Any]  # see `outline`
-    rewards: Sequence[float]
+    """What an episode did in its first steps."""
+
+    start: Mapping[str, Any]  # the first observation, as `summarize_reset` describes it
+    rewards: Sequence[float]  # one per step
     success: bool | None  # None if the episode was not replayed to its end
-    once_misread: Sequence[str] = ()  # cameras for which version 0.1.0 took render()'s picture
-    finds_instruction: bool = False  # in a place where that version did not look
+    # The cameras for which version 0.1.0 wrongly took the image from render().
+    misread_cameras: Sequence[str] = ()
+    # Whether the environment keeps its instruction in a place where version 0.1.0 did not look.
+    has_overlooked_instruction: bool = False
 
 
-def replay_start(env: Environment, check: Check) -> Replay:
-    first = checked_copy(env.reset(check.episode, check.cameras), env.spec, check.cameras)
-    misread = []
-    finds_instruction = False
+def replay_start(env: Environment, check: ReplayCheck) -> Replay:
+    """Reset `env` to the stored episode, and execute up to `REPLAYED_STEPS` of its actions."""
+    first_step = checked_copy(env.reset(check.episode, check.cameras), env.spec, check.cameras)
+    misread_cameras = []
+    has_overlooked_instruction = False
     if isinstance(env, GymEnvironment):
-        misread = [
+        misread_cameras = [
             camera
             for camera in sorted(env.nested_cameras & set(check.cameras))
-            if not np.array_equal(first.images[camera], env.env.render())
+            if not np.array_equal(first_step.images[camera], env.env.render())
         ]
-        finds_instruction = first.prompt == env.instruction(*env.beginning)
-    count = len(np.frombuffer(check.rewards, "<f8"))
-    actions = np.frombuffer(check.actions, "<f4").reshape(count, -1)
+        has_overlooked_instruction = first_step.prompt == env.instruction(*env.beginning)
+
+    episode_length = len(np.frombuffer(check.rewards, "<f8"))
+    actions = np.frombuffer(check.actions, "<f4").reshape(episode_length, -1)
+    cameras = check.cameras if check.renders_every_step else ()
     steps: list[Step] = []
     for action in actions[:REPLAYED_STEPS]:
-        steps += env.run(action[None].copy(), check.cameras if check.renders else ())
+        steps += env.run(action[None].copy(), cameras)
         if steps[-1].success or steps[-1].failure:
             break
-    success = bool(steps[-1].success) if count <= REPLAYED_STEPS or steps[-1].success else None
-    rewards = [float(step.reward) for step in steps]
-    return Replay(summarize_reset(first), rewards, success, misread, finds_instruction)
+
+    succeeded = bool(steps[-1].success)
+    is_outcome_known = succeeded or episode_length <= REPLAYED_STEPS
+    return Replay(
+        start=summarize_reset(first_step),
+        rewards=[float(step.reward) for step in steps],
+        success=succeeded if is_outcome_known else None,
+        misread_cameras=misread_cameras,
+        has_overlooked_instruction=has_overlooked_instruction,
+    )

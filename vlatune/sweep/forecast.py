@@ -1,4 +1,4 @@
-"""How long a sweep will take, from a few timed steps and calls."""
+"""Estimate how long a sweep will take, from a few timed simulator steps and policy calls."""
 
 import time
 from collections.abc import Mapping
@@ -19,46 +19,68 @@ def forecast(
     setup: EvalSetup,
     executor: Executor,
     runner: EpisodeRunner,
-    probe: CalibrationSet,
+    calibration: CalibrationSet,
     episode: Episode,
     counts: Mapping[Setting, int],
 ) -> float:
-    """Seconds for `counts` episodes of each cell, if they last as long as the probe's did."""
+    """Return the expected seconds to run `counts[cell]` episodes of each cell.
+
+    The simulator is timed on `episode`. Episodes are assumed to last as long as those from which
+    the calibration set was collected.
+    """
     cameras = tuple(dict.fromkeys(setup.cameras.values()))
-    trial = TimingJob(episode, tuple(probe.actions[0, 0].tolist()), cameras)
-    ((_, pace),) = runner.pool.map(time_simulator, [trial])
+    action = tuple(calibration.actions[0, 0].tolist())
+    [(_, env_timing)] = runner.pool.map(time_simulator, [TimingJob(episode, action, cameras)])
+
     workers = min(len(runner.pool.slots), sum(counts.values()))
-    in_flight, chunk_s = runner.lanes * max(workers // executor.policy_copies, 1), {}
+    episodes_per_policy_copy = runner.lanes * max(workers // executor.policy_copies, 1)
+    seconds_per_chunk = {}
     for call in dict.fromkeys(cell.phase_settings[0].call for cell in counts):
-        rows = min(observations_per_batch(executor.batcher.size, call.K), in_flight)
-        obs = probe.obs.take(np.arange(rows) % len(probe.obs))
-        request, started = dummy_request(call, obs, setup.policy.spec), time.perf_counter()
+        max_batch_size = observations_per_batch(executor.batcher.size, call.K)
+        batch_size = min(max_batch_size, episodes_per_policy_copy)
+        obs = calibration.obs.take(np.arange(batch_size) % len(calibration.obs))
+        request = dummy_request(call, obs, setup.policy.spec)
+        started = time.perf_counter()
         executor.batcher.answer([request])
-        chunk_s[call] = (time.perf_counter() - started) / rows
-    steps, replans, seconds = (
-        probe.effort.tolist()
-    )  # a step among contacts costs more than the first
-    pace = pace._replace(step_s=max((seconds - replans * pace.render_s) / steps, pace.step_s))
-    simulating, computing = costs(counts, steps, pace, chunk_s)
-    return simulating / min(workers, executor.cores) + computing / min(
-        workers, executor.policy_copies
-    )
+        seconds_per_chunk[call] = (time.perf_counter() - started) / batch_size
+
+    # Steps with contacts cost more than the first few that were just timed, so use the mean step
+    # of the calibration episodes if that is slower.
+    steps, replans, simulator_s = calibration.episode_cost.tolist()
+    mean_step_s = (simulator_s - replans * env_timing.render_s) / steps
+    env_timing = env_timing._replace(step_s=max(mean_step_s, env_timing.step_s))
+
+    simulation_s, inference_s = costs(counts, steps, env_timing, seconds_per_chunk)
+    parallel_simulators = min(workers, executor.cores)
+    parallel_policies = min(workers, executor.policy_copies)
+    return simulation_s / parallel_simulators + inference_s / parallel_policies
 
 
 def costs(
-    counts: Mapping[Setting, int], steps: float, pace: EnvTiming, chunk_s: Mapping[BatchKey, float]
+    counts: Mapping[Setting, int],
+    steps: float,
+    env_timing: EnvTiming,
+    seconds_per_chunk: Mapping[BatchKey, float],
 ) -> tuple[float, float]:
-    """The seconds of simulating and of computing chunks, each done one at a time."""
-    simulating = computing = 0.0
+    """Return the total seconds of simulation and of inference, if nothing ran in parallel.
+
+    `counts` holds each cell's number of episodes, and `steps` is the mean length of an episode.
+    """
+    simulation_s = 0.0
+    inference_s = 0.0
     for cell, count in counts.items():
         replans = steps / cell.s
-        simulating += count * (pace.reset_s + steps * pace.step_s + replans * pace.render_s)
-        computing += count * replans * chunk_s[cell.phase_settings[0].call]
-    return simulating, computing
+        episode_s = env_timing.reset_s + steps * env_timing.step_s + replans * env_timing.render_s
+        simulation_s += count * episode_s
+        inference_s += count * replans * seconds_per_chunk[cell.phase_settings[0].call]
+    return simulation_s, inference_s
 
 
 def format_duration(seconds: float) -> str:
+    """Return a rough duration in words, such as "about 30 minutes"."""
     if seconds < 60:
         return "under a minute"
-    unit, size = ("hours", 3600) if seconds >= 7200 else ("minutes", 60)
-    return f"about {max(round(seconds / size), 2):,} {unit}"
+    if seconds < 2 * 3600:
+        minutes = max(round(seconds / 60), 2)
+        return f"about {minutes} minutes"
+    return f"about {round(seconds / 3600):,} hours"

@@ -1,4 +1,4 @@
-"""A run's episodes in a simulator."""
+"""Run a session's episodes in a pool of simulator workers."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,7 +8,7 @@ from vlatune.envs.base import Episode
 from vlatune.runs.episodes import EpisodeJob, EpisodeResult
 from vlatune.runs.store import Store
 from vlatune.spec import Array, Observation
-from vlatune.sweep.env_changes import EnvChanges
+from vlatune.sweep.env_changes import EnvChangeDetector
 from vlatune.sweep.forecast import forecast, format_duration
 from vlatune.sweep.initial_states import InitialStates
 from vlatune.sweep.probe import CalibrationSet, collect_observations
@@ -17,50 +17,67 @@ from vlatune.workers.executor import Executor
 from vlatune.workers.pool import WorkerPool
 from vlatune.workers.runner import EpisodeRunner
 
-EPISODES, OBSERVATIONS = 4, 32  # of the probe
-LARGE_EPISODES, LARGE_OBSERVATIONS = 2, 8  # each call of a large policy is dear
+# The size of the calibration set. A large policy gets a smaller one, because its calls are slow.
+CALIBRATION_EPISODES = 4
+CALIBRATION_OBSERVATIONS = 32
+LARGE_POLICY_EPISODES = 2
+LARGE_POLICY_OBSERVATIONS = 8
 
 log = logging.getLogger("vlatune")
 
 
 class SimEvaluator:
-    """A `Player`."""
+    """The `Evaluator` that runs episodes in simulator workers, many at a time."""
 
     def __init__(
         self, setup: EvalSetup, store: Store, executor: Executor, pool: WorkerPool
     ) -> None:
-        self._setup, self._store, self._executor = setup, store, executor
+        """Raise `InputError` if a user's own environment has changed since the run began."""
+        self._setup = setup
+        self._store = store
+        self._executor = executor
         self._runner = EpisodeRunner(pool, setup.env.spec, executor.batcher)
-        self._starts = InitialStates.stored(setup.env.spec, store)
-        self._changes = EnvChanges(store, setup.env_arguments["name"], setup.cameras.values())
+        self._initial_states = InitialStates.stored(setup.env.spec, store)
+        self._change_detector = EnvChangeDetector(
+            store, setup.env_arguments["name"], setup.cameras.values()
+        )
         if setup.is_own_env:
-            self._changes.require_none(self._starts, pool, executor.spawn_worker, setup.policy)
+            self._change_detector.require_unchanged(
+                self._initial_states, pool, executor.spawn_worker, setup.policy
+            )
 
     @property
     def partial_progress(self) -> float:
+        """The work done so far on episodes that are still running."""
         return self._runner.partial_progress
 
     def gather(self, task: str) -> tuple[Observation, Array]:
-        is_large = self._setup.policy.spec.large
-        episodes, count = (
-            (LARGE_EPISODES, LARGE_OBSERVATIONS) if is_large else (EPISODES, OBSERVATIONS)
-        )
-        self.prepare(task, episodes)
-        first = [self.episode(task, index) for index in range(episodes)]
-        obs, _, effort = collect_observations(self._setup.policy, self._runner, first, count)
-        return obs, effort
+        """Run the task's first episodes, and return observations from them and their mean cost."""
+        if self._setup.policy.spec.large:
+            episode_count = LARGE_POLICY_EPISODES
+            observation_count = LARGE_POLICY_OBSERVATIONS
+        else:
+            episode_count = CALIBRATION_EPISODES
+            observation_count = CALIBRATION_OBSERVATIONS
+        self.prepare(task, episode_count)
+        episodes = [self.episode(task, index) for index in range(episode_count)]
+        sample = collect_observations(self._setup.policy, self._runner, episodes, observation_count)
+        return sample.obs, sample.episode_cost
 
     def validate(self, probe: CalibrationSet, cell: Setting) -> None:
-        pass
+        """Accept every cell: simulated time waits for the policy, however slow it is."""
 
     def prepare(self, task: str, count: int) -> None:
-        if self._starts.extend(self._runner.pool, task, count):
-            self._store.put_fact("starts", self._starts.kept)
+        """Find and store the task's first `count` initial states, if they need validating."""
+        if self._initial_states.extend(self._runner.pool, task, count):
+            self._store.put_fact("starts", self._initial_states.accepted)
 
     def episode(self, task: str, index: int) -> Episode:
-        return self._starts.episode(task, index)
+        """Return the task's episode at `index`, which `prepare` must have covered."""
+        return self._initial_states.episode(task, index)
 
     def log_eta(self, probe: CalibrationSet, task: str, counts: Mapping[Setting, int]) -> None:
+        """Time the simulator and the policy briefly, and log how long the episodes will take."""
         self.prepare(task, 1)
         episodes = sum(counts.values())
         workers = min(len(self._runner.pool.slots), episodes)
@@ -68,13 +85,18 @@ class SimEvaluator:
             self._setup, self._executor, self._runner, probe, self.episode(task, 0), counts
         )
         log.info(
-            "%s episodes to run on %d worker%s. Expected time: %s",
-            *(f"{episodes:,}", workers, "s" * (workers != 1), format_duration(seconds)),
+            "%s episodes to run on %d %s. Expected time: %s",
+            f"{episodes:,}",
+            workers,
+            "worker" if workers == 1 else "workers",
+            format_duration(seconds),
         )
 
     def run(self, jobs: Iterable[EpisodeJob]) -> Iterator[list[EpisodeResult]]:
-        if prompt := self._changes.kept_prompt:
+        """Run the jobs, and yield lists of results as episodes finish. A list may be empty."""
+        prompt = self._change_detector.prompt_override
+        if prompt:
             jobs = (job._replace(prompt=prompt) for job in jobs)
-        for records in self._runner.run(jobs):
-            self._changes.note(records)
-            yield records
+        for results in self._runner.run(jobs):
+            self._change_detector.record(results)
+            yield results

@@ -1,4 +1,9 @@
-"""Starts that a benchmark must vet before use. They are found once, and every cell shares them."""
+"""The initial states ("starts") of a run's episodes.
+
+In most environments an episode's index and the seed decide its initial state. Some benchmarks must
+first check each candidate with `Environment.vet`, and reject those that cannot be solved. That
+search is done once per run, and every cell uses its result.
+"""
 
 import logging
 from typing import NamedTuple, Self
@@ -8,57 +13,82 @@ from vlatune.errors import RunError
 from vlatune.runs.store import Store
 from vlatune.workers.pool import WorkerPool
 
-MAX_REFUSALS_IN_A_ROW = 200
+MAX_CONSECUTIVE_REFUSALS = 200
 
 log = logging.getLogger("vlatune")
 
 
 class Candidate(NamedTuple):
+    """An initial state for a worker to check."""
+
     task: str
     seed: int
-    number: int
+    number: int  # counts the task's candidates, whether accepted or refused
 
     def __str__(self) -> str:
         return f"The check of start {self.number} of {self.task}"
 
 
 class InitialStates:
-    """`kept` holds each task's accepted starts so far, in order."""
+    """Turns a task and an index into an `Episode`, with a validated initial state if needed.
 
-    def __init__(self, env: EnvSpec, seed: int, kept: dict[str, list[Start]]) -> None:
-        self._is_vetted, self._seed, self.kept = env.vets_starts, seed, kept
+    `accepted` holds each task's validated initial states so far, in order.
+    """
+
+    def __init__(self, env: EnvSpec, seed: int, accepted: dict[str, list[Start]]) -> None:
+        self._needs_validation = env.vets_starts
+        self._seed = seed
+        self.accepted = accepted
 
     @classmethod
     def stored(cls, env: EnvSpec, store: Store) -> Self:
-        rows = store.fact("starts") or {}
-        kept = {task: [Start(*start) for start in starts] for task, starts in rows.items()}
-        return cls(env, store.fact("protocol")["seed"], kept)
+        """Load the initial states that a run has found so far."""
+        rows_by_task = store.fact("starts") or {}
+        accepted = {task: [Start(*row) for row in rows] for task, rows in rows_by_task.items()}
+        # The protocol is the conditions that the run's episodes share.
+        return cls(env, store.fact("protocol")["seed"], accepted)
 
     def episode(self, task: str, index: int) -> Episode:
-        return Episode(task, index, self._seed, self.kept[task][index] if self._is_vetted else None)
+        """Return the task's episode at `index`, which `extend` must have covered."""
+        start = self.accepted[task][index] if self._needs_validation else None
+        return Episode(task, index, self._seed, start)
 
     def extend(self, pool: WorkerPool, task: str, count: int) -> bool:
-        """Vet candidates in order until `task` has `count` starts. True if any were added."""
-        kept = self.kept.setdefault(task, []) if self._is_vetted else []
-        if not self._is_vetted or len(kept) >= count:
+        """Check candidates in order until `task` has at least `count` initial states.
+
+        Return whether any were added.
+        """
+        if not self._needs_validation:
             return False
-        log.info("Vetting starts for %s: %d of %d are known", task, len(kept), count)
-        following = kept[-1].number + 1 if kept else 0
-        while len(kept) < count:
-            numbers = range(following, following + max(count - len(kept), len(pool.slots)))
+        accepted = self.accepted.setdefault(task, [])
+        if len(accepted) >= count:
+            return False
+        log.info("Checking initial states for %s: %d of %d are known", task, len(accepted), count)
+        next_number = _number_after(accepted)
+        while len(accepted) < count:
+            batch_size = max(count - len(accepted), len(pool.slots))  # keep every worker busy
+            numbers = range(next_number, next_number + batch_size)
             candidates = [Candidate(task, self._seed, number) for number in numbers]
-            verdicts = dict(pool.map(_vet, candidates))
-            kept += [start for one in candidates if isinstance(start := verdicts[one], Start)]
-            following = numbers.stop
-            if (
-                refused := following - (kept[-1].number + 1 if kept else 0)
-            ) >= MAX_REFUSALS_IN_A_ROW:
+            verdicts = dict(pool.map(_check_candidate, candidates))
+            for candidate in candidates:
+                verdict = verdicts[candidate]
+                if isinstance(verdict, Start):
+                    accepted.append(verdict)
+            next_number = numbers.stop
+            consecutive_refusals = next_number - _number_after(accepted)
+            if consecutive_refusals >= MAX_CONSECUTIVE_REFUSALS:
                 raise RunError(
-                    f"{refused} starts of {task} in a row were refused, the last because "
-                    f"{verdicts[candidates[-1]]}. Check the simulator's install."
+                    f"{consecutive_refusals} initial states of {task} in a row were refused, the "
+                    f"last because {verdicts[candidates[-1]]}. Check the simulator's installation."
                 )
         return True
 
 
-def _vet(env: Environment, candidate: Candidate) -> Start | str:
-    return env.vet(*candidate)
+def _number_after(accepted: list[Start]) -> int:
+    """Return the number of the candidate that follows the last accepted one."""
+    return accepted[-1].number + 1 if accepted else 0
+
+
+def _check_candidate(env: Environment, candidate: Candidate) -> Start | str:
+    """Return the initial state, or the reason why it was refused. This runs in a worker."""
+    return env.vet(candidate.task, candidate.seed, candidate.number)

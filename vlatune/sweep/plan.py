@@ -1,4 +1,7 @@
-"""Every episode of a grid, fixed before any of them runs."""
+"""List a grid's cells, tasks and episodes before any of them runs.
+
+A cell is one `Setting` in the grid: one value for each knob.
+"""
 
 import dataclasses
 import itertools
@@ -15,28 +18,45 @@ from vlatune.control.phases import Phases
 from vlatune.control.profile import Profile
 from vlatune.control.scheduler import Hooks
 from vlatune.control.setting import Setting
-from vlatune.envs.base import Episode, NamedEnv, task_named
+from vlatune.envs.base import EnvSpec, Episode, NamedEnv, task_named
 from vlatune.envs.real_robot import check_open_loop_time
 from vlatune.errors import InputError
+from vlatune.flow.solvers import SolverConfig
 from vlatune.plugins import absolute_code_ref
 from vlatune.runs.episodes import EpisodeJob
 from vlatune.spec import Array, PolicySpec
+from vlatune.sweep.defaults import default_N, default_s
 from vlatune.sweep.options import MAX_CELLS, Axes, GridOptions
 
 MAX_EPISODES = 2_000_000
-BLOCK = 500  # episodes that every cell finishes before any goes on
-SHORT_S = 5  # a default sweep that has an s this short needs no shorter one
+# Every cell starts one block of episodes before any cell starts the next, so that a sweep that is
+# stopped early has comparable results for all of them.
+EPISODES_PER_BLOCK = 500
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The episodes of a grid: every cell runs the same episodes of every task."""
+
     cells: tuple[Setting, ...]
     tasks: tuple[str, ...]
     episodes: int  # per task and cell
 
     @classmethod
-    def make(cls, options: GridOptions, policy: Backend, named: NamedEnv) -> Self:
-        env, options = named.spec, _for_an_arm(options) if named.robot else options
+    def make(cls, options: GridOptions, policy: Backend, env: NamedEnv) -> Self:
+        """Build the plan that `options` ask for, or raise `InputError` if it cannot be run."""
+        if env.robot:
+            return cls._make_for_robot(options, policy, env)
+        return cls._from_options(options, policy, env.spec)
+
+    @property
+    def size(self) -> int:
+        """The total number of episodes."""
+        return len(self.cells) * len(self.tasks) * self.episodes
+
+    @classmethod
+    def _from_options(cls, options: GridOptions, policy: Backend, env: EnvSpec) -> Self:
+        """Build the plan, with defaults from the policy and the environment."""
         tasks = dict.fromkeys(task_named(name, env) for name in options.tasks or env.tasks)
         plan = cls(cells_of(options, policy), tuple(tasks), options.episodes or env.episodes)
         if plan.size > MAX_EPISODES:
@@ -44,23 +64,24 @@ class Plan:
                 f"The grid has {plan.size:,} episodes, over the limit of {MAX_EPISODES:,}. "
                 "Lower --episodes or sweep fewer values."
             )
-        for cell in plan.cells:
-            if named.robot:  # again once a delay is measured
-                check_open_loop_time(named.robot, cell)
         return plan
 
-    @property
-    def size(self) -> int:
-        return len(self.cells) * len(self.tasks) * self.episodes
-
-
-def default_s(spec: PolicySpec) -> dict[str, int]:
-    """By name. A fine-tune often states s = H, and does far better at a fraction of it."""
-    H = spec.horizon
-    values = {"the default": spec.s, "H/2": max(H // 2, 1), "H": H}
-    if min(values.values()) > max(H / 3, SHORT_S):
-        return {"H/5": H // 5, **values}
-    return values
+    @classmethod
+    def _make_for_robot(cls, options: GridOptions, policy: Backend, env: NamedEnv) -> Self:
+        """Build the plan for a real robot, where s must be given and delays default to measured."""
+        assert env.robot is not None
+        given = options.given_knobs()
+        if "s" not in given:
+            raise InputError("--s is required on a real robot.")
+        if options.ray or options.workers:
+            raise InputError("Trials run in turn on one arm, so leave out --ray and --workers.")
+        options = options.model_copy(update={"delay": given.get("delay", (MEASURED,))})
+        plan = cls._from_options(options, policy, env.spec)
+        # Refuse an unsafe cell before the robot is contacted. The evaluator checks each cell again
+        # once its delay has been measured.
+        for cell in plan.cells:
+            check_open_loop_time(env.robot, cell)
+        return plan
 
 
 def cells_of(axes: Axes, policy: Backend) -> tuple[Setting, ...]:
@@ -99,7 +120,7 @@ def _values_to_sweep(given: Mapping[str, Sequence[Any]], spec: PolicySpec) -> di
     """Return each knob's values: those that the user gave, or else the default ones."""
     values = {name: [knob.default] for name, knob in KNOBS.items()}
     values["s"] = list(set(default_s(spec).values()))
-    values["N"] = [spec.N] if "N" in spec.fixed else list({2, spec.N})
+    values["N"] = default_N(spec)
     for name, texts in given.items():
         values[name] = [knob_value(name, text) for text in texts]
     values["s"].sort()
@@ -120,39 +141,31 @@ def knob_value(name: str, given: Any) -> Any:
 def jobs_for(
     missing: Mapping[Setting, Array], tasks: Sequence[str], episode: Callable[[str, int], Episode]
 ) -> Iterator[EpisodeJob]:
-    """The episodes marked in each cell's mask [tasks, episodes].
+    """Yield a job for each episode that is True in its cell's mask [tasks, episodes].
 
-    Cells of one depth run together, since they share batches. The deepest go first, so that
-    the last, half-empty batches are cheap ones.
+    Cells with the same N and solver run together, because they can share batches. Those with the
+    most network evaluations go first, so that the last, half-empty batches are cheap ones.
     """
-    solver_configs = sorted(
-        dict.fromkeys(cell.solver_config for cell in missing),
-        key=lambda solver_config: -solver_config.nfe,
-    )
-    groups = [
-        [pair for pair in missing.items() if pair[0].solver_config == solver_config]
-        for solver_config in solver_configs
+    masks_by_solver: dict[SolverConfig, dict[Setting, Array]] = {}
+    for cell, mask in missing.items():
+        masks_by_solver.setdefault(cell.solver_config, {})[cell] = mask
+    solver_configs = sorted(masks_by_solver, key=lambda solver_config: -solver_config.nfe)
+
+    episode_count = next(iter(missing.values())).shape[1]
+    blocks = [
+        range(first, min(first + EPISODES_PER_BLOCK, episode_count))
+        for first in range(0, episode_count, EPISODES_PER_BLOCK)
     ]
-    episodes = next(iter(missing.values())).shape[1]
-    for row, task in enumerate(tasks):
-        for first, group in itertools.product(range(0, episodes, BLOCK), groups):
-            block = range(first, min(first + BLOCK, episodes))
-            for index, (cell, mask) in itertools.product(block, group):
-                if mask[row, index]:
+    for task_row, task in enumerate(tasks):
+        for block, solver_config in itertools.product(blocks, solver_configs):
+            masks = masks_by_solver[solver_config]
+            for index, (cell, mask) in itertools.product(block, masks.items()):
+                if mask[task_row, index]:
                     yield EpisodeJob(cell, episode(task, index))
-
-
-def _for_an_arm(options: GridOptions) -> GridOptions:
-    given = options.given_knobs()
-    if "s" not in given:
-        raise InputError("On a robot s is never a default. Give --s.")
-    if options.ray or options.workers:
-        raise InputError("There is one arm, so leave out --ray and --workers.")
-    return options.model_copy(update={"delay": given.get("delay", (MEASURED,))})
 
 
 def _read_phases(profile_path: Path) -> Phases:
     phases = Profile.read(profile_path).labeled_phases(profile_path.stem)
     if phases is None:
-        raise InputError(f"{profile_path} has no [[phases]].")
+        raise InputError(f"{profile_path} has no [[phases]]. Give --phases a profile that does.")
     return phases

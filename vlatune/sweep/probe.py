@@ -1,4 +1,9 @@
-"""What is measured apart from the episodes: the spread, and that the policy is the same."""
+"""The calibration set: a few observations that a run stores, with the policy's actions for them.
+
+Latency and spread (how much chunks vary with the noise) are measured on these observations. When
+a run resumes, the stored actions show whether the policy is still the same. The store keeps the
+set under the name "probe".
+"""
 
 import dataclasses
 import itertools
@@ -19,46 +24,53 @@ from vlatune.runs.metadata import RunMetadata
 from vlatune.runs.store import Store
 from vlatune.spec import Array, Observation
 from vlatune.stats.spread import centered_noise, default_sample_count, radius
+from vlatune.sweep.defaults import optional_N
 from vlatune.workers.runner import EpisodeRunner
 
-OBSERVATIONS_A_CALL = 8
-RAN_UNINSTRUCTED = (
+OBSERVATIONS_PER_CALL = 8
+RAN_WITHOUT_INSTRUCTION = (
     "its policy reads language and was given no instruction, so its episodes are wrong"
 )
 
 
 class CalibrationSet(NamedTuple):
-    obs: Observation  # that the policy meets at its default setting
-    actions: Array  # its answers to them
-    effort: Array  # the mean steps, replans and simulator's seconds of those episodes
+    """Observations that the policy met at its default setting, and its actions for them."""
+
+    obs: Observation  # a batch of B
+    actions: Array  # [B, H, A], from fixed noise
+    episode_cost: Array  # [3]: the mean steps, replans and simulator seconds per episode
+
+
+class RolloutSample(NamedTuple):
+    """Observations taken at intervals along a few episodes."""
+
+    obs: Observation  # a batch of B
+    episode_numbers: Array  # [B]: which of the episodes each observation is from
+    episode_cost: Array  # as in `CalibrationSet`
 
 
 def load_calibration_set(
-    store: Store, policy: Backend, look: Callable[[], tuple[Observation, Array]]
+    store: Store, policy: Backend, collect: Callable[[], tuple[Observation, Array]]
 ) -> CalibrationSet:
-    """Gathered once for a run.
+    """Return the run's calibration set, and refuse a policy that no longer gives its actions.
 
-    The stored answers expose a change that no hash sees, such as other weights behind a user's
-    unchanged class.
+    A new run gets its observations and episode cost from `collect`. Comparing actions catches a
+    change that no hash can, such as new weights behind a user's unchanged class.
     """
     _require_same_server(store, policy)
     stored = store.arrays("probe")
     if stored is None:
-        obs, effort = look()
+        obs, episode_cost = collect()
         with as_input_error():
-            actions = _answers(policy, obs)
-        if not _agree(policy, actions[:1], _answers(policy, obs.take(np.arange(1)))):
-            raise InputError(
-                "The policy gives other actions for the same observation and noise when it is "
-                "asked again, alone. Put its dropout and batch norm in eval mode, and let it "
-                "draw no random numbers of its own."
-            )
-        store.put_arrays("probe", {**obs.arrays(), "actions": actions, "effort": effort})
-        return CalibrationSet(obs, actions, effort)
+            actions = _actions_from_fixed_noise(policy, obs)
+        _require_repeatable(policy, obs, actions)
+        store.put_arrays("probe", {**obs.arrays(), "actions": actions, "effort": episode_cost})
+        return CalibrationSet(obs, actions, episode_cost)
+
     obs = Observation.from_arrays(stored)
     if policy.spec.reads_language and obs.lacks_instruction:
-        raise store.differs(RAN_UNINSTRUCTED)
-    if not _agree(policy, stored["actions"], _answers(policy, obs)):
+        raise store.differs(RAN_WITHOUT_INSTRUCTION)
+    if not _actions_agree(policy, stored["actions"], _actions_from_fixed_noise(policy, obs)):
         raise store.differs(
             "the policy gives other actions for the same observations and noise, so its weights "
             "or its code have changed"
@@ -67,93 +79,129 @@ def load_calibration_set(
 
 
 def depends_on_instruction(policy: Backend, obs: Observation, instruction: str) -> bool:
-    """Whether the policy may act otherwise on `obs` once it is given this instruction."""
+    """Return whether the policy may act differently on `obs` once it is given `instruction`."""
     if policy.spec.reads_language or policy.is_black_box:
         return True
-    instructed = dataclasses.replace(obs, prompt=[instruction] * len(obs))
-    return not _agree(policy, _answers(policy, obs), _answers(policy, instructed))
+    instructed_obs = dataclasses.replace(obs, prompt=[instruction] * len(obs))
+    actions = _actions_from_fixed_noise(policy, obs)
+    instructed_actions = _actions_from_fixed_noise(policy, instructed_obs)
+    return not _actions_agree(policy, actions, instructed_actions)
 
 
 def measure_spread(
     store: Store, policy: Backend, obs: Observation, cells: Sequence[Setting]
 ) -> None:
-    """Store what is lacking."""
-    facts = RunMetadata(store)
+    """Measure and store the spread of each cell that has none stored yet."""
+    metadata = RunMetadata(store)
     for cell in cells:
-        if facts.spread(cell) is None:
-            facts.put_spread(cell, _spread(policy, obs, cell))
+        if metadata.spread(cell) is None:
+            metadata.put_spread(cell, _spread(policy, obs, cell))
 
 
 def collect_observations(
     policy: Backend, runner: EpisodeRunner, episodes: Sequence[Episode], count: int
-) -> tuple[Observation, Array, Array]:
-    """Up to `count` observations along `episodes`, which one each is from, and their effort."""
-    default = Setting(policy.spec.s, policy.spec.N)
-    places = {EpisodeJob(default, one, keep_observations=True): n for n, one in enumerate(episodes)}
-    parts, efforts, share = {}, [], -(-count // len(episodes))
+) -> RolloutSample:
+    """Run `episodes` at the policy's default setting, and sample up to `count` observations."""
+    default_setting = Setting(policy.spec.s, policy.spec.N)
+    job_numbers = {
+        EpisodeJob(default_setting, episode, keep_observations=True): number
+        for number, episode in enumerate(episodes)
+    }
+    per_episode = math.ceil(count / len(episodes))
+    samples_by_number = {}
+    episode_costs = []
     with as_input_error():
-        for record in itertools.chain.from_iterable(runner.run(places)):
-            seen = record.observations
-            assert seen is not None
-            # Evenly spaced, and offset so that the episodes do not all give the same moments.
-            offset = (places[record.job] + 0.5) / len(episodes)
-            rows = ((np.arange(share) + offset) * len(seen) / share).astype(int)
-            parts[places[record.job]] = seen.take(np.unique(rows))
-            efforts.append((len(record.rewards), record.replans, record.seconds))
-    ordered = [parts[place] for place in sorted(parts)]
-    origins = np.repeat(np.arange(len(ordered)), list(map(len, ordered)))[:count]
-    return (
-        Observation.join(ordered).take(np.arange(len(origins))),
-        origins,
-        np.mean(efforts, axis=0),
-    )
+        for result in itertools.chain.from_iterable(runner.run(job_numbers)):
+            observations = result.observations
+            assert observations is not None
+            number = job_numbers[result.job]
+            # Space the rows evenly, with an offset so that each episode gives different moments.
+            offset = (number + 0.5) / len(episodes)
+            rows = (np.arange(per_episode) + offset) * len(observations) / per_episode
+            samples_by_number[number] = observations.take(np.unique(rows.astype(int)))
+            episode_costs.append((len(result.rewards), result.replans, result.seconds))
+
+    samples = [samples_by_number[number] for number in sorted(samples_by_number)]
+    sample_sizes = [len(sample) for sample in samples]
+    episode_numbers = np.repeat(np.arange(len(samples)), sample_sizes)[:count]
+    obs = Observation.join(samples).take(np.arange(len(episode_numbers)))
+    return RolloutSample(obs, episode_numbers, np.mean(episode_costs, axis=0))
 
 
 def _spread(policy: Backend, obs: Observation, cell: Setting) -> float:
-    """The draws are the same at every call, so that two settings differ by nothing else."""
-    generator, spec, radii = np.random.default_rng(0), policy.spec, []
-    for rows in np.array_split(np.arange(len(obs)), -(-len(obs) // OBSERVATIONS_A_CALL)):
-        noise = centered_noise(
-            generator, (len(rows), default_sample_count(spec), *spec.noise_shape)
-        )
+    """Return the mean distance from a sampled chunk to its observation's mean chunk.
+
+    The distance is in the model's normalized units, without the gripper. Every call draws the same
+    noise, so that a difference between two cells is due to their settings alone.
+    """
+    spec = policy.spec
+    generator = np.random.default_rng(0)
+    batch_count = math.ceil(len(obs) / OBSERVATIONS_PER_CALL)
+    radii = []
+    for rows in np.array_split(np.arange(len(obs)), batch_count):
+        noise_shape = (len(rows), default_sample_count(spec), *spec.noise_shape)
+        noise = centered_noise(generator, noise_shape)
         solver_configs = [cell.solver_config] * len(rows)
         chunks = policy.draw_chunks(obs.take(rows), solver_configs, noise * cell.noise_mode.scale)
         require_finite(chunks.normalised, solver_configs)
-        radii.append(radius(np.delete(chunks.normalised, spec.gripper, axis=3)))
+        radii.append(radius(spec.actions.without_gripper(chunks.normalised)))
     return float(np.concatenate(radii).mean())
 
 
-def _answers(policy: Backend, obs: Observation) -> Array:
-    # The legacy generator is the one whose stream NumPy promises never to change.
+def _actions_from_fixed_noise(policy: Backend, obs: Observation) -> Array:
+    """Return chunks [B, H, A] at N=2, from noise that is the same in every run and release."""
+    # NumPy promises never to change the stream of its legacy generator.
     noise = np.random.RandomState(0).standard_normal((len(obs), *policy.spec.noise_shape))
-    return policy.sample(obs, None if "N" in policy.spec.fixed else 2, noise=noise)
+    return policy.sample(obs, optional_N(policy.spec, 2), noise=noise)
+
+
+def _require_repeatable(policy: Backend, obs: Observation, actions: Array) -> None:
+    """Refuse a policy that acts differently on the first observation when it is alone."""
+    first_alone = _actions_from_fixed_noise(policy, obs.take(np.arange(1)))
+    if not _actions_agree(policy, actions[:1], first_alone):
+        raise InputError(
+            "The policy gives other actions for the same observation and noise when it is "
+            "asked again, alone. Put its dropout and batch norm in eval mode, and let it "
+            "draw no random numbers of its own."
+        )
 
 
 def _require_same_server(store: Store, policy: Backend) -> None:
-    now = policy.served()
-    before = store.fact("server") or now
-    for key in {**before, **now}:
-        if before.get(key) != now.get(key):
+    """Store how a remote policy's server describes itself, and refuse a changed description."""
+    current = policy.served()
+    stored = store.fact("server") or current
+    for key in {**stored, **current}:
+        if stored.get(key) != current.get(key):
             raise store.differs(
-                f"the server's {key} was {before.get(key)!r} and is now {now.get(key)!r}"
+                f"the server's {key} was {stored.get(key)!r} and is now {current.get(key)!r}"
             )
-    if now:
-        store.put_fact("server", now)
+    if current:
+        store.put_fact("server", current)
 
 
-def _agree(policy: Backend, before: Array, now: Array) -> bool:
-    """Within rounding, which can also flip a gripper that is open or shut, but only rarely."""
+def _actions_agree(policy: Backend, before: Array, now: Array) -> bool:
+    """Return whether two batches of chunks [B, H, A] are equal up to rounding.
+
+    Rounding can also flip a binary gripper between open and closed, so a few flips are allowed.
+    A black-box server draws its own noise, so its actions cannot be compared and always pass.
+    """
     if policy.is_black_box:
         return True
-    rounding = (
-        5e-2 if policy.dtype != torch.float32 else 1e-4 if is_batch_invariant(policy) else 1e-3
-    )
-    sizes = np.abs(before).max(axis=(0, 1))
-    widest = rounding * sizes.max()
+    relative_tolerance = _relative_tolerance(policy)
+    magnitudes = np.abs(before).max(axis=(0, 1))  # [A]
+    max_tolerance = relative_tolerance * magnitudes.max()
     # A dimension in small units, beside one in large units, must not be free to change its sign.
-    margins = np.clip(sizes / 2, widest / 100, widest) + 1e-6
-    differs = ~(np.abs(now - before) <= margins)
-    gripper = list(policy.spec.gripper)
-    flips = differs[..., gripper].sum(axis=(0, 1))
-    allowed = math.ceil(rounding * differs[..., 0].size)
-    return not np.delete(differs, gripper, axis=2).any() and bool((flips <= allowed).all())
+    tolerances = np.clip(magnitudes / 2, max_tolerance / 100, max_tolerance) + 1e-6
+    differs = ~(np.abs(now - before) <= tolerances)  # written so that NaN counts as different
+    if policy.spec.actions.without_gripper(differs).any():
+        return False
+    flips_per_gripper = differs[..., list(policy.spec.gripper)].sum(axis=(0, 1))
+    max_flips = math.ceil(relative_tolerance * differs[..., 0].size)
+    return bool((flips_per_gripper <= max_flips).all())
+
+
+def _relative_tolerance(policy: Backend) -> float:
+    """Return the rounding error to expect, as a fraction of the largest action."""
+    if policy.dtype != torch.float32:
+        return 5e-2
+    return 1e-4 if is_batch_invariant(policy) else 1e-3

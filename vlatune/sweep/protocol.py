@@ -1,4 +1,9 @@
-"""What two runs must share to be pooled, and what is only recorded."""
+"""A run's protocol: the conditions that two runs must share for their episodes to be pooled.
+
+The store keeps these conditions under the key "protocol", and refuses a command whose conditions
+differ. The word has nothing to do here with a wire protocol, or with a benchmark's evaluation
+rules (`--protocol`), although those rules are one of the conditions.
+"""
 
 import hashlib
 import importlib.metadata
@@ -20,70 +25,89 @@ from vlatune.sweep.setup import EvalSetup
 
 
 def protocol_of(setup: EvalSetup, seed: int) -> dict[str, Any]:
-    """Everything, besides the cell and the episode, that an outcome depends on."""
-    policy, env, cameras, prompt, _ = setup
+    """Return everything, besides the cell and the episode, that an outcome depends on."""
+    policy = setup.policy
     return {
         "checkpoint": policy.checkpoint_hash(),
         "horizon": policy.spec.horizon,
-        "cameras": list(cameras.values()),
-        # These decide how the robot holds still, what is blended, and a measured delay.
+        "cameras": list(setup.cameras.values()),
+        # These decide how the robot holds still, which actions are blended, and how many
+        # steps a measured delay has.
         "action_kind": policy.spec.action_kind,
         "gripper": list(policy.spec.gripper),
         "rate_hz": policy.spec.rate_hz,
         "device": policy.device_kind(),
         "dtype": dtype_name(policy.dtype),
-        **env.protocol(),
+        **setup.env.protocol(),
         "seed": seed,
-        "prompt": prompt,
+        "prompt": setup.prompt,
     }
 
 
-def keep_fingerprint(store: Store, setup: EvalSetup, obs: Observation) -> Fingerprint:
-    """Store this command's, unless the run began with a policy that was set up otherwise."""
-    sizes = [frames.shape[1:3] for frames in obs.images.values()]
-    now = fingerprint_of(setup.policy, store.fact("protocol")["checkpoint"]).model_copy(
+def check_and_store_fingerprint(store: Store, setup: EvalSetup, obs: Observation) -> Fingerprint:
+    """Store and return the fingerprint: how the policy, its cameras and its robot are set up.
+
+    Raise `InputError` if the run began with a policy that was set up differently.
+    """
+    image_sizes = [images.shape[1:3] for images in obs.images.values()]
+    of_policy = fingerprint_of(setup.policy, store.fact("protocol")["checkpoint"])
+    current = of_policy.model_copy(
         update={
             "camera_sources": {} if setup.policy.is_black_box else dict(setup.cameras),
             "cameras_offered": setup.env.spec.cameras,
-            "frame_size": max(sizes, key=math.prod, default=None),
+            "frame_size": max(image_sizes, key=math.prod, default=None),
             "robot": dict(setup.env.robot_facts),
         }
     )
-    before = Fingerprint.parse(store.fact("fingerprint") or {})  # version 0.1.0 stored none
-    # The protocol has what fed each of the policy's inputs, so their names may change.
-    if changes := before.policy_changes(now.model_copy(update={"cameras": None})):
+    stored = Fingerprint.parse(store.fact("fingerprint") or {})  # version 0.1.0 stored none
+    # The protocol already fixes which camera feeds each of the policy's inputs, so the policy's
+    # own names for those inputs are free to change.
+    changes = stored.policy_changes(current.model_copy(update={"cameras": None}))
+    if changes:
         raise store.differs("; ".join(changes))
-    store.put_fact("fingerprint", now.model_dump(exclude_defaults=True))
-    return now
+    store.put_fact("fingerprint", current.model_dump(exclude_defaults=True))
+    return current
 
 
 def require_grip_was_kept(store: Store, policy: PolicySpec) -> None:
-    """Version 0.1.0 sent zeros to a waiting gripper that only the action's meaning named."""
-    is_older = store.has_episodes() and not store.fact("fingerprint")
-    if not is_older or policy.action_kind != "delta" or policy.gripper:
+    """Refuse a run of version 0.1.0 in which the robot lost its grip while it waited for a chunk.
+
+    With delta actions, that version sent zeros to a gripper that `action_meaning` mentioned and
+    `gripper` did not list. Its episodes cannot be pooled with ones that keep the grip.
+    """
+    is_from_first_release = store.has_episodes() and not store.fact("fingerprint")
+    if not is_from_first_release or policy.action_kind != "delta" or policy.gripper:
         return
     cells, tasks, episodes = store.extent()
-    tallies = (store.tallies(cell, task, range(episodes)) for cell in cells for task in tasks)
-    if any(one.get("held_steps") for one in tallies) and policy.actions.infer_gripper():
+    has_waited = any(
+        store.tallies(cell, task, range(episodes)).get("held_steps")
+        for cell in cells
+        for task in tasks
+    )
+    if has_waited and policy.actions.infer_gripper():
         raise store.differs("its gripper was sent zeros while the robot waited for a chunk")
 
 
 def file_label(name: str) -> str:
-    """A model's or an environment's name, fit for a file's."""
+    """Shorten a model's or an environment's name to something that is safe in a file name."""
     return re.sub(r"\W+", "-", Path(name).name).strip("-")[:40]
 
 
 def default_folder(model: str, setup: EvalSetup, protocol: Mapping[str, Any]) -> Path:
-    """The same for the same protocol, so that a command resumes, and new for any other.
+    """Return the run's folder for a command that has no --out.
 
-    Nothing shows which checkpoint another maker's server holds, so its runs are never the same.
+    The name ends in a hash of the protocol, so repeating a command resumes its run, and changing a
+    condition starts a new one. A black-box server does not reveal which checkpoint it holds, so its
+    runs get a timestamp and are never resumed by default.
     """
-    mark = hashlib.sha256(json.dumps(protocol, sort_keys=True).encode()).hexdigest()[:10]
     if setup.policy.is_black_box:
-        mark = datetime.now().strftime("%Y%m%d-%H%M%S")
-    return Path("reports", f"{file_label(model)}_{file_label(setup.env.name)}_{mark}")
+        suffix = datetime.now().strftime("%Y%m%d-%H%M%S")
+    else:
+        suffix = hashlib.sha256(json.dumps(protocol, sort_keys=True).encode()).hexdigest()[:10]
+    return Path("reports", f"{file_label(model)}_{file_label(setup.env.name)}_{suffix}")
 
 
 def versions() -> dict[str, str]:
+    """Return the software versions to record with a command. They are not part of the protocol."""
     packages = {name: importlib.metadata.version(name) for name in ("vlatune", "torch", "numpy")}
     return {**packages, "python": platform.python_version(), "platform": platform.platform()}

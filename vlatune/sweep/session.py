@@ -1,4 +1,4 @@
-"""An open run: the policy, the workers and the store, ready to play the episodes that it lacks."""
+"""An open run: its policy, its store and its evaluator, ready to run the episodes it lacks."""
 
 import contextlib
 import dataclasses
@@ -18,15 +18,16 @@ from vlatune.runs.coverage import EpisodeRequest
 from vlatune.runs.episodes import EpisodeJob, EpisodeResult
 from vlatune.runs.metadata import RunInfo
 from vlatune.runs.store import Store, open_store
-from vlatune.spec import Array, Observation
+from vlatune.spec import Array, Observation, PolicySpec
+from vlatune.sweep.defaults import default_s
 from vlatune.sweep.in_sim import SimEvaluator
 from vlatune.sweep.on_robot import open_robot_evaluator
 from vlatune.sweep.options import GridOptions
-from vlatune.sweep.plan import Plan, default_s, jobs_for
+from vlatune.sweep.plan import Plan, jobs_for
 from vlatune.sweep.probe import CalibrationSet, load_calibration_set, measure_spread
 from vlatune.sweep.protocol import (
+    check_and_store_fingerprint,
     default_folder,
-    keep_fingerprint,
     protocol_of,
     require_grip_was_kept,
     versions,
@@ -36,184 +37,262 @@ from vlatune.sweep.timing import LatencyMeter
 from vlatune.workers.executor import Executor, local_executor
 from vlatune.workers.rollout import estimated_episode_cost
 
+MAX_UNFINISHED_FRACTION = 0.99  # progress is an estimate, and reaches 1 only when the work ends
+
+# A boolean mask [tasks, episodes] for each cell, True at the episodes to run.
+EpisodeMasks = Mapping[Setting, Array]
+
 log = logging.getLogger("vlatune")
 
 
 class Progress(NamedTuple):
+    """How far a command has come, as passed to its `progress` callback."""
+
     done: int  # episodes, counting those stored earlier
-    total: int
-    fraction: float  # of this command's work, weighing each episode by its network calls
-
-
-Wanted = Mapping[Setting, Array]  # a mask [tasks, episodes] for each cell
+    total: int  # episodes
+    fraction: float  # of this command's work, weighting each episode by its network calls
 
 
 class Evaluator(Protocol):
-    """Where episodes run: a `SimEvaluator`, or `Trials` on an arm."""
+    """The interface of whatever runs episodes: a `SimEvaluator` or a `RobotEvaluator`."""
 
     @property
     def partial_progress(self) -> float:
-        """The work done so far on episodes that have not ended."""
+        """The work done on episodes that are still running, in `estimated_episode_cost`'s units."""
 
     def gather(self, task: str) -> tuple[Observation, Array]:
-        """A probe's observations and effort."""
+        """Collect the observations and the episode cost for a new `CalibrationSet`."""
 
     def validate(self, probe: CalibrationSet, cell: Setting) -> None:
-        """Refuse a cell that cannot run here."""
+        """Raise `InputError` if the cell cannot run here."""
 
     def prepare(self, task: str, count: int) -> None:
-        """Make the first `count` starts known to `episode`."""
+        """Make the task's first `count` episodes available from `episode`."""
 
-    def episode(self, task: str, index: int) -> Episode: ...
+    def episode(self, task: str, index: int) -> Episode:
+        """Return the task's episode at `index`."""
 
-    def log_eta(self, probe: CalibrationSet, task: str, counts: Mapping[Setting, int]) -> None: ...
+    def log_eta(self, probe: CalibrationSet, task: str, counts: Mapping[Setting, int]) -> None:
+        """Log how long it will take to run `counts[cell]` episodes of each cell."""
 
-    def run(self, jobs: Iterable[EpisodeJob]) -> Iterator[list[EpisodeResult]]: ...
+    def run(self, jobs: Iterable[EpisodeJob]) -> Iterator[list[EpisodeResult]]:
+        """Run the jobs, and yield lists of results as episodes finish. A list may be empty."""
 
 
 class Session:
+    """A command's access to a run. Get one from `open_session`.
+
+    A command calls `measure` on its cells, `ask_for` to learn which episodes are missing, and
+    `play` to run those. It then reads the results from `store`.
+    """
+
     def __init__(
         self, options: GridOptions, setup: EvalSetup, plan: Plan, store: Store, evaluator: Evaluator
     ) -> None:
-        """Checks the policy against the store's probe, or makes that probe."""
-        self.setup, self.tasks, self.store, self._evaluator = setup, plan.tasks, store, evaluator
-        policy, env = setup.policy, setup.env
-        self._probe = load_calibration_set(store, policy, lambda: evaluator.gather(self.tasks[0]))
-        setup.warn_of_an_unused_prompt(self._probe.obs)
-        require_grip_was_kept(store, policy.spec)
-        self.fingerprint = keep_fingerprint(store, setup, self._probe.obs)
-        self.latency_meter = LatencyMeter(store, policy, self._probe.obs)
-        store.put_fact("env", setup.env_arguments)
-        store.put_fact("about", RunInfo.of(options.model, policy, env)._asdict())
-        stated = options.model_dump(exclude_unset=True, exclude_none=True)
-        command = {"name": options.COMMAND, "options": stated, "engine": policy.engine_name()}
-        self.command = store.log_command(command | {"saves_requests": True} | versions())
-        self._kind = options.COMMAND
+        """Check that the policy is the one that the run began with, and record this command."""
+        self.setup = setup
+        self.tasks = plan.tasks
+        self.store = store
+        self._evaluator = evaluator
+        self._kind = options.COMMAND  # "grid" or "tune"
 
-    def measured(self, cells: Sequence[Setting], may_be_zero: bool = False) -> tuple[Setting, ...]:
-        """`cells` with their latency and spread in the store, and measured delays filled in.
-
-        With `may_be_zero`, a call that fits in one step has no delay.
-        """
-        self.latency_meter.measure(cells)  # the workers are idle
-        cells = tuple(
-            self._with_own_delay(cell, may_be_zero) if cell.is_measured else cell for cell in cells
+        policy = setup.policy
+        self._calibration = load_calibration_set(
+            store, policy, lambda: evaluator.gather(self.tasks[0])
         )
-        measure_spread(self.store, self.setup.policy, self._probe.obs, cells)
+        setup.warn_if_prompt_is_unused(self._calibration.obs)
+        require_grip_was_kept(store, policy.spec)
+        self.fingerprint = check_and_store_fingerprint(store, setup, self._calibration.obs)
+        self.latency_meter = LatencyMeter(store, policy, self._calibration.obs)
+
+        store.put_fact("env", setup.env_arguments)
+        store.put_fact("about", RunInfo.of(options.model, policy, setup.env)._asdict())
+        details = {
+            "name": options.COMMAND,
+            "options": options.model_dump(exclude_unset=True, exclude_none=True),
+            "engine": policy.engine_name(),
+            "saves_requests": True,  # version 0.1.0 did not record what `ask_for` records
+            **versions(),
+        }
+        self.command = store.log_command(details)  # this command's id in the store
+
+    @property
+    def runs_blind_trials(self) -> bool:
+        """Whether episodes run one at a time, for an operator who must not learn their cells."""
+        return self.setup.env.robot is not None
+
+    def measure(self, cells: Sequence[Setting], may_be_zero: bool = False) -> tuple[Setting, ...]:
+        """Store each cell's latency and spread, and return the cells with measured delays set.
+
+        Call this while no episodes are running. With `may_be_zero`, a call that fits within one
+        control step gets a delay of 0.
+        """
+        self.latency_meter.measure(cells)
+        cells = tuple(self._with_measured_delay(cell, may_be_zero) for cell in cells)
+        measure_spread(self.store, self.setup.policy, self._calibration.obs, cells)
         for cell in cells:
-            self._evaluator.validate(self._probe, cell)
-        if overrun := [cell for cell in cells if cell.steps_between_calls(cell.s) > cell.s]:
+            self._evaluator.validate(self._calibration, cell)
+        delay_bound_cells = [cell for cell in cells if cell.steps_between_calls(cell.s) > cell.s]
+        if delay_bound_cells:
             log.info(
-                "  where the delay is longer than s, as at %s, it sets how often the policy looks",
-                overrun[0],
+                "  where the delay is longer than s, as at %s, it sets how often the policy is "
+                "called",
+                delay_bound_cells[0],
             )
         return cells
 
-    def ask_for(self, indices: Mapping[Setting, Array]) -> Wanted:
-        """Note that each cell needs these episodes of every task, and give those not yet stored."""
-        is_on_an_arm = bool(self.setup.env.robot)
-        EpisodeRequest(self.command, self.tasks, indices, is_on_an_arm).save(self.store, self._kind)
-        width = max(int(one[-1]) for one in indices.values()) + 1
-        return {
-            cell: np.isin(np.arange(width), wanted)
-            & ~self.store.outcomes(cell, self.tasks, width).stored
-            for cell, wanted in indices.items()
-        }
+    def ask_for(self, indices: Mapping[Setting, Array]) -> EpisodeMasks:
+        """Record that this command needs these episodes, and return those that are not stored.
+
+        `indices` holds each cell's episode indices in ascending order. They apply to every task.
+        """
+        request = EpisodeRequest(
+            command=self.command,
+            tasks=self.tasks,
+            indices=indices,
+            is_one_at_a_time=self.runs_blind_trials,
+        )
+        request.save(self.store, self._kind)
+        episode_count = max(int(cell_indices[-1]) for cell_indices in indices.values()) + 1
+        missing = {}
+        for cell, cell_indices in indices.items():
+            is_needed = np.isin(np.arange(episode_count), cell_indices)
+            is_stored = self.store.outcomes(cell, self.tasks, episode_count).stored
+            missing[cell] = is_needed & ~is_stored
+        return missing
 
     def log_eta(self, counts: Mapping[Setting, int]) -> None:
-        """Say how long `counts` episodes of each cell will take."""
-        self._evaluator.log_eta(self._probe, self.tasks[0], counts)
+        """Log how long it will take to run `counts[cell]` episodes of each cell."""
+        self._evaluator.log_eta(self._calibration, self.tasks[0], counts)
 
-    def play(self, missing: Wanted, report: Callable[[int, float], None]) -> None:
-        """Run and store `missing`, reporting the episodes done and the share of the work."""
-        whole = sum(
-            estimated_episode_cost(cell) * int(mask.sum()) for cell, mask in missing.items()
-        )
-        total, done, spent = sum(int(mask.sum()) for mask in missing.values()), 0, 0.0
-        for row, task in enumerate(self.tasks):
-            needed = [mask[row].nonzero()[0].max(initial=-1) for mask in missing.values()]
-            self._evaluator.prepare(task, int(max(needed)) + 1)
-        report(0, 0.0)
-        for records in self._evaluator.run(jobs_for(missing, self.tasks, self._evaluator.episode)):
-            if records:
-                self.store.add(records, self.command)
-                done = min(done + len(records), total)  # an operator may undo one
-                spent += sum(estimated_episode_cost(record.job.setting) for record in records)
-            # On an arm, weighing by the work would tell the operator which cell had run.
-            share = (
-                done / total
-                if self.setup.env.robot
-                else (spent + self._evaluator.partial_progress) / whole
+    def play(self, missing: EpisodeMasks, report: Callable[[int, float], None]) -> None:
+        """Run and store the `missing` episodes, calling `report(episodes done, fraction done)`."""
+        counts = count_episodes(missing)
+        total_episodes = sum(counts.values())
+        total_work = sum(estimated_episode_cost(cell) * count for cell, count in counts.items())
+        for task_row, task in enumerate(self.tasks):
+            last_index = max(
+                np.flatnonzero(mask[task_row]).max(initial=-1) for mask in missing.values()
             )
-            report(done, min(share, 0.99))
-        report(done, 1.0)
+            self._evaluator.prepare(task, int(last_index) + 1)
 
-    def _with_own_delay(self, cell: Setting, may_be_zero: bool) -> Setting:
+        episodes_done = 0
+        work_done = 0.0
+        report(0, 0.0)
+        for results in self._evaluator.run(jobs_for(missing, self.tasks, self._evaluator.episode)):
+            if results:
+                self.store.add(results, self.command)
+                # An operator can undo a trial, which then finishes a second time.
+                episodes_done = min(episodes_done + len(results), total_episodes)
+                work_done += sum(estimated_episode_cost(result.job.setting) for result in results)
+            if self.runs_blind_trials:
+                # Weighting by work would reveal to the operator which cell has just run.
+                fraction = episodes_done / total_episodes
+            else:
+                fraction = (work_done + self._evaluator.partial_progress) / total_work
+            report(episodes_done, min(fraction, MAX_UNFINISHED_FRACTION))
+        report(episodes_done, 1.0)
+
+    def _with_measured_delay(self, cell: Setting, may_be_zero: bool) -> Setting:
+        """Fill in the cell's delay from its latency, if the cell asks for a measured one."""
+        if not cell.is_measured:
+            return cell
         cell = dataclasses.replace(cell, delay=self.latency_meter.delay(cell, may_be_zero))
         cell.require_fit(self.setup.policy.spec)
         return cell
+
+
+def count_episodes(masks: EpisodeMasks) -> dict[Setting, int]:
+    """Return the number of episodes that each cell's mask selects."""
+    return {cell: int(mask.sum()) for cell, mask in masks.items()}
 
 
 @contextlib.contextmanager
 def open_session(
     options: GridOptions, setup: EvalSetup, plan: Plan, episodes: int, loaded: Backend | None
 ) -> Iterator[Session]:
-    """For a command of about so many `episodes`. `loaded` is a policy that has no name."""
-    protocol = protocol_of(setup, options.seed)
+    """Open or create the run's store, and start the simulator workers or connect to the robot.
+
+    `episodes` is roughly how many the command will run, which limits the number of workers.
+    `loaded` is a policy that a Python caller passed in, which Ray cannot load by name.
+    """
+    protocol = protocol_of(setup, options.seed)  # the conditions that all its episodes must share
     folder = Path(options.out or default_folder(options.model, setup, protocol))
-    _say_what_is_in_force(options, setup, plan.cells)
+    _log_setup(options.model, setup)
+    _log_knob_values(options, setup.policy.spec, plan.cells)
     log.info("  the run's folder is %s", folder)
     with contextlib.ExitStack() as stack:
-        robot = setup.env.robot
-        executor = None if robot else stack.enter_context(_executor(options, setup, loaded))
+        # The executor comes first, so that a bad --ray leaves no folder behind.
+        executor = None
+        if not setup.is_on_robot:
+            executor = stack.enter_context(_open_executor(options, setup, loaded))
         store = stack.enter_context(open_store(folder.expanduser()))
         store.require_protocol(protocol)
-        if executor:
-            pool = stack.enter_context(executor.pool(setup.env.spec, options.workers, episodes))
-            evaluator: Evaluator = SimEvaluator(setup, store, executor, pool)
-        else:
+        evaluator: Evaluator
+        if executor is None:
             evaluator = stack.enter_context(open_robot_evaluator(setup, store))
+        else:
+            pool = stack.enter_context(executor.pool(setup.env.spec, options.workers, episodes))
+            evaluator = SimEvaluator(setup, store, executor, pool)
         yield Session(options, setup, plan, store, evaluator)
 
 
-def _executor(
+def _open_executor(
     options: GridOptions, setup: EvalSetup, loaded: Backend | None
 ) -> contextlib.AbstractContextManager[Executor]:
+    """Return the executor that runs the policy and the workers: on this machine, or on Ray."""
     if not options.ray:
         return local_executor(setup.policy, setup.env.spec, setup.worker_config())
     from vlatune.workers.ray_cluster import ray_executor
 
-    kind = str(setup.policy.device).partition(":")[0]  # each replica sees only its own GPU
-    there = options.model_copy(update={"device": kind, "dtype": dtype_name(setup.policy.dtype)})
+    # Drop the index from a device such as "cuda:1", because each replica sees only its own GPU.
+    device_type = str(setup.policy.device).partition(":")[0]
+    replica_options = options.model_copy(
+        update={"device": device_type, "dtype": dtype_name(setup.policy.dtype)}
+    )
     return ray_executor(
         options.ray,
         setup.policy,
         setup.env.spec,
         setup.worker_config(),
-        functools.partial(load_policy, there, loaded),
+        functools.partial(load_policy, replica_options, loaded),
     )
 
 
-def _say_what_is_in_force(options: GridOptions, setup: EvalSetup, cells: Sequence[Setting]) -> None:
-    policy, env, spec = setup.policy, setup.env, setup.policy.spec
+def _log_setup(model: str, setup: EvalSetup) -> None:
+    """Log the model, the environment, and where the model's own H, s and N come from."""
+    policy = setup.policy
+    spec = policy.spec
     log.info(
-        "%s on %s, in %s on %s", options.model, env.name, dtype_name(policy.dtype), policy.device
+        "%s on %s, in %s on %s", model, setup.env.name, dtype_name(policy.dtype), policy.device
     )
     if engine := policy.engine_name():
         log.info("  the engine is %s", engine)
     for knob, value in {"H": spec.horizon, "s": spec.s, "N": spec.N}.items():
         if knob not in spec.fixed:
             log.info("  the model's own %s is %d, from %s", knob, value, policy.origin(knob))
-    for fact in ("protocol", "renderer"):
-        if fact in env.identity:
-            log.info("  the %s is %s", fact, env.identity[fact])
-    *shorter, longest = default_s(spec)
-    recipes = {"s": f"{', '.join(shorter)} and {longest}", "N": "2 and the default"}
+    for key in ("protocol", "renderer"):  # this protocol is a benchmark's evaluation rules
+        if key in setup.env.identity:
+            log.info("  the %s is %s", key, setup.env.identity[key])
+
+
+def _log_knob_values(options: GridOptions, spec: PolicySpec, cells: Sequence[Setting]) -> None:
+    """Log the values that each relevant knob takes, and whether the user gave them."""
+    *first_s_names, last_s_name = default_s(spec)
+    default_descriptions = {
+        "s": f"{', '.join(first_s_names)} and {last_s_name}",
+        "N": "2 and the default",
+    }
     given_knobs = options.given_knobs()
-    for knob in KNOBS:
-        given = given_knobs.get(knob)
-        values = given or dict.fromkeys(cell.knobs()[knob] for cell in cells)
-        is_relevant = given or KNOBS[knob].is_basic or (knob == "join" and "delay" in given_knobs)
-        if is_relevant and knob not in spec.fixed:
-            source = "given" if given else recipes.get(knob, "the default")
-            log.info("  %s = %s (%s)", knob, ", ".join(map(str, values)), source)
+    for name, knob in KNOBS.items():
+        if name in spec.fixed:
+            continue
+        if given_knobs.get(name):
+            values = given_knobs[name]
+            source = "given"
+        elif knob.is_basic or (name == "join" and "delay" in given_knobs):
+            values = dict.fromkeys(cell.knobs()[name] for cell in cells)
+            source = default_descriptions.get(name, "the default")
+        else:
+            continue
+        log.info("  %s = %s (%s)", name, ", ".join(map(str, values)), source)

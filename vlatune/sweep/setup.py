@@ -1,8 +1,9 @@
-"""The policy and the environment that a command's options name, checked against each other."""
+"""Load the policy and the environment that a command names, and check that they fit together."""
 
 import contextlib
 import copy
 import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,77 +28,132 @@ log = logging.getLogger("vlatune")
 
 
 class EvalSetup(NamedTuple):
-    policy: Backend
-    env: NamedEnv
-    cameras: dict[str, str]  # the policy's name for each, and the environment's
-    prompt: str
-    env_arguments: dict[str, Any]  # with which `find_env` gives it again
+    """A loaded policy, and the environment in which it will be evaluated."""
 
-    def worker_config(self) -> WorkerConfig:
-        batch = batch_size(self.policy)
-        spec = self.policy.spec
-        size = spec.state_dim if spec.state_dim in self.env.spec.shorter_states else None
-        return WorkerConfig(
-            self.env.make, spec, self.cameras, self.prompt, batch, size, self.is_own_env
-        )
+    policy: Backend
+    env: NamedEnv  # described, but not started
+    cameras: dict[str, str]  # from the policy's name for each camera to the environment's
+    prompt: str  # --prompt, used where the environment gives no instruction
+    env_arguments: dict[str, Any]  # the arguments with which `find_env` finds `env` again
 
     @property
     def is_own_env(self) -> bool:
+        """Whether the environment is a user's own class, and not a built-in one."""
         return self.env.name not in BUILT_IN and is_code_ref(self.env.name)
 
-    def warn_of_an_unused_prompt(self, obs: Observation) -> None:
+    @property
+    def is_on_robot(self) -> bool:
+        """Whether episodes run on a robot in real time, and not in simulator workers."""
+        return self.env.robot is not None
+
+    def worker_config(self) -> WorkerConfig:
+        """Return what a simulator worker needs in order to run this policy's episodes."""
+        spec = self.policy.spec
+        # Some policies take only the first numbers of the environment's state.
+        takes_shorter_state = spec.state_dim in self.env.spec.shorter_states
+        return WorkerConfig(
+            make_env=self.env.make,
+            policy=spec,
+            cameras=self.cameras,
+            prompt=self.prompt,
+            batch=batch_size(self.policy),
+            state_size=spec.state_dim if takes_shorter_state else None,
+            is_own_env=self.is_own_env,
+        )
+
+    def prompt_for(self, tasks: Sequence[str]) -> str:
+        """Return the one instruction that the user gave for all of `tasks`, or "" if there is none.
+
+        A robot file's [tasks] give each task its own, so several tasks have none in common.
+        """
+        robot = self.env.robot
+        if robot is None or not robot.tasks:
+            return self.prompt
+        return robot.tasks[tasks[0]] if len(tasks) == 1 else ""
+
+    def warn_if_prompt_is_unused(self, obs: Observation) -> None:
+        """Log a warning if `obs` shows that the environment's instruction replaced --prompt."""
         if self.prompt and obs.prompt and obs.prompt[0] != self.prompt:
             log.warning("--prompt is not used: the environment has its own, %r.", obs.prompt[0])
 
 
 def load_policy(options: RunOptions, loaded: Backend | None = None) -> Backend:
-    env = options.env and canonical_name(options.env)  # a typo is reported before a download
+    """Load `options.model`, or connect to it if it is a server's address.
+
+    `loaded` is a policy that a Python caller passed in. If given, it is used instead.
+    """
+    # Resolve the name first, so that a typo in it is reported before a long download.
+    env_name = options.env and canonical_name(options.env)
     if loaded is None and is_server(options.model):
         if options.device or options.dtype:
-            raise InputError("A server chooses its own device and dtype. Leave those out.")
-        policy = connect(options.server_address, _example(options) if env else None)
+            raise InputError(
+                "A server chooses its own device and dtype. Leave out --device and --dtype."
+            )
+        shape = _observation_shape(options) if env_name else None
+        policy = connect(options.server_address, shape)
         if isinstance(policy, BlackBoxServer):
-            _keep_an_older_hash(policy, options)
+            _use_first_release_hash_if_stored(policy, options)
     else:
         model = options.model if loaded is None else loaded
-        policy = load(model, options.device, options.dtype, env=env)
+        policy = load(model, options.device, options.dtype, env=env_name)
     if options.action_kind:
-        policy = copy.copy(policy)  # one that was passed in stays as it is
+        policy = copy.copy(policy)  # leave the caller's policy unchanged
         policy.spec = with_action_kind(policy.spec, options.action_kind)
     return policy
 
 
 def load_setup(options: RunOptions, loaded: Backend | None = None) -> EvalSetup:
+    """Load the policy and find the environment. Raise `InputError` if they do not fit.
+
+    Whatever the policy's spec leaves unstated, such as the control rate, comes from the
+    environment. `loaded` is as for `load_policy`.
+    """
     policy = load_policy(options, loaded)
-    name = canonical_name(options.env or policy.spec.env or "pusht")
+    env_name = canonical_name(options.env or policy.spec.env or "pusht")
     env_options = options.env_options()
-    if policy.spec.protocol and benchmark(name) == benchmark(policy.spec.env or "libero:all"):
+    # Here "protocol" is a benchmark's evaluation rules, such as LIBERO's step limits, and not the
+    # run's protocol of protocol.py. The model's choice applies only on its own benchmark.
+    if policy.spec.protocol and benchmark(env_name) == benchmark(policy.spec.env or "libero:all"):
         env_options.setdefault("protocol", policy.spec.protocol)
-    env = find_env(name, **env_options)
+    env = find_env(env_name, **env_options)
     if env.robot:
         check_robot_fields(policy.spec)
-        if env.robot.tasks and options.prompt:
-            raise InputError("The robot file's [tasks] give the prompts. Leave out --prompt.")
-        prompts = env.robot.tasks.values() or [options.prompt or ""]
-        if policy.spec.reads_language and not all(prompt.strip() for prompt in prompts):
-            raise InputError(
-                "The policy needs an instruction. Give --prompt, or one for each of the robot "
-                "file's [tasks]."
-            )
+        _check_robot_prompts(policy.spec, env.robot.tasks, options.prompt)
     try:
         cameras = require_fit(policy.spec, env, options.camera)
-    except InputError as misfit:
+    except InputError as mismatch:
         if options.env or policy.spec.env:
             raise
-        raise _env_needed(policy.spec, env, misfit) from None
-    policy = copy.copy(policy)
+        raise _missing_env_error(policy.spec, env, mismatch) from None
+    policy = copy.copy(policy)  # leave the caller's policy unchanged
     policy.spec = with_env_defaults(policy.spec, env.spec)
-    arguments = {"name": absolute_code_ref(name), **env_options}
-    return EvalSetup(policy, env, cameras, options.prompt or "", arguments)
+    return EvalSetup(
+        policy=policy,
+        env=env,
+        cameras=cameras,
+        prompt=options.prompt or "",
+        env_arguments={"name": absolute_code_ref(env_name), **env_options},
+    )
 
 
-def _env_needed(policy: PolicySpec, default: NamedEnv, misfit: InputError) -> InputError:
-    """For a policy that names no environment, and does not fit the one that stands in."""
+def _check_robot_prompts(
+    policy: PolicySpec, prompts_by_task: Mapping[str, str], prompt_option: str | None
+) -> None:
+    """Refuse instructions from both the robot file and --prompt, or none where one is needed."""
+    if prompts_by_task and prompt_option:
+        raise InputError("The robot file's [tasks] give the prompts. Leave out --prompt.")
+    prompts = list(prompts_by_task.values()) or [prompt_option or ""]
+    if policy.reads_language and not all(prompt.strip() for prompt in prompts):
+        raise InputError(
+            "The policy needs an instruction. Give --prompt, or one for each of the robot "
+            "file's [tasks]."
+        )
+
+
+def _missing_env_error(
+    policy: PolicySpec, default_env: NamedEnv, mismatch: InputError
+) -> InputError:
+    """Return the error for a policy that names no environment and does not fit the default one."""
     cause = "The model does not say which environment it is for"
     has_libero_sizes = policy.action_dim == 7 and policy.state_dim in (None, 8)
     if has_libero_sizes and policy.action_meaning in (None, LIBERO_ACTIONS):
@@ -105,21 +161,23 @@ def _env_needed(policy: PolicySpec, default: NamedEnv, misfit: InputError) -> In
         return InputError(
             f"{cause}. Give --env. Its sizes are LIBERO's, whose suites are {suites}."
         )
-    if policy.large and policy.action_dim != default.spec.action_dim:
+    if policy.large and policy.action_dim != default_env.spec.action_dim:
         return InputError(f"{cause}. Give --env: one of {', '.join(BUILT_IN)}, or file.py:Name.")
-    return InputError(f"{cause}, and no --env was given, so the default was tried. {misfit}")
+    return InputError(f"{cause}, and no --env was given, so the default was tried. {mismatch}")
 
 
-def _keep_an_older_hash(server: BlackBoxServer, options: RunOptions) -> None:
-    """Version 0.1.0 knew such a server by its whole address, and its runs must still resume."""
-    if options.out:
-        older = address_hash(options.server_address)
-        with contextlib.suppress(InputError), read_store(Path(options.out).expanduser()) as store:
-            if store.fact("protocol")["checkpoint"] == older:
-                server.stated_hash = older
+def _use_first_release_hash_if_stored(server: BlackBoxServer, options: RunOptions) -> None:
+    """Let a run of version 0.1.0 resume, which identified a server by its whole address."""
+    if not options.out:
+        return
+    old_hash = address_hash(options.server_address)
+    with contextlib.suppress(InputError), read_store(Path(options.out).expanduser()) as store:
+        # This protocol is the conditions that the run's episodes share.
+        if store.fact("protocol")["checkpoint"] == old_hash:
+            server.stated_hash = old_hash
 
 
-def _example(options: RunOptions) -> ObservationShape:
-    """What a server that does not describe itself will be sent."""
+def _observation_shape(options: RunOptions) -> ObservationShape:
+    """Return the cameras and the state size to send to a server that does not state its own."""
     env = find_env(options.env or "", **options.env_options()).spec
     return ObservationShape(tuple(options.camera) or env.cameras, env.state_dim)

@@ -1,4 +1,7 @@
-"""A run's latencies and measured delays. They are kept only while they hold on this machine."""
+"""Measure a run's inference latencies, and turn them into delays in control steps.
+
+Both are stored with the run, and reused only while they still hold on this machine.
+"""
 
 import dataclasses
 import functools
@@ -22,143 +25,175 @@ from vlatune.runs.metadata import LatencyStats, RunMetadata
 from vlatune.runs.store import Store
 from vlatune.spec import Observation
 
-MAX_CHANGE = 1.5  # the factor by which a stored timing, or a stored delay, may be out
-SPOT_CALLS = 9
-SPOT_SECONDS = 0.5
+MAX_CHANGE = 1.5  # the factor by which a stored latency or delay may be off, and still be reused
+# A spot check of a stored latency stops at whichever of these limits comes first.
+SPOT_CHECK_CALLS = 9
+SPOT_CHECK_SECONDS = 0.5
 
 log = logging.getLogger("vlatune")
 
 
 class LatencyMeter:
-    """For one command. The workers must be idle while it measures."""
+    """Times the policy at batch size 1 for one command. The workers must be idle meanwhile.
+
+    Latency depends only on a cell's kind of call (its `BatchKey`), so cells share measurements.
+    """
 
     def __init__(self, store: Store, policy: Backend, obs: Observation) -> None:
         self._store = store
-        self._facts = RunMetadata(store)
+        self._metadata = RunMetadata(store)
         self._policy = policy
         self._obs = obs
         self._hardware = policy.hardware_name()
         self._engine = policy.engine_name()
-        self._checked: set[BatchKey] = set()
+        self._checked_calls: set[BatchKey] = set()
 
     def measure(self, cells: Sequence[Setting]) -> None:
-        """If any timing is lacking or in doubt, all are taken again, the run's other cells' too.
+        """Make sure that the store has a valid latency for every call that `cells` make.
 
-        A report compares every cell in the run, so their costs must come from one measurement.
+        If any is missing or doubtful, all are measured again, including those of the run's other
+        cells. A report compares every cell in the run, so they must share one measurement.
         """
-        earlier = self._store.extent()[0] if self._store.has_episodes() else []
-        calls = list(
-            dict.fromkeys(one.call for cell in (*cells, *earlier) for one in cell.phase_settings)
-        )
-        if self._checked.issuperset(calls):
+        calls = _distinct_calls([*cells, *self._stored_cells()])
+        if self._checked_calls.issuperset(calls):
             return
-        self._checked.update(calls)
-        is_sound = all(map(self._is_sound, calls))
-        if is_sound and self._still_holds(min(calls, key=lambda call: call.solver_config.nfe)):
+        self._checked_calls.update(calls)
+        are_stored_valid = all(self._has_valid_latency(call) for call in calls)
+        cheapest_call = min(calls, key=lambda call: call.solver_config.nfe)
+        if are_stored_valid and self._passes_spot_check(cheapest_call):
             return
-        timings = time_calls(self._ask, self._policy.spec, self._obs, calls)
-        if timings.disturbance and is_sound:
-            return  # the stored ones are from a quieter time
-        self._keep(timings)
+        timings = time_calls(self._infer_chunk, self._policy.spec, self._obs, calls)
+        if timings.disturbance and are_stored_valid:
+            return  # keep the stored latencies, which are from a quieter time
+        self._store_timings(timings)
         if timings.disturbance:
             log.warning(
                 "The latencies may be overstated: %s. The next command in this folder times them "
                 "again.",
                 timings.disturbance,
             )
-        if (count := len(timings.ms[calls[0]])) < latency.MIN_CALLS_FOR_P95:
+        timed_calls = len(timings.ms[calls[0]])
+        if timed_calls < latency.MIN_CALLS_FOR_P95:
             log.info(
                 "  there was time for only %d calls of each kind, so a measured delay allows for "
                 "the slowest plus %.0f%%",
-                count,
+                timed_calls,
                 latency.FEW_CALLS_MARGIN * 100,
             )
 
     def timings_ms(self, cell: Setting) -> Sequence[float]:
-        """Of its slowest call."""
-        ms = {
-            phase_setting.call: self._facts.call(phase_setting.call).ms
-            for phase_setting in cell.phase_settings
-        }
-        return Timings(ms).of_slowest(cell)
+        """Return the stored latencies of the cell's slowest kind of call, in milliseconds."""
+        ms_by_call = {call: self._metadata.call(call).ms for call in _distinct_calls([cell])}
+        return Timings(ms_by_call).of_slowest(cell)
 
     def delay(self, cell: Setting, may_be_zero: bool) -> int:
-        """Its own. With `may_be_zero`, a call that fits in one step has none.
+        """Return and store the number of control steps that covers the cell's p95 latency.
 
-        An earlier command's stands unless it is clearly wrong, so that a resumed run has the same
+        With `may_be_zero`, a call that fits within one step gets a delay of 0. A delay from an
+        earlier command is kept unless it is clearly wrong, so that a resumed run has the same
         cells.
         """
         rate_hz = self._policy.spec.rate_hz or 0
-        timings = self.timings_ms(cell)
-        steps = delay_in_steps(timings, rate_hz)
-        if steps > MAX_DELAY:
+        delay = delay_in_steps(self.timings_ms(cell), rate_hz)
+        if delay > MAX_DELAY:
             raise InputError(
-                f"A call at N={cell.N} takes {steps:,} control steps on {self._hardware}, over the "
+                f"A call at N={cell.N} takes {delay:,} control steps on {self._hardware}, over the "
                 f"limit of {MAX_DELAY:,} for a delay. Run this on the machine that will serve the "
                 "policy, or give that machine's --delay."
             )
-        needed = 0 if may_be_zero and steps == 1 else steps
-        key = json.dumps(dataclasses.replace(cell, delay=0).stored())
-        name = f"delay {json.dumps([self._hardware, self._engine, may_be_zero])} {key}"
-        kept = self._store.fact(name)
-        if kept is None and not may_be_zero:
-            kept = self._store.fact(f"delay {key}")  # version 0.1.0 named no hardware
-        if kept is not None:
-            is_in_doubt = any(
-                self._facts.call(phase_setting.call).disturbance
-                for phase_setting in cell.phase_settings
-            )
-            is_long_enough = is_in_doubt or meets_delay(kept, rate_hz, timings, waiting=1.0)
-            longest = delay_in_steps([ms * MAX_CHANGE for ms in timings], rate_hz)
-            if is_long_enough and kept <= longest:
-                needed = kept
+        if may_be_zero and delay == 1:
+            delay = 0
+
+        cell_key = json.dumps(dataclasses.replace(cell, delay=0).stored())
+        store_key = f"delay {json.dumps([self._hardware, self._engine, may_be_zero])} {cell_key}"
+        stored_delay = self._store.fact(store_key)
+        if stored_delay is None and not may_be_zero:
+            stored_delay = self._store.fact(f"delay {cell_key}")  # the key of version 0.1.0
+        if stored_delay is not None:
+            if self._is_plausible_delay(stored_delay, cell, rate_hz):
+                delay = stored_delay
             else:
                 log.warning(
                     "The delay at s=%d N=%d was measured as %d steps and is now %d, so that cell "
                     "starts afresh.",
-                    *(cell.s, cell.N, kept, needed),
+                    cell.s,
+                    cell.N,
+                    stored_delay,
+                    delay,
                 )
-        self._store.put_fact(name, needed)
-        return needed
+        self._store.put_fact(store_key, delay)
+        return delay
 
-    def _is_sound(self, call: BatchKey) -> bool:
-        timed = self._facts.call(call)
-        is_from_here = (timed.hardware, timed.engine) == (self._hardware, self._engine)
-        return bool(timed.ms) and is_from_here and not timed.disturbance
+    def _stored_cells(self) -> Sequence[Setting]:
+        if not self._store.has_episodes():
+            return []
+        cells, _, _ = self._store.extent()
+        return cells
 
-    def _still_holds(self, call: BatchKey) -> bool:
-        """A few calls show a load that slowed a whole measurement evenly, and has since gone."""
-        request = dummy_request(call, self._obs.take(np.arange(1)), self._policy.spec)
-        ms: list[float] = []
-        while len(ms) < SPOT_CALLS and sum(ms) < SPOT_SECONDS * 1000:
-            start = time.perf_counter()
-            self._ask(request)
-            ms.append((time.perf_counter() - start) * 1000)
-        ratio = statistics.median(ms) / statistics.median(self._facts.call(call).ms)
+    def _is_plausible_delay(self, delay: int, cell: Setting, rate_hz: float) -> bool:
+        """Return whether `delay` is neither clearly too short nor clearly too long for the cell."""
+        timings_ms = self.timings_ms(cell)
+        # A disturbed measurement overstates the latency, so it cannot show a delay to be too short.
+        was_disturbed = any(
+            self._metadata.call(call).disturbance for call in _distinct_calls([cell])
+        )
+        is_long_enough = was_disturbed or meets_delay(delay, rate_hz, timings_ms, waiting=1.0)
+        max_delay = delay_in_steps([ms * MAX_CHANGE for ms in timings_ms], rate_hz)
+        return is_long_enough and delay <= max_delay
+
+    def _has_valid_latency(self, call: BatchKey) -> bool:
+        """Return whether the store has an undisturbed measurement on this hardware and engine."""
+        stats = self._metadata.call(call)
+        is_from_here = stats.hardware == self._hardware and stats.engine == self._engine
+        return bool(stats.ms) and is_from_here and not stats.disturbance
+
+    def _passes_spot_check(self, call: BatchKey) -> bool:
+        """Time a few calls, and return whether their median is close to the stored one.
+
+        This catches a steady load that slowed the whole stored measurement and has since gone.
+        """
+        request = self._single_request(call)
+        timings_ms: list[float] = []
+        while len(timings_ms) < SPOT_CHECK_CALLS and sum(timings_ms) < SPOT_CHECK_SECONDS * 1000:
+            started = time.perf_counter()
+            self._infer_chunk(request)
+            timings_ms.append((time.perf_counter() - started) * 1000)
+        ratio = statistics.median(timings_ms) / statistics.median(self._metadata.call(call).ms)
         return 1 / MAX_CHANGE < ratio < MAX_CHANGE
 
-    def _keep(self, timings: Timings) -> None:
+    def _store_timings(self, timings: Timings) -> None:
+        """Store each call's latencies, with its energy and a streaming policy's first action."""
         policy = self._policy
-        first = None
+        first_action = None
         if policy.is_streaming:
-            first = time_calls(self._ask_for_one, policy.spec, self._obs, list(timings.ms))
-        for call, ms in timings.ms.items():
-            request = dummy_request(call, self._obs.take(np.arange(1)), policy.spec)
-            timed = LatencyStats(
-                ms=ms,
+            calls = list(timings.ms)
+            first_action = time_calls(self._infer_first_action, policy.spec, self._obs, calls)
+        for call, timings_ms in timings.ms.items():
+            infer = functools.partial(self._infer_chunk, self._single_request(call))
+            stats = LatencyStats(
+                ms=timings_ms,
                 nfe=policy.evaluations(call.solver_config),
-                first_action_ms=statistics.fmean(first.ms[call]) if first else None,
-                joules=joules_per_call(functools.partial(self._ask, request), policy.device),
+                first_action_ms=statistics.fmean(first_action.ms[call]) if first_action else None,
+                joules=joules_per_call(infer, policy.device),
                 engine=self._engine,
                 hardware=self._hardware,
                 disturbance=timings.disturbance,
             )
-            self._facts.put_call(call, timed)
+            self._metadata.put_call(call, stats)
 
-    def _ask(self, request: InferenceRequest) -> None:
+    def _single_request(self, call: BatchKey) -> InferenceRequest:
+        return dummy_request(call, self._obs.take(np.arange(1)), self._policy.spec)
+
+    def _infer_chunk(self, request: InferenceRequest) -> None:
         self._policy.draw_chunks(
             request.obs, [request.solver_config], request.noise, request.rtc_target
         )
 
-    def _ask_for_one(self, request: InferenceRequest) -> None:
+    def _infer_first_action(self, request: InferenceRequest) -> None:
         next(self._policy.stream(request.obs, request.solver_config.N, noise=request.noise[:, 0]))
+
+
+def _distinct_calls(cells: Sequence[Setting]) -> list[BatchKey]:
+    """Return each kind of call that the cells make in any of their phases, in order."""
+    calls = (phase_setting.call for cell in cells for phase_setting in cell.phase_settings)
+    return list(dict.fromkeys(calls))

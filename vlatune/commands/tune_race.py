@@ -1,0 +1,256 @@
+"""The two stages of `vlatune tune`: the race among cells, and the confirmation of its winner.
+
+The statistics are in `stats.race` and `stats.confirmation`. This module decides which episodes
+they get, and runs them.
+"""
+
+import json
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from vlatune.backends.latency import require_delay
+from vlatune.commands.tune_result import DEFAULT_WINS, RaceResult, TuneResult
+from vlatune.commands.tune_summary import describe_choice, describe_comparison
+from vlatune.control.setting import Setting
+from vlatune.errors import InputError
+from vlatune.runs.coverage import seen_by_grids
+from vlatune.runs.results import RunResults
+from vlatune.spec import Array
+from vlatune.stats.confirmation import Confirmation, confirm
+from vlatune.stats.interaction import edge_note
+from vlatune.stats.race import RACE_SHARE, is_for_the_race, race
+from vlatune.sweep.options import TuneOptions
+from vlatune.sweep.session import MAX_UNFINISHED_FRACTION, Progress, Session, count_episodes
+
+PROFILE_NAME = "tuned.toml"
+# Each earlier confirmation in a run halves the error rate allowed for the next, up to this many
+# times. Further confirmations add under 0.003% each to the chance of a false claim.
+MAX_HALVINGS = 10
+
+log = logging.getLogger("vlatune")
+
+
+class Tuner:
+    """Spends a budget of episodes on a race and a confirmation, and chooses a setting.
+
+    An episode index is always run on every task, so that all cells meet the same mix of tasks.
+    The race and the confirmation use separate indices.
+    """
+
+    def __init__(
+        self, session: Session, options: TuneOptions, progress: Callable[[Progress], None]
+    ) -> None:
+        self._session = session
+        self._options = options
+        self._progress = progress
+        self._task_count = len(session.tasks)
+        self._episodes_used = 0
+        # The number of distinct initial states per task, or None if they never repeat.
+        self._start_count = session.setup.env.spec.starts
+        self._race_indices = self._episode_indices(first=0, for_the_race=True)
+
+    def tune(self, cells: Sequence[Setting], default: Setting) -> tuple[Setting, TuneResult]:
+        """Return the setting to deploy, and the result that explains the choice.
+
+        The race's winner replaces the default only if fresh episodes confirm it, or if the default
+        is over the latency limit.
+        """
+        max_ms_per_step = self._options.max_ms_per_step or math.inf
+        margin = self._options.margin / 100  # from percentage points to a success rate
+        ms_per_step = {cell: self._ms_per_step(cell) for cell in (default, *cells)}
+        entrants = [cell for cell in cells if ms_per_step[cell] <= max_ms_per_step]
+        if not entrants:
+            cheapest = min(ms_per_step[cell] for cell in cells)
+            raise InputError(
+                f"No cell is within {max_ms_per_step:g} ms per step; the cheapest takes "
+                f"{cheapest:.3g}. Try a longer --s or a smaller --N."
+            )
+        self._warn_if_too_slow_to_serve(entrants)
+        self._session.log_eta(dict.fromkeys(entrants, self._options.budget // len(entrants)))
+
+        winner, episodes, success_rates = self._race(entrants, ms_per_step, margin)
+        confirmation = None
+        if winner != default:
+            is_cheaper = ms_per_step[winner] < ms_per_step[default]
+            confirmation = self._confirm(winner, default, is_cheaper, margin)
+        is_confirmed = confirmation is not None and confirmation.supports_a_change
+        is_default_too_slow = ms_per_step[default] > max_ms_per_step
+        chosen = winner if is_confirmed or is_default_too_slow else default
+
+        sentences = [
+            describe_comparison(winner, default, confirmation),
+            describe_choice(chosen, default, is_confirmed),
+            edge_note(winner, cells, self._session.setup.policy.spec.horizon),
+        ]
+        self._progress(Progress(self._episodes_used, self._episodes_used, 1.0))
+        run_results = self._run_results()
+        race_results = tuple(
+            RaceResult(
+                setting=run_results.knobs(cell),
+                ms_per_step=ms_per_step[cell],
+                episodes=episodes.get(cell, 0),
+                success=success_rates.get(cell),
+            )
+            for cell in cells
+        )
+        folder = self._session.store.folder
+        result = TuneResult(
+            run=folder,
+            profile=folder / PROFILE_NAME,
+            chosen=run_results.knobs(chosen),
+            default=run_results.knobs(default),
+            verdict=confirmation.verdict if confirmation else DEFAULT_WINS,
+            summary=" ".join(sentence for sentence in sentences if sentence),
+            ms_per_step=ms_per_step[chosen],
+            default_ms_per_step=ms_per_step[default],
+            confirmation=confirmation,
+            episodes_used=self._episodes_used,
+            race=race_results,
+        )
+        return chosen, result
+
+    def _race(
+        self, cells: Sequence[Setting], ms_per_step: Mapping[Setting, float], margin: float
+    ) -> tuple[Setting, dict[Setting, int], dict[Setting, float]]:
+        """Run the race. Return the winner, each cell's episode count, and its success rate."""
+
+        def count_successes(episode_counts: Array) -> Array:
+            """Return each cell's successes in its first `episode_counts` race episodes."""
+            indices = {
+                cell: self._race_indices[: count // self._task_count]
+                for cell, count in zip(cells, episode_counts, strict=True)
+            }
+            successes = self._run_episodes(indices, used_before=0)
+            return np.array([successes[cell].sum() for cell in cells])
+
+        if len(cells) > 1:
+            episodes_per_task = int(self._options.budget * RACE_SHARE) // self._task_count
+        else:
+            episodes_per_task = 1  # a lone cell wins whatever it does
+        costs = np.array([ms_per_step[cell] for cell in cells])
+        winner_index, episode_counts = race(
+            count_successes, costs, episodes_per_task, self._task_count, margin
+        )
+        success_rates = count_successes(episode_counts) / episode_counts
+        return (
+            cells[winner_index],
+            dict(zip(cells, episode_counts.tolist(), strict=True)),
+            dict(zip(cells, success_rates.tolist(), strict=True)),
+        )
+
+    def _confirm(
+        self, winner: Setting, default: Setting, is_cheaper: bool, margin: float
+    ) -> Confirmation:
+        """Spend the rest of the budget on the same fresh episodes for both, and compare them."""
+        # The user may have picked the cells by a grid's results, so its episodes prove nothing.
+        grid_episode_counts = seen_by_grids(self._session.store)
+        first_unseen = max(grid_episode_counts.values(), default=0)
+        episodes_per_task = (self._options.budget - self._episodes_used) // self._task_count // 2
+        indices = self._episode_indices(first_unseen, for_the_race=False)[:episodes_per_task]
+        successes = self._run_episodes(
+            {winner: indices, default: indices}, used_before=self._episodes_used
+        )
+        start_ids = self._run_results(indices[-1] + 1).starts[:, indices].ravel()
+
+        # Fresh episodes may still repeat initial states on which a grid has shown other cells.
+        earlier_cells = 0
+        if self._start_count and self._start_count > 1:
+            lowest_start = int((indices % self._start_count).min())
+            earlier_cells = sum(
+                count > lowest_start
+                for cell, count in grid_episode_counts.items()
+                if cell != default
+            )
+
+        identity: list[Any] = [winner.stored(), default.stored(), successes[winner].size]
+        if grid_episode_counts:
+            identity.append(int(indices[0]))
+        earlier_confirmations = self._register_confirmation(json.dumps(identity))
+        return confirm(
+            successes[winner].ravel(),
+            successes[default].ravel(),
+            start_ids,
+            is_cheaper,
+            margin,
+            min(earlier_confirmations, MAX_HALVINGS),
+            earlier_cells,
+        )
+
+    def _register_confirmation(self, identity: str) -> int:
+        """Record a confirmation in the run, and return how many different ones came before it.
+
+        Repeating a command repeats its confirmation, which is not a new chance of a false claim.
+        """
+        store = self._session.store
+        confirmations = list(store.fact("looks") or ())
+        if identity not in confirmations:
+            confirmations.append(identity)
+        store.put_fact("looks", confirmations)
+        return confirmations.index(identity)
+
+    def _run_episodes(
+        self, indices: Mapping[Setting, Array], used_before: int
+    ) -> dict[Setting, Array]:
+        """Return each cell's successes [tasks, n] at its n indices, running those not yet stored.
+
+        `used_before` is the part of the budget that was spent on episodes other than these.
+        """
+        budget = self._options.budget
+        missing = self._session.ask_for(indices)
+        requested = self._task_count * sum(len(cell_indices) for cell_indices in indices.values())
+        self._episodes_used = used_before + requested
+        to_run = sum(count_episodes(missing).values())
+        already_done = self._episodes_used - to_run
+
+        def report(done: int, fraction: float) -> None:
+            of_budget = min((already_done + fraction * to_run) / budget, MAX_UNFINISHED_FRACTION)
+            self._progress(Progress(already_done + done, budget, of_budget))
+
+        if to_run:
+            self._session.play(missing, report)
+        last_index = max(cell_indices[-1] for cell_indices in indices.values())
+        run_results = self._run_results(last_index + 1)
+        return {
+            cell: run_results.outcomes(cell).success[:, cell_indices]
+            for cell, cell_indices in indices.items()
+        }
+
+    def _episode_indices(self, first: int, for_the_race: bool) -> Array:
+        """Return one stage's episode indices from `first` on: more than the budget can use."""
+        count = 2 * self._options.budget // self._task_count + 2 * (self._start_count or 1) + 10
+        indices = first + np.arange(count)
+        return indices[is_for_the_race(indices, self._start_count) == for_the_race]
+
+    def _ms_per_step(self, cell: Setting) -> float:
+        """Return the cell's inference latency per control step, in milliseconds.
+
+        With phases this depends on the time spent in each, so one episode per task is run first.
+        """
+        if not cell.phases:
+            return self._run_results().cost(cell).ms_per_step
+        self._run_episodes({cell: self._race_indices[:1]}, used_before=0)
+        run_results = self._run_results()
+        return run_results.cost(cell, run_results.tallies(cell)).ms_per_step
+
+    def _warn_if_too_slow_to_serve(self, cells: Sequence[Setting]) -> None:
+        """Warn of the first cell whose given delay is too short for this machine.
+
+        That is not an error, because the user may be tuning for a faster machine.
+        """
+        rate_hz = self._session.setup.policy.spec.rate_hz
+        for cell in cells:
+            if cell.is_measured or not rate_hz:
+                continue
+            try:
+                require_delay(cell, rate_hz, self._session.latency_meter.timings_ms(cell))
+            except InputError as error:
+                log.warning("`vlatune serve` would refuse %s here. %s", cell, error)
+                return
+
+    def _run_results(self, episodes: int = 1) -> RunResults:
+        """Return a view of the store that covers the first `episodes` of each task."""
+        return RunResults(self._session.store, self._session.tasks, int(episodes))

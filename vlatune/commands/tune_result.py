@@ -1,0 +1,62 @@
+"""The result types of `vlatune tune`. Their fields are stored, and are the keys of `--json`."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vlatune.stats.confirmation import Confirmation
+
+DEFAULT_WINS = "keep the default"  # the verdict when the default setting wins the race
+
+
+@dataclass(frozen=True)
+class RaceResult:
+    """How one cell did in the race.
+
+    The winner's success rate is biased upward, because the winner was selected for it.
+    """
+
+    setting: Mapping[str, Any]  # the value of each knob
+    ms_per_step: float  # inference latency per control step
+    episodes: int = 0  # 0 if the cell was over --max-ms-per-step, and so did not race
+    success: float | None = None  # the success rate, from 0 to 1
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    """The setting that `tune` chose, and the evidence for it.
+
+    Attributes:
+        run: The run's folder.
+        profile: The profile that was written, which `vlatune serve` can deploy.
+        chosen: The value of each knob in the profile. This is the race's winner if it was
+            confirmed or if the default is over `max_ms_per_step`, and otherwise the default.
+        default: The value of each knob in the model's default setting.
+        verdict: How the winner compares with the default: "better", "no worse, and cheaper",
+            "worse" or "cannot tell". If the default itself won, this is "keep the default".
+        summary: The outcome in a few sentences.
+        ms_per_step: The chosen setting's inference latency per control step, in milliseconds.
+        default_ms_per_step: The same for the default setting.
+        confirmation: The comparison of the winner with the default on fresh episodes, or None if
+            the default won.
+        episodes_used: The episodes of the race and the confirmation, including any already stored.
+        race: How each cell did in the race.
+    """
+
+    run: Path
+    profile: Path
+    chosen: Mapping[str, Any]
+    default: Mapping[str, Any]
+    verdict: str
+    summary: str
+    ms_per_step: float
+    default_ms_per_step: float
+    confirmation: Confirmation | None
+    episodes_used: int
+    race: tuple[RaceResult, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the result as `--json` prints it."""
+        return {**dataclasses.asdict(self), "run": str(self.run), "profile": str(self.profile)}

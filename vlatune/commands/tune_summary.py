@@ -1,0 +1,57 @@
+"""The sentences in which `vlatune tune` reports its outcome."""
+
+from vlatune.commands.tune_result import DEFAULT_WINS
+from vlatune.control.setting import Setting
+from vlatune.stats.confirmation import UNSURE, Confirmation
+from vlatune.stats.race import RACE_SHARE
+
+
+def describe_comparison(
+    winner: Setting, default: Setting, confirmation: Confirmation | None
+) -> str:
+    """Say how the race's winner did against the default. With no confirmation, the default won."""
+    if confirmation is None:
+        return f"The model's default, {default}, won the race: {DEFAULT_WINS}."
+    verdict = f"{confirmation.verdict}{_how_to_decide(confirmation)}"
+    rates = f"{confirmation.success:.1%} against {confirmation.default_success:.1%}"
+    return (
+        f"{winner} against the default, {default}: {verdict}. "
+        f"On {confirmation.episodes:,} fresh episodes each it solved {rates}, "
+        f"a gain of {confirmation.gain * 100:+.1f} pp ({_describe_interval(confirmation)})."
+    )
+
+
+def describe_choice(chosen: Setting, default: Setting, is_confirmed: bool) -> str:
+    """Say which setting the profile holds, and why if that setting was not confirmed."""
+    if chosen == default:
+        return f"The profile holds the default, {default}."
+    if is_confirmed:
+        return f"The profile holds {chosen}."
+    return f"The profile holds {chosen}, because the default is over --max-ms-per-step."
+
+
+def _how_to_decide(confirmation: Confirmation) -> str:
+    """Return a clause on what would settle an undecided comparison, or "" for a decided one."""
+    if confirmation.more_episodes:
+        confirmation_episodes = 2 * confirmation.episodes + confirmation.more_episodes
+        budget = round(confirmation_episodes / (1 - RACE_SHARE))
+        return (
+            f"; about {confirmation.more_episodes:,} more episodes, "
+            f"which --budget {budget} would give"
+        )
+    if confirmation.verdict == UNSURE:
+        return "; that would take more starts or tasks, since repeats of these add too little"
+    return ""
+
+
+def _describe_interval(confirmation: Confirmation) -> str:
+    """Give the gain's confidence interval in percentage points, and any reason why it is wider."""
+    low, high = confirmation.gain_ci
+    parts = [f"95% interval {low * 100:+.1f} to {high * 100:+.1f}"]
+    if confirmation.earlier_looks:
+        parts.append("widened for this run's earlier confirmations")
+    if confirmation.earlier_cells > 1:
+        parts.append(
+            f"allowing for {confirmation.earlier_cells} cells that a grid ran from these starts"
+        )
+    return ", ".join(parts)
