@@ -1,4 +1,5 @@
-"""The few operations that the transformers of every VLA are written in.
+"""The tensor operations that every VLA's transformer layers are built from.
 
-`plain.py` defines them in torch. `fused.py` runs the same operations as Triton kernels.
+`plain.py` defines the operations in ordinary torch. `fused.py` runs the same operations on a GPU
+as the Triton kernels in `kernels/`, and `tiles.py` chooses those kernels' block sizes.
 """

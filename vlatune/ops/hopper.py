@@ -1,10 +1,14 @@
-"""The tiles for Hopper cards where they differ from the defaults in tiles.py.
+"""Tuned tiles for NVIDIA Hopper GPUs (H100, H200), where they differ from tiles.py's defaults.
 
-`benchmarks/tune_tiles.py` searches them, and ran on an H200. Its timings of size classes 3 and 4
-varied by several percent there, so those tiles are the ones that were near the best in both.
+`benchmarks/tune_tiles.py` found them on an H200. Its timings for size classes 3 and 4 varied by
+several percent between runs, so the tiles for those classes are ones that were near the best in
+both classes.
 
-A key is the operation, its sizes and its size class. A value has the fields of a `MatmulTile`, an
-`AttentionTile` or a `RowTile`.
+Each key ends with the size class (see tiles.py), and each value lists a tile's fields in order:
+
+    (epilogue, outputs, inputs, size class): MatmulTile
+    ("attention", source of the keys, head size, size class): AttentionTile
+    (kernel, width, size class): RowTile
 """
 
 from typing import Any
@@ -18,7 +22,7 @@ TILES: dict[tuple[str | int, ...], tuple[Any, ...]] = {
     ("update", 1024, 2048, 0): ("matmul", 64, 32, 64, 4, 4, 6),
     ("gated", 8192, 1024, 0): ("matmul", 64, 64, 128, 1, 4, 4),
     ("update", 1024, 4096, 0): ("matmul", 64, 64, 128, 8, 4, 4),
-    # pi's solver step for more chunks
+    # pi's solver step at larger batch sizes
     ("norm", 1024, 1): (8,),
     ("rope", 2560, 1024, 1): ("matmul", 128, 64, 64, 1, 4, 6, "early"),
     ("attention", "both", 256, 1): (64, 32, 192, 4, 3),

@@ -1,4 +1,7 @@
-"""Model cards: a checkpoint, and what its own files do not say. docs/models.md lists the keys."""
+"""Model cards: TOML files that name a checkpoint and state what its own files leave out.
+
+docs/models.md lists the keys.
+"""
 
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -13,68 +16,90 @@ from vlatune.plugins import absolute_code_ref, is_code_ref
 Size = Annotated[int, int_range(1, 100_000)]
 Indices = tuple[Annotated[int, int_range(0, 100_000)], ...]
 
+# The keys that are copied into the policy's spec.
 SPEC_KEYS = {"env", "protocol", "s", "N", *ActionKeys.model_fields}
-PLACE_KEYS = ("checkpoint", "base", "tokenizer")
+# The keys that apply to every kind of checkpoint.
+COMMON_KEYS = {"checkpoint", "checkpoint_by_env", "revision", "description", *SPEC_KEYS}
+# The keys whose value is a folder or a Hugging Face hub id.
+LOCATION_KEYS = ("checkpoint", "base", "tokenizer")
 
 
 class OpenpiConfig(StrictModel):
-    """What openpi keeps in its Python config. A guess at any of the first five runs, wrongly."""
+    """The values that openpi keeps in its Python training config, and not in the checkpoint.
 
-    horizon: Size
+    The first five are required, because a wrong guess would raise no error and give wrong actions.
+    """
+
+    horizon: Size  # actions per chunk
     state_dim: Size
     action_dim: Size
     state_in_prompt: bool
-    delta_actions: Indices
-    quantiles: bool | None = None  # openpi's default: for pi0.5 only
-    assets: str | None = None  # needed where assets/ holds several sets of statistics
-    max_tokens: Size | None = None
+    delta_actions: Indices  # the action dimensions that are offsets from the state
+    quantiles: bool | None = None  # normalize by quantiles; by default only for pi0.5, as in openpi
+    assets: str | None = None  # which statistics to use, if assets/ holds several sets
+    max_tokens: Size | None = None  # the prompt's limit
 
 
 class ModelCard(ActionKeys):
+    """The validated contents of a model card."""
+
     checkpoint: str
     revision: str | None = None
     description: str = ""
     env: str | None = None
     protocol: str | None = None
-    checkpoint_by_env: dict[str, str] | None = None  # where each environment has its own fine-tune
-    s: Size | None = None
-    N: Annotated[int, int_range(1, MAX_N)] | None = None
-    cameras: dict[str, str] | None = None  # the checkpoint's name for each, and the observation's
+    checkpoint_by_env: dict[str, str] | None = None  # if each environment has its own fine-tune
+    s: Size | None = None  # the default number of actions to execute per chunk
+    N: Annotated[int, int_range(1, MAX_N)] | None = None  # the default number of solver steps
+    cameras: dict[str, str] | None = None  # the checkpoint's camera name → the observation's
     tokenizer: str | None = None
-    base: str | None = None
-    embodiment: str | None = None
+    base: str | None = None  # the model that a LoRA adapter or a GR00T fine-tune builds on
+    embodiment: str | None = None  # GR00T's name for the robot
     pad_state_in_prompt: bool = False
     openpi: OpenpiConfig | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Read a card, resolving the relative paths in it against the card's own folder."""
         card = cls.parse(read_toml(path), path)
-        places = {key: getattr(card, key) for key in PLACE_KEYS}
-        found: dict[str, Any] = {k: _from(path.parent, v) for k, v in places.items() if v}
+        resolved: dict[str, Any] = {}
+        for key in LOCATION_KEYS:
+            if location := getattr(card, key):
+                resolved[key] = _resolve_location(path.parent, location)
         if card.env and is_code_ref(card.env.strip()):
-            found["env"] = absolute_code_ref(resolve_code_ref(path, card.env.strip()))
-        if by_env := card.checkpoint_by_env:
-            found["checkpoint_by_env"] = {k: _from(path.parent, v) for k, v in by_env.items()}
-        return card.model_copy(update=found)
+            resolved["env"] = absolute_code_ref(resolve_code_ref(path, card.env.strip()))
+        if card.checkpoint_by_env:
+            resolved["checkpoint_by_env"] = {
+                env: _resolve_location(path.parent, location)
+                for env, location in card.checkpoint_by_env.items()
+            }
+        return card.model_copy(update=resolved)
 
     def checkpoint_for(self, env: str | None) -> str:
+        """Return the folder or hub id of the checkpoint to use in the environment `env`."""
         if not self.checkpoint_by_env or env in (None, self.env):
             return self.checkpoint
-        places = {self.env or "": self.checkpoint, **self.checkpoint_by_env}
-        return places[match_choice("environment for this card:", str(env), filter(None, places))]
+        checkpoints = {self.env or "": self.checkpoint, **self.checkpoint_by_env}
+        known_envs = [name for name in checkpoints if name]
+        return checkpoints[match_choice("environment for this card:", str(env), known_envs)]
 
     def spec_fields(self) -> dict[str, Any]:
-        """What the card states of the policy's spec."""
+        """Return the fields of the policy's spec that this card sets."""
         return self.model_dump(include=SPEC_KEYS, exclude_none=True)
 
     def allow(self, kind: str, *keys: str) -> None:
-        """Refuse a key that would have no effect on this `kind` of checkpoint."""
-        general = {"checkpoint", "checkpoint_by_env", "revision", "description", *SPEC_KEYS}
-        if idle := sorted(self.model_fields_set - general - set(keys)):
-            raise InputError(f"The card's {idle[0]!r} does not apply to {kind}. Remove it.")
+        """Refuse the card if it sets a key that is neither in `keys` nor common to all checkpoints.
+
+        Such a key would have no effect. `kind` names the checkpoint in the error, as in "an export".
+        """
+        unused_keys = sorted(self.model_fields_set - COMMON_KEYS - set(keys))
+        if unused_keys:
+            raise InputError(f"The card's {unused_keys[0]!r} does not apply to {kind}. Remove it.")
 
 
-def _from(folder: Path, place: str) -> str:
-    """A path from the card's folder, unless nothing lies there and it is shaped like a hub id."""
-    place = place.strip()
-    return place if is_hub_id(place, folder) else str(folder.absolute() / Path(place).expanduser())
+def _resolve_location(card_folder: Path, location: str) -> str:
+    """Return a hub id unchanged, and anything else as an absolute path from the card's folder."""
+    location = location.strip()
+    if is_hub_id(location, card_folder):
+        return location
+    return str(card_folder.absolute() / Path(location).expanduser())

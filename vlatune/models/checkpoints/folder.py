@@ -12,97 +12,121 @@ from vlatune.errors import InputError
 from vlatune.models.checkpoints.documents import read_document
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)/?")  # owner/name, then a subfolder
-# Fetched at once, so that a checkpoint which cannot run is refused before its weights download.
+# These files are downloaded first and the weights only on demand, so that a checkpoint that cannot
+# run is refused before its weights are downloaded.
 SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model", "params/_METADATA")
 
 
-def is_hub_id(name: str, here: Path = Path()) -> bool:
-    """Whether `name` is shaped like a hub id, and is no folder as seen from `here`."""
-    return bool(HUB_ID.fullmatch(name)) and not os.path.isdir(here / name)  # noqa: PTH112
+def is_hub_id(name: str, relative_to: Path = Path()) -> bool:
+    """Return whether `name` looks like a hub id and is not also a folder under `relative_to`."""
+    return bool(HUB_ID.fullmatch(name)) and not _is_folder(relative_to / name)
+
+
+def _is_folder(path: str | Path) -> bool:
+    """Return whether `path` is a folder. Unlike `Path.is_dir`, this never raises an OSError."""
+    return os.path.isdir(path)  # noqa: PTH112
 
 
 class CheckpointFolder:
-    """Only data is ever read from it: no pickle, and no code."""
+    """A checkpoint's folder, named by a local path or a hub id (owner/name[/subfolder]).
+
+    Only data files are ever read from it. Pickles and code are never loaded.
+    """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
-        self._repository: str | None = None
-        self._used: dict[str, Path] = {}
+        self._repository: str | None = None  # None for a local folder
+        self._files_read: dict[str, Path] = {}
         if is_hub_id(name):
             from huggingface_hub import snapshot_download
 
-            self._repository = "/".join(name.split("/")[:2])
-            self._subfolder = Path(*name.split("/")[2:])
-            wanted = [(self._subfolder / pattern).as_posix() for pattern in SMALL_FILES]
-            with self._downloading():
+            owner, repository_name, *subfolders = name.split("/")
+            self._repository = f"{owner}/{repository_name}"
+            self._subfolder = Path(*subfolders)
+            patterns = [(self._subfolder / pattern).as_posix() for pattern in SMALL_FILES]
+            with self._explain_download_errors():
                 snapshot = snapshot_download(
-                    self._repository, revision=revision, allow_patterns=wanted
+                    self._repository, revision=revision, allow_patterns=patterns
                 )
-            self._commit = Path(snapshot).name
+            self._commit = Path(snapshot).name  # later downloads must come from the same commit
             self.path = Path(snapshot, self._subfolder)
         else:
             self.path = Path(name).expanduser()
-            if not os.path.isdir(self.path):  # noqa: PTH112  never raises
+            if not _is_folder(self.path):
                 raise InputError(f"There is no folder {name}. Give a folder or a hub id.")
 
     def beside(self, name: str, revision: str | None = None) -> "CheckpointFolder":
-        """The folder or repository that one of this folder's files refers to."""
-        if name and os.path.isdir(self.path / name):  # noqa: PTH112
+        """Open a folder or hub id that one of this checkpoint's files names, such as a tokenizer.
+
+        A relative path is looked for inside this folder first.
+        """
+        if name and _is_folder(self.path / name):
             return CheckpointFolder(str(self.path / name))
-        repository, _, pinned = name.partition("@")  # lerobot writes a revision after the id
-        if pinned and is_hub_id(repository) and not os.path.isdir(name):  # noqa: PTH112
-            return CheckpointFolder(repository, pinned)
+        repository, _, pinned_revision = name.partition("@")  # lerobot writes owner/name@revision
+        if pinned_revision and is_hub_id(repository) and not _is_folder(name):
+            return CheckpointFolder(repository, pinned_revision)
         return CheckpointFolder(name, revision)
 
     def has(self, name: str) -> bool:
-        """For the small files only."""
+        """Return whether the file is on disk. On the hub, this is reliable only for SMALL_FILES."""
         return (self.path / name).exists()
 
     def file(self, name: str) -> Path:
+        """Return the path of a required file, downloading it if necessary."""
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise InputError(f"{self.name} refers to {name}, which lies outside it.")
         if self._repository and not self.has(name):
             from huggingface_hub import errors, hf_hub_download
 
-            with self._downloading(), contextlib.suppress(errors.RemoteEntryNotFoundError):
-                remote = (self._subfolder / name).as_posix()
-                hf_hub_download(self._repository, remote, revision=self._commit)
-        if not (self.path / name).is_file():
-            pickles = [*self.path.glob("*.bin"), *self.path.glob("*.pt")] * name.startswith("model")
-            fix = (
-                f"{pickles[0].name} is a pickle, which can run code: convert it to safetensors"
-                if pickles
-                else "Copy or download the whole checkpoint"
-            )
-            raise InputError(f"{self.name} has no {name}. {fix}.")
-        self._used[name] = self.path / name
-        return self._used[name]
+            path_in_repository = (self._subfolder / name).as_posix()
+            # A file that the hub lacks is reported below, like one that a local folder lacks.
+            with (
+                self._explain_download_errors(),
+                contextlib.suppress(errors.RemoteEntryNotFoundError),
+            ):
+                hf_hub_download(self._repository, path_in_repository, revision=self._commit)
+        path = self.path / name
+        if not path.is_file():
+            raise InputError(f"{self.name} has no {name}. {self._advice_for_missing(name)}")
+        self._files_read[name] = path
+        return path
 
     def json(self, name: str) -> dict[str, Any]:
+        """Read a required JSON file as a `Document`, which reports missing keys to the user."""
         return read_document(self.file(name))
 
     def versioned(self, name: str, format: int) -> dict[str, Any]:
-        if (values := self.json(name)).get("format") != format:
+        """Read a JSON file that vlatune wrote, and refuse it unless it has this format version."""
+        document = self.json(name)
+        if document.get("format") != format:
             raise InputError(
-                f"{self.path / name} has format {values.get('format')}, and this vlatune reads "
+                f"{self.path / name} has format {document.get('format')}, and this vlatune reads "
                 f"format {format}. Upgrade vlatune."
             )
-        return values
+        return document
 
     def digest(self) -> bytes:
-        """SHA-256 of the files read so far."""
-        whole = hashlib.sha256()
-        for name in sorted(self._used):
-            with self._used[name].open("rb") as file:
-                whole.update(hashlib.file_digest(file, "sha256").digest())
-        return whole.digest()
+        """Return one SHA-256 hash of all the files that have been read so far."""
+        combined_hash = hashlib.sha256()
+        for name in sorted(self._files_read):
+            with self._files_read[name].open("rb") as file:
+                combined_hash.update(hashlib.file_digest(file, "sha256").digest())
+        return combined_hash.digest()
+
+    def _advice_for_missing(self, name: str) -> str:
+        """Return a sentence that tells the user what to do about a missing file."""
+        pickles = [*self.path.glob("*.bin"), *self.path.glob("*.pt")]
+        if pickles and name.startswith("model"):
+            return f"{pickles[0].name} is a pickle, which can run code: convert it to safetensors."
+        return "Copy or download the whole checkpoint."
 
     @contextlib.contextmanager
-    def _downloading(self) -> Iterator[None]:
+    def _explain_download_errors(self) -> Iterator[None]:
+        """Turn any error from the hub's client into an InputError that says how to fix it."""
         from huggingface_hub import errors
 
         repository = self._repository
-        local = (
+        offline_advice = (
             f"fetch it elsewhere with `hf download {repository} --local-dir DIR`, and name DIR in "
             "a card as its `checkpoint`, `tokenizer` or `base` (start from a copy of the card in "
             "backends/, if you were using one: its other keys matter)"
@@ -112,16 +136,16 @@ class CheckpointFolder:
         except errors.GatedRepoError as error:
             raise InputError(
                 f"{repository} is gated. Accept its terms at https://huggingface.co/{repository} "
-                f"and run `hf auth login`, or {local}."
+                f"and run `hf auth login`, or {offline_advice}."
             ) from error
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
             raise InputError(
                 f"There is no folder {self.name}, and the hub shows no {repository} at that "
                 "revision. Check the name; if it is private, run `hf auth login`."
             ) from error
-        except Exception as error:  # the client's errors have no common base
+        except Exception as error:  # the client's errors have no common base class
             raise InputError(
                 f"There is no folder {self.name}, and {repository} cannot be downloaded "
                 f"({type(error).__name__}). Check the network, the "
-                f"disk and your access (`hf auth login`), or {local}."
+                f"disk and your access (`hf auth login`), or {offline_advice}."
             ) from error

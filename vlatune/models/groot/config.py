@@ -1,4 +1,4 @@
-"""GR00T N1.7's architecture and image settings, from NVIDIA's config files."""
+"""Reads GR00T N1.7's architecture and image preprocessing from NVIDIA's config files."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from vlatune.models.groot.network import GrootShape
 from vlatune.models.transforms.images import CenterCrop
 
 BACKBONE = "nvidia/Cosmos-Reason2-2B"
-# Its sizes, so that the architecture needs no gated download.
+# The default backbone's sizes are copied here, so that reading them needs no gated download.
 BACKBONE_TEXT = {
     "hidden_size": 2048,
     "intermediate_size": 6144,
@@ -25,7 +25,8 @@ BACKBONE_VISION = {
     "out_hidden_size": 2048,
     "deepstack_visual_indexes": [5, 11, 17],
 }
-# The released action head, which a config that says nothing means.
+# The released action head's settings, which apply when a config leaves these sections out. The
+# "mixer" is a stack of self-attention layers between the backbone and the diffusion transformer.
 RELEASED_DIT = {
     "num_attention_heads": 32,
     "positional_embeddings": None,
@@ -35,30 +36,23 @@ RELEASED_MIXER = {"num_attention_heads": 32, "positional_embeddings": None, "num
 
 
 def read_shape(folder: CheckpointFolder, config: Mapping[str, Any], embodiment: int) -> GrootShape:
-    from transformers import Qwen3VLConfig
+    """Read the architecture from a config.json, and refuse a variant that vlatune cannot run.
 
+    `embodiment` is the index of the robot whose state encoder and action layers will be loaded.
+    """
     dit = config.get("diffusion_model_cfg", RELEASED_DIT)
     mixer = config.get("vl_self_attention_cfg", RELEASED_MIXER) or {}
     has_mixer = mixer.get("num_layers", 0) > 0
-    _require(config, use_alternate_vl_dit=True, state_history_length=1)
-    _require(
-        {"interleave_self_attention": False, **dit},
-        interleave_self_attention=True,
-        norm_type="ada_norm",
-    )
-    for blocks in [dit, *[mixer] * has_mixer]:
-        stated = {"positional_embeddings": "sinusoidal", **blocks}  # upstream's default
-        _require(stated, positional_embeddings=None, activation_fn="gelu-approximate")
 
-    name = config.get("model_name", BACKBONE)
-    if name.partition("@")[0].rstrip("/") == BACKBONE:
-        backbone = Qwen3VLConfig(
-            text_config=dict(BACKBONE_TEXT), vision_config=dict(BACKBONE_VISION)
-        )
-    else:
-        backbone = Qwen3VLConfig.from_dict(folder.beside(name).json("config.json"))
+    _require_values(config, use_alternate_vl_dit=True, state_history_length=1)
+    dit_with_defaults = {"interleave_self_attention": False, **dit}
+    _require_values(dit_with_defaults, interleave_self_attention=True, norm_type="ada_norm")
+    _require_supported_blocks(dit)
+    if has_mixer:
+        _require_supported_blocks(mixer)
+
     return GrootShape(
-        backbone=backbone,
+        backbone=_read_backbone_config(folder, config.get("model_name", BACKBONE)),
         language_layers=config.get("select_layer", 16),
         embodiment=embodiment,
         horizon=config.get("action_horizon", 40),
@@ -73,7 +67,9 @@ def read_shape(folder: CheckpointFolder, config: Mapping[str, Any], embodiment: 
 
 
 def read_view(settings: Mapping[str, Any]) -> CenterCrop:
-    target, crop = settings["image_target_size"], settings.get("image_crop_size")
+    """Build the image transform that a checkpoint's processor settings describe."""
+    target = settings["image_target_size"]
+    crop = settings.get("image_crop_size")
     fraction = settings.get("crop_fraction")
     if fraction is None:
         fraction = crop[0] / target[0] if crop else 1
@@ -86,7 +82,39 @@ def read_view(settings: Mapping[str, Any]) -> CenterCrop:
     )
 
 
-def _require(config: Mapping[str, Any], **expected: Any) -> None:
-    for key, value in expected.items():
-        if config.get(key, value) != value:
-            raise InputError(f"Its {key} is {config[key]!r}; vlatune runs only N1.7's {value!r}.")
+def _read_backbone_config(folder: CheckpointFolder, name: str) -> Any:
+    """Return the Qwen3VLConfig of the backbone `name`, a folder or a hub id."""
+    from transformers import Qwen3VLConfig
+
+    name_without_revision = name.partition("@")[0].rstrip("/")
+    if name_without_revision == BACKBONE:
+        backbone = Qwen3VLConfig(
+            text_config=dict(BACKBONE_TEXT), vision_config=dict(BACKBONE_VISION)
+        )
+    else:
+        backbone = Qwen3VLConfig.from_dict(folder.beside(name).json("config.json"))
+    text: Any = backbone.text_config
+    vision: Any = backbone.vision_config
+    _require_value("backbone's rope_type", text.rope_parameters["rope_type"], "default")
+    _require_value("language model's hidden_act", text.hidden_act, "silu")
+    _require_value("vision tower's hidden_act", vision.hidden_act, "gelu_pytorch_tanh")
+    return backbone
+
+
+def _require_supported_blocks(blocks: Mapping[str, Any]) -> None:
+    """Refuse transformer blocks that have their own position embeddings or another activation."""
+    with_defaults = {"positional_embeddings": "sinusoidal", **blocks}  # NVIDIA's default
+    _require_values(with_defaults, positional_embeddings=None, activation_fn="gelu-approximate")
+
+
+def _require_values(config: Mapping[str, Any], **supported_values: Any) -> None:
+    """Refuse a config that sets any of these keys to another value. A missing key is accepted."""
+    for key, supported in supported_values.items():
+        _require_value(key, config.get(key, supported), supported)
+
+
+def _require_value(name: str, value: Any, supported: Any) -> None:
+    if value != supported:
+        raise InputError(
+            f"The checkpoint's {name} is {value!r}, but vlatune runs only N1.7's {supported!r}."
+        )

@@ -1,17 +1,25 @@
-"""GR00T's backbone, Qwen3-VL, up to the last language layer that GR00T reads.
+"""GR00T's vision-language backbone, Qwen3-VL, up to the last language layer that GR00T reads.
 
-Shapes: B observations of V views, L tokens, I of them image tokens.
+Shapes: B observations, V camera views per observation, L tokens per row, I of which are image
+tokens, and heads of size d. Layers pass on an `update` as models/vla/layers.py describes.
 """
 
 import math
+import re
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vlatune.errors import InputError
-from vlatune.models.vla.layers import EncoderLayer, EncoderNames, LanguageLayer
+from vlatune.models.vla.layers import (
+    LANGUAGE_NORM_NAMES,
+    EncoderLayer,
+    EncoderNames,
+    LanguageLayer,
+    rms_norm,
+    rope_frequencies,
+)
 from vlatune.models.vla.parts import (
     LayerLoader,
     NetworkSizes,
@@ -19,10 +27,14 @@ from vlatune.models.vla.parts import (
     linear_from,
     patchify,
 )
-from vlatune.ops.plain import Heads, Norm, PlainOps, Rope, normalize
+from vlatune.ops.plain import Heads, PlainOps, Rope, normalize
 
-VISION, LANGUAGE = "backbone.model.model.visual", "backbone.model.model.language_model"
+# The prefixes of the tensors' names in a checkpoint.
+VISION = "backbone.model.model.visual"
+LANGUAGE = "backbone.model.model.language_model"
+
 VISION_NORM_EPS = 1e-6
+VISION_ROPE_THETA = 10_000.0
 VISION_NAMES = EncoderNames(
     norms=("norm1", "norm2"),
     qkv=("attn.qkv",),
@@ -33,180 +45,199 @@ VISION_NAMES = EncoderNames(
 
 
 class PatchGrid(NamedTuple):
-    """What depends on a view's size alone, for each of its patches."""
+    """The position encodings of an image's patches, which depend only on the image's size.
 
-    embedding: Tensor
-    cos: Tensor  # [patches, 1, d / 2]
+    ONNX exports name their inputs after these fields, so the fields must not be renamed.
+    """
+
+    embedding: Tensor  # [patches, width]: the learned position embedding
+    cos: Tensor  # [patches, 1, d / 2]: the RoPE tables
     sin: Tensor
 
 
 def patch_grid(table: Tensor, rows: int, columns: int, sizes: NetworkSizes) -> PatchGrid:
-    """For a view of so many patches. `table` [side², width] is the learnt embedding."""
-    square = table.T.unflatten(1, (math.isqrt(len(table)), -1))[None]
-    embedding = F.interpolate(square, (rows, columns), mode="bilinear", align_corners=True)
-    places = torch.stack(torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij"))
-    half = table.shape[1] // sizes.vision_heads // 2
-    frequencies = 1 / 1e4 ** (torch.arange(0, half, 2) / half)
-    angles = (
-        (patchify(places, 1, sizes.merge)[..., None] * frequencies).flatten(1)[:, None].to(table)
-    )
-    return PatchGrid(
-        patchify(embedding[0], 1, sizes.merge).contiguous(), angles.cos(), angles.sin()
-    )
+    """Compute the position encodings for an image of `rows` × `columns` patches.
+
+    `table` [side², width] is the learned position embedding, which is interpolated to that size.
+    """
+    side = math.isqrt(len(table))
+    square = table.T.unflatten(1, (side, -1))[None]  # [1, width, side, side]
+    resized = F.interpolate(square, (rows, columns), mode="bilinear", align_corners=True)
+    pos_embed = patchify(resized[0], 1, sizes.merge).contiguous()
+
+    # Half of a head's rotations encode the patch's row, and the other half its column.
+    row_and_column = torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij")
+    coordinates = patchify(torch.stack(row_and_column), 1, sizes.merge)  # [patches, 2]
+    head_dim = table.shape[1] // sizes.vision_heads
+    angles = coordinates[..., None] * rope_frequencies(head_dim // 2, VISION_ROPE_THETA)
+    rope = Rope.from_angles(angles.flatten(1)[:, None].to(table))
+    return PatchGrid(pos_embed, rope.cos, rope.sin)
 
 
 class PatchMerger(nn.Module):
-    """Turns each square of neighboring patches into one token of the language model."""
+    """An MLP that turns each square of neighboring patches into one token of the language model."""
 
     def __init__(self, loader: LayerLoader, name: str, merged_width: int, token_width: int) -> None:
         super().__init__()
-        # The last merger normalizes each patch, and the earlier ones each square.
+        # The final merger normalizes each patch, and the DeepStack mergers each square of patches.
         (self.norm_width,) = loader.weights.shape(f"{name}.norm.weight")
         self.norm = loader.layer_norm(f"{name}.norm", self.norm_width, VISION_NORM_EPS)
-        self.up = loader.linear(f"{name}.linear_fc1", merged_width, merged_width)
-        self.down = loader.linear(f"{name}.linear_fc2", merged_width, token_width)
+        self.fc1 = loader.linear(f"{name}.linear_fc1", merged_width, merged_width)
+        self.fc2 = loader.linear(f"{name}.linear_fc2", merged_width, token_width)
 
-    def forward(self, x: Tensor) -> Tensor:
-        normed = normalize(x.reshape(-1, self.norm_width), self.norm).to(self.up.weight.dtype)
-        return self.down(F.gelu(self.up(normed.reshape(-1, self.up.in_features))))
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        """Merge patches [..., patches, width] into a flat list of tokens [tokens, token_width]."""
+        normed = normalize(hidden_states.reshape(-1, self.norm_width), self.norm)
+        squares = normed.to(self.fc1.weight.dtype).reshape(-1, self.fc1.in_features)
+        return self.fc2(F.gelu(self.fc1(squares)))
 
 
 class QwenVision(nn.Module):
+    """Qwen3-VL's vision tower.
+
+    Besides the image tokens, the tower returns "DeepStack" features from a few of its middle
+    layers. The language model adds those to the image tokens after each of its first layers.
+    """
+
     def __init__(self, loader: LayerLoader, config: Any, token_width: int) -> None:
         super().__init__()
-        exact = loader.exact
         width = config.hidden_size
-        kernel_shape = (width, 3, config.temporal_patch_size, config.patch_size, config.patch_size)
-        kernel = exact.tensor(f"{VISION}.patch_embed.proj.weight", *kernel_shape)
-        # A still image fills every frame of the 3D convolution, so its frames add up to one.
-        self.patch_in = linear_from(
-            kernel.sum(dim=2).flatten(1).to(loader.dtype),
+        conv_shape = (width, 3, config.temporal_patch_size, config.patch_size, config.patch_size)
+        conv_weight = loader.exact.tensor(f"{VISION}.patch_embed.proj.weight", *conv_shape)
+        # A still image is repeated along the 3D convolution's time axis, so the weights can be
+        # summed over that axis. What is left is a linear layer on flat patches.
+        self.patch_embed = linear_from(
+            conv_weight.sum(dim=2).flatten(1).to(loader.dtype),
             loader.tensor(f"{VISION}.patch_embed.proj.bias", width),
         )
-        table = exact.tensor(f"{VISION}.pos_embed.weight", config.num_position_embeddings, width)
-        self.patch_table = frozen_parameter(table)
+        num_positions = config.num_position_embeddings
+        pos_embed = loader.exact.tensor(f"{VISION}.pos_embed.weight", num_positions, width)
+        self.patch_table = frozen_parameter(pos_embed)
 
-        depth = loader.weights.count(f"{VISION}.blocks")
         self.layers = nn.ModuleList(
-            EncoderLayer(
-                loader, f"{VISION}.blocks.{index}", VISION_NAMES, config.num_heads, VISION_NORM_EPS
-            )
-            for index in range(depth)
+            EncoderLayer(loader, layer_name, VISION_NAMES, config.num_heads, VISION_NORM_EPS)
+            for layer_name in loader.weights.layer_names(f"{VISION}.blocks")
         )
         merged_width = width * config.spatial_merge_size**2
-        self.early_layers = [index for index in config.deepstack_visual_indexes if index < depth]
-        self.early_mergers = nn.ModuleList(
+        self.deepstack_indexes = [
+            index for index in config.deepstack_visual_indexes if index < len(self.layers)
+        ]
+        self.deepstack_mergers = nn.ModuleList(
             PatchMerger(loader, f"{VISION}.deepstack_merger_list.{n}", merged_width, token_width)
-            for n in range(len(self.early_layers))
+            for n in range(len(self.deepstack_indexes))
         )
         self.merger = PatchMerger(loader, f"{VISION}.merger", merged_width, token_width)
 
-    def forward(self, ops: PlainOps, patches: Tensor, grid: PatchGrid) -> list[Tensor]:
-        """The features that are added after the first language layers, then the image tokens."""
-        x = self.patch_in(patches.to(self.patch_in.weight.dtype)) + grid.embedding
+    def forward(
+        self, ops: PlainOps, patches: Tensor, grid: PatchGrid
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Encode patches [B · V, patches, 3 · patch²] as image tokens and DeepStack features.
+
+        Each of the returned tensors is [B · I, token_width].
+        """
+        hidden_states = self.patch_embed(patches.to(self.patch_embed.weight.dtype)) + grid.embedding
         rope = Rope(grid.cos[:, 0], grid.sin[:, 0])
-        features = []
+        deepstack_features = []
         update = None
         for index, layer in enumerate(self.layers):
-            x, update = layer(ops, x, update, rope)
-            if index in self.early_layers:
-                merger = self.early_mergers[self.early_layers.index(index)]
-                features.append(merger(ops.add(x, update)))
-        return [*features, self.merger(ops.add(x, update))]
+            hidden_states, update = layer(ops, hidden_states, update, rope)
+            if index in self.deepstack_indexes:
+                merger = self.deepstack_mergers[self.deepstack_indexes.index(index)]
+                deepstack_features.append(merger(ops.add(hidden_states, update)))
+        return self.merger(ops.add(hidden_states, update)), deepstack_features
 
 
 class QwenLayer(LanguageLayer):
+    """A Qwen3 language layer: causal attention with normalized queries and keys, and an MLP."""
+
     def __init__(self, loader: LayerLoader, name: str, config: Any) -> None:
         heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
         super().__init__(loader, name, config.hidden_size, heads, "silu")
 
-        def scale(norm: str, width: int) -> Tensor:
-            return loader.exact.tensor(f"{name}.{norm}.weight", width)
+        def load_scale(norm_name: str, width: int) -> Tensor:
+            return loader.exact.tensor(f"{name}.{norm_name}.weight", width)
 
-        self.norms = [
-            Norm(scale(norm, config.hidden_size), None, config.rms_norm_eps, centered=False)
-            for norm in ("input_layernorm", "post_attention_layernorm")
-        ]
-        query_scales = scale("self_attn.q_norm", heads.size).expand(heads.queries, -1)
-        key_scales = scale("self_attn.k_norm", heads.size).expand(heads.keys, -1)
-        scales = torch.cat([query_scales, key_scales])
-        self.head_norm = Norm(scales, None, config.rms_norm_eps, centered=False)
+        eps = config.rms_norm_eps
+        attention_norm, mlp_norm = LANGUAGE_NORM_NAMES
+        self.attention_norm = rms_norm(load_scale(attention_norm, config.hidden_size), eps)
+        self.mlp_norm = rms_norm(load_scale(mlp_norm, config.hidden_size), eps)
+        query_scales = load_scale("self_attn.q_norm", heads.size).expand(heads.queries, -1)
+        key_scales = load_scale("self_attn.k_norm", heads.size).expand(heads.keys, -1)
+        self.head_norm = rms_norm(torch.cat([query_scales, key_scales]), eps)
 
     def forward(
-        self, ops: PlainOps, x: Tensor, update: Tensor | None, rope: Rope
+        self, ops: PlainOps, hidden_states: Tensor, update: Tensor | None, rope: Rope
     ) -> tuple[Tensor, Tensor]:
-        x, normed = ops.add_and_norm(x, update, self.norms[0], self.qkv.weight.dtype)
-        queries, own = self.project(ops, normed, rope, self.head_norm)
-        return self.finish(ops, x, ops.attention(queries, own, mask="causal"), self.norms[1])
+        """Run the layer on hidden states [B, L, width], and return them and the next update."""
+        dtype = self.qkv_proj.weight.dtype
+        hidden_states, normed = ops.add_and_norm(hidden_states, update, self.attention_norm, dtype)
+        queries, self_kv = self.project_qkv(ops, normed, rope, self.head_norm)
+        attn_output = ops.attention(queries, self_kv, mask="causal")
+        return self.after_attention(ops, hidden_states, attn_output, self.mlp_norm)
 
 
 class QwenBackbone(nn.Module):
+    """The vision tower and the first `max_layers` language layers. `config` is a Qwen3VLConfig."""
+
     def __init__(self, loader: LayerLoader, config: Any, max_layers: int) -> None:
         super().__init__()
         weights = loader.weights
-        text = config.text_config
-        _require_usual(config)
-        self.width = text.hidden_size
+        text_config = config.text_config
+        self.width = text_config.hidden_size
 
-        words = weights.tied(f"{LANGUAGE}.embed_tokens.weight", "backbone.model.lm_head.weight")
-        self.words = loader.table(words, self.width)
-        self.vision = QwenVision(loader, config.vision_config, self.width)
-        stored = weights.count(f"{LANGUAGE}.layers")
-        depth = min(stored, max_layers)
-        self.layers = nn.ModuleList(
-            QwenLayer(loader, f"{LANGUAGE}.layers.{index}", text) for index in range(depth)
+        embed_name = weights.tied(
+            f"{LANGUAGE}.embed_tokens.weight", "backbone.model.lm_head.weight"
         )
-        self.frequencies = frozen_parameter(_frequencies_by_axis(text).to(loader.device))
+        self.words = loader.table(embed_name, self.width)
+        self.vision = QwenVision(loader, config.vision_config, self.width)
+        layer_names = weights.layer_names(f"{LANGUAGE}.layers")
+        self.layers = nn.ModuleList(
+            QwenLayer(loader, layer_name, text_config) for layer_name in layer_names[:max_layers]
+        )
+        self.inv_freq = frozen_parameter(_mrope_frequencies(text_config).to(loader.device))
 
-        spare_layers = "".join(rf"|{LANGUAGE}\.layers\.{i}\." for i in range(depth, stored))
-        self.unused = rf"lm_head|{LANGUAGE}\.norm|deepstack_merger_list{spare_layers}"
+        # A regular expression for the checkpoint's tensors that GR00T does not need.
+        unused_patterns = ["lm_head", rf"{LANGUAGE}\.norm", "deepstack_merger_list"]
+        unused_patterns += [re.escape(f"{layer_name}.") for layer_name in layer_names[max_layers:]]
+        self.unused = "|".join(unused_patterns)
 
     def forward(
         self,
         ops: PlainOps,
-        patches: Tensor,  # [B, V, patches, 3·patch²], normalised
+        patches: Tensor,  # [B, V, patches, 3 · patch²], normalized
         grid: PatchGrid,
-        tokens: Tensor,  # [B, L], padded on the right, which causal attention never sees
-        positions: Tensor,  # [3, 1, L]: time, row and column
-        image_at: Tensor,  # [I]
+        input_ids: Tensor,  # [B, L], padded on the right, where causal attention never looks
+        position_ids: Tensor,  # [3, 1, L]: each token's time, row and column
+        image_indices: Tensor,  # [I]: where the image tokens are in each row
     ) -> Tensor:
-        """The last kept layer's output [B, L, width], before any final norm."""
-        *early, final = (
-            features.reshape(tokens.shape[0], -1, self.width).float()
-            for features in self.vision(ops, patches.flatten(0, 1), grid)
-        )
-        x = F.embedding(tokens, self.words).float().index_copy(1, image_at, final)
-        angles = (positions[:, 0, :, None] * self.frequencies[:, None]).sum(dim=0)
-        rope = Rope(angles.cos(), angles.sin())
+        """Return the last loaded layer's hidden states [B, L, width], with no final norm."""
+        image_tokens, deepstack_features = self.vision(ops, patches.flatten(0, 1), grid)
+        shape = (input_ids.shape[0], -1, self.width)
+        image_tokens = image_tokens.reshape(shape).float()
+        deepstack_features = [features.reshape(shape).float() for features in deepstack_features]
+
+        hidden_states = F.embedding(input_ids, self.words).float()
+        hidden_states = hidden_states.index_copy(1, image_indices, image_tokens)
+        angles_per_axis = position_ids[:, 0, :, None] * self.inv_freq[:, None]
+        rope = Rope.from_angles(angles_per_axis.sum(dim=0))
         update = None
         for index, layer in enumerate(self.layers):
-            if 0 < index <= len(early):
-                x = x.index_add(1, image_at, early[index - 1])
-            x, update = layer(ops, x, update, rope)
-        return ops.add(x, update)
+            if 0 < index <= len(deepstack_features):
+                features = deepstack_features[index - 1]
+                hidden_states = hidden_states.index_add(1, image_indices, features)
+            hidden_states, update = layer(ops, hidden_states, update, rope)
+        return ops.add(hidden_states, update)
 
 
-def _frequencies_by_axis(config: Any) -> Tensor:
-    """RoPE's frequencies [3, d / 2]. Each belongs to time, row or column, and is 0 for the others.
+def _mrope_frequencies(config: Any) -> Tensor:
+    """Return the frequencies [3, d / 2] of multimodal RoPE, for the time, row and column axes.
 
-    The three axes take turns, until the row and the column have had their shares.
+    Each frequency belongs to one axis, and is 0 for the other two. The axes take turns until the
+    row and the column have as many frequencies as `mrope_section` says. The rest belong to time.
     """
-    settings = config.rope_parameters
-    exponents = torch.arange(0, config.head_dim, 2).float() / config.head_dim
-    axes = torch.zeros(len(exponents), dtype=torch.long)
-    shares = settings.get("mrope_section", [24, 20, 20])
+    frequencies = rope_frequencies(config.head_dim, config.rope_parameters["rope_theta"])
+    count_per_axis = config.rope_parameters.get("mrope_section", [24, 20, 20])
+    axis_of_frequency = torch.zeros(len(frequencies), dtype=torch.long)
     for axis in (1, 2):
-        axes[axis : 3 * shares[axis] : 3] = axis
-    return F.one_hot(axes, 3).T * (1.0 / settings["rope_theta"] ** exponents)
-
-
-def _require_usual(config: Any) -> None:
-    text = config.text_config
-    found = {
-        "rope_type": (text.rope_parameters["rope_type"], "default"),
-        "language model's hidden_act": (text.hidden_act, "silu"),
-        "vision tower's hidden_act": (config.vision_config.hidden_act, "gelu_pytorch_tanh"),
-    }
-    for setting, (value, usual) in found.items():
-        if value != usual:
-            raise InputError(f"Its backbone's {setting} is {value!r}; vlatune runs {usual!r}.")
+        axis_of_frequency[axis : 3 * count_per_axis[axis] : 3] = axis
+    return F.one_hot(axis_of_frequency, 3).T * frequencies

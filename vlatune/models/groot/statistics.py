@@ -1,4 +1,8 @@
-"""GR00T's statistics, which come in named groups of dimensions: an arm, a gripper."""
+"""Builds GR00T's normalizers and action transforms from a checkpoint's statistics.
+
+GR00T divides each modality ("state" or "action") into named groups of dimensions, such as an arm
+and a gripper. Each group has its own statistics, and a vector is its groups joined in order.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,82 +19,110 @@ from vlatune.spec import ModalityGroups
 
 @dataclass(frozen=True)
 class GroupStatistics:
-    modalities: Mapping[str, Any]
-    statistics: Mapping[str, Any]
-    percentiles: bool
-    relative: bool
+    """The state and action groups of one robot, with their statistics."""
+
+    modalities: Mapping[str, Any]  # GR00T's modality config, which lists the groups
+    statistics: Mapping[str, Any]  # by modality, then group, then name, such as "min"
+    percentiles: bool  # normalize by the 1st and 99th percentiles, and not by min and max
+    relative: bool  # the action groups that are marked as relative are relative to the state
 
     def spans(self, modality: str) -> dict[str, range]:
-        """The dimensions of each group."""
-        spans, start = {}, 0
-        for key in self.modalities[modality]["modality_keys"]:
-            spans[key] = range(start, start := start + self._bounds(modality, key)[0].shape[-1])
+        """Return the indices that each group takes up in the modality's vector."""
+        spans = {}
+        start = 0
+        for group in self.modalities[modality]["modality_keys"]:
+            low, _ = self._bounds(modality, group)
+            stop = start + low.shape[-1]
+            spans[group] = range(start, stop)
+            start = stop
         return spans
 
     def named(self, libero_gripper: bool) -> ModalityGroups:
-        state, action = (self.spans(modality).items() for modality in ("state", "action"))
-        sizes = ({key: len(span) for key, span in spans} for spans in (state, action))
-        return ModalityGroups(next(sizes), next(sizes), libero_gripper)
+        """Return the groups' names and sizes, which GR00T's wire protocol needs."""
+        state_sizes = {group: len(span) for group, span in self.spans("state").items()}
+        action_sizes = {group: len(span) for group, span in self.spans("action").items()}
+        return ModalityGroups(state_sizes, action_sizes, libero_gripper)
 
     def gripper(self) -> tuple[int, ...]:
-        spans = self.spans("action").items()
-        return tuple(index for key, span in spans if "gripper" in key.lower() for index in span)
+        """Return the action indices of every group that has "gripper" in its name."""
+        indices: list[int] = []
+        for group, span in self.spans("action").items():
+            if "gripper" in group.lower():
+                indices.extend(span)
+        return tuple(indices)
 
     def state_scaling(self, clip: bool) -> Normalizer:
-        bounds = [self._bounds("state", key) for key in self.spans("state")]
-        low, high = (torch.cat(side) for side in zip(*bounds, strict=True))
-        return Normalizer.between(self._mode, low, high - low, clip)
+        """Return the state's normalizer."""
+        bounds = [self._bounds("state", group) for group in self.spans("state")]
+        return self._normalizer(bounds, clip)
 
     def action_scaling(self, horizon: int) -> Normalizer:
-        """By chunk index: a relative group's range grows along the chunk."""
-        relative = self._relative_groups()
-        bounds = [
-            self._bounds("relative_action" if key in relative else "action", key)
-            for key in self.spans("action")
-        ]
-        low, high = (
-            torch.cat(
-                [torch.atleast_2d(part)[:horizon].expand(horizon, -1) for part in side], dim=1
-            )
-            for side in zip(*bounds, strict=True)
-        )
-        return Normalizer.between(self._mode, low, high - low, clip=True)
+        """Return the actions' normalizer, with statistics [horizon, action_dim].
+
+        Each action of a chunk has its own row, since relative actions grow along the chunk.
+        """
+
+        def per_action(statistic: Tensor) -> Tensor:
+            return torch.atleast_2d(statistic)[:horizon].expand(horizon, -1)
+
+        relative_groups = self._relative_groups()
+        bounds = []
+        for group in self.spans("action"):
+            modality = "relative_action" if group in relative_groups else "action"
+            low, high = self._bounds(modality, group)
+            bounds.append((per_action(low), per_action(high)))
+        return self._normalizer(bounds, clip=True)
 
     def action_steps(self, libero_gripper: bool) -> list[nn.Module]:
-        actions, states = self.spans("action"), self.spans("state")
+        """Return the transforms that turn unnormalized actions into the robot's commands."""
+        action_spans = self.spans("action")
+        state_spans = self.spans("state")
         steps: list[nn.Module] = []
-        for key, config in self._relative_groups().items():
-            anchor = states[match_choice("state group", config.get("state_key") or key, states)]
-            kind = str(config.get("type")).lower(), str(config.get("format")).lower()
-            if kind[0] == "non_eef":
-                steps.append(AddState(actions[key], anchor, anchor.stop))
-            elif kind in (("eef", "xyz_rot6d"), ("eef", "xyz+rot6d")):
-                steps.append(ComposePose(actions[key].start, anchor.start))
+        for group, config in self._relative_groups().items():
+            state_group = match_choice("state group", config.get("state_key") or group, state_spans)
+            state_span = state_spans[state_group]
+            action_type = str(config.get("type")).lower()  # "eef" means an end effector's pose
+            action_format = str(config.get("format")).lower()
+            if action_type == "non_eef":
+                steps.append(AddState(action_spans[group], state_span, state_span.stop))
+            elif action_type == "eef" and action_format in ("xyz_rot6d", "xyz+rot6d"):
+                steps.append(ComposePose(action_spans[group].start, state_span.start))
             else:
                 raise InputError(
-                    f"Its action {key} is relative in a way that vlatune cannot undo: {kind}."
+                    f"The checkpoint's action {group} is relative in a way that vlatune cannot "
+                    f"undo: type {action_type!r}, format {action_format!r}."
                 )
         if libero_gripper:
-            steps.append(
-                LiberoGripper(actions[match_choice("action group", "gripper", actions)].start)
-            )
+            gripper_group = match_choice("action group", "gripper", action_spans)
+            steps.append(LiberoGripper(action_spans[gripper_group].start))
         return steps
 
-    @property
-    def _mode(self) -> str:
-        return "q01 and q99" if self.percentiles else "min and max"
+    def _normalizer(self, bounds: list[tuple[Tensor, Tensor]], clip: bool) -> Normalizer:
+        """Join the groups' (low, high) bounds into one normalizer to [−1, 1]."""
+        low = torch.cat([group_low for group_low, _ in bounds], dim=-1)
+        high = torch.cat([group_high for _, group_high in bounds], dim=-1)
+        mode = "q01 and q99" if self.percentiles else "min and max"
+        return Normalizer.between(mode, low, high - low, clip)
 
     def _relative_groups(self) -> dict[str, Mapping[str, Any]]:
+        """Return the config of each action group that is relative to the state."""
         action = self.modalities["action"]
         configs = zip(action["modality_keys"], action.get("action_configs") or (), strict=False)
         return {
-            k: c for k, c in configs if self.relative and str(c.get("rep")).lower() == "relative"
+            group: config
+            for group, config in configs
+            if self.relative and str(config.get("rep")).lower() == "relative"
         }
 
-    def _bounds(self, modality: str, key: str) -> tuple[Tensor, Tensor]:
-        by_percentile = self.percentiles and modality != "relative_action"
-        low, high = ("q01", "q99") if by_percentile else ("min", "max")
-        group = self.statistics.get(modality, {}).get(key, {})
-        if low not in group or high not in group:
-            raise InputError(f"It lacks the statistics {low} and {high} of {modality} {key}.")
-        return checked_statistic(group[low]), checked_statistic(group[high])
+    def _bounds(self, modality: str, group: str) -> tuple[Tensor, Tensor]:
+        """Return the raw values of a group that normalize to −1 and to 1."""
+        use_percentiles = self.percentiles and modality != "relative_action"
+        low_name = "q01" if use_percentiles else "min"
+        high_name = "q99" if use_percentiles else "max"
+        statistics = self.statistics.get(modality, {}).get(group, {})
+        if low_name not in statistics or high_name not in statistics:
+            raise InputError(
+                f"The checkpoint lacks the statistics {low_name} and {high_name} of {modality} "
+                f"{group}."
+            )
+        return checked_statistic(statistics[low_name]), checked_statistic(statistics[high_name])

@@ -1,7 +1,10 @@
-"""The Gemma layers of pi0 and pi0.5: a prefix that runs once, and an expert that reads its cache.
+"""The two Gemma transformers of pi0 and pi0.5.
 
-Both have a single key-value head. Shapes: B observations, K samples of each, P prefix tokens,
-S suffix tokens, and heads of size d.
+The prefix model reads the images and the prompt once per observation, and leaves a KV cache. The
+action expert attends to that cache at every solver step. Both have a single key-value head.
+
+Shapes: B observations, K samples per observation, P prefix tokens, S suffix (state and action)
+tokens, and heads of size d.
 """
 
 import dataclasses
@@ -9,106 +12,144 @@ import dataclasses
 import torch
 from torch import Tensor, nn
 
-from vlatune.models.vla.layers import LanguageLayer
+from vlatune.models.vla.layers import (
+    LANGUAGE_NORM_NAMES,
+    LanguageLayer,
+    bidirectional_attention,
+    rms_norm,
+    rope_frequencies,
+)
 from vlatune.models.vla.parts import LayerLoader, frozen_parameter
-from vlatune.ops.plain import Heads, KeyValues, Mask, Norm, PlainOps, Rope, rotate
+from vlatune.ops.plain import Heads, KeyValues, Mask, PlainOps, Rope, apply_rope
 
 NORM_EPS = 1e-6
-ROPE_BASE = 10_000.0
-NORMS = ("input_layernorm", "post_attention_layernorm")
+ROPE_THETA = 10_000.0
 
 
 def norm_scale(loader: LayerLoader, name: str, width: int) -> Tensor:
-    return 1 + loader.exact.tensor(f"{name}.weight", width)  # Gemma stores it about zero
+    """Load the scale [width] of an RMS norm. Gemma's checkpoints store the scale minus 1."""
+    return 1 + loader.exact.tensor(f"{name}.weight", width)
 
 
 class GemmaPrefix(nn.Module):
-    """The language model, as far as the expert reads it: up to its last keys and values."""
+    """PaliGemma's language model, which turns image and prompt tokens into a KV cache.
+
+    The expert reads only keys and values, so of the last layer only those projections are loaded.
+    """
 
     def __init__(self, loader: LayerLoader, name: str) -> None:
         super().__init__()
+        weights = loader.weights
         self.dtype = loader.dtype
-        self.depth = loader.weights.count(f"{name}.layers")
-        *layers, last = (f"{name}.layers.{index}" for index in range(self.depth))
-        head_size, self.width = loader.weights.shape(f"{last}.self_attn.k_proj.weight")
-        queries = loader.weights.shape(f"{name}.layers.0.self_attn.q_proj.weight")[0]
-        self.heads = Heads(queries // head_size, 1, head_size)
+        layer_names = weights.layer_names(f"{name}.layers")
+        self.depth = len(layer_names)
+        last_attention = f"{layer_names[-1]}.self_attn"
+        head_dim, self.width = weights.shape(f"{last_attention}.k_proj.weight")
+        query_dim = weights.shape(f"{layer_names[0]}.self_attn.q_proj.weight")[0]
+        self.heads = Heads(queries=query_dim // head_dim, keys=1, size=head_dim)
+
         self.layers = nn.ModuleList(
-            LanguageLayer(loader, layer, self.width, self.heads, "gelu") for layer in layers
+            LanguageLayer(loader, layer_name, self.width, self.heads, "gelu")
+            for layer_name in layer_names[:-1]
         )
-        names = [f"{layer}.{norm}" for layer in (*layers, last) for norm in NORMS][:-1]
+        norm_names = _norm_names(layer_names)[:-1]  # the last layer's MLP never runs
         self.norms = [
-            Norm(norm_scale(loader, norm, self.width), None, NORM_EPS, centered=False)
-            for norm in names
+            rms_norm(norm_scale(loader, norm_name, self.width), NORM_EPS)
+            for norm_name in norm_names
         ]
-        key_and_value = {f"{last}.self_attn.{part}_proj": head_size for part in "kv"}
-        self.last_kv = loader.fused(key_and_value, self.width, bias=False)
-        exponents = torch.arange(0, head_size, 2).float() / head_size
-        self.frequencies = frozen_parameter((1.0 / ROPE_BASE**exponents).to(loader.device))
+        kv_sizes = {f"{last_attention}.k_proj": head_dim, f"{last_attention}.v_proj": head_dim}
+        self.last_kv_proj = loader.fused(kv_sizes, self.width, bias=False)
+        self.inv_freq = frozen_parameter(rope_frequencies(head_dim, ROPE_THETA).to(loader.device))
 
     def rope(self, positions: Tensor) -> Rope:
-        angles = positions[..., None] * self.frequencies
-        return Rope(angles.cos(), angles.sin())
+        """Return the RoPE tables [..., d / 2] for token positions [...]."""
+        return Rope.from_angles(positions[..., None] * self.inv_freq)
 
-    def forward(self, ops: PlainOps, x: Tensor, lengths: Tensor) -> Tensor:
-        """Run x [B, P, width], whose padding is on the right, and return its KV cache.
+    def forward(self, ops: PlainOps, hidden_states: Tensor, lengths: Tensor) -> Tensor:
+        """Run the prefix tokens [B, P, width] through the model, and return their KV cache.
 
-        The cache is [B, P, 2 · depth, d], with each layer's keys and then its values.
+        Rows are padded on the right, and `lengths` [B] counts their tokens without the padding.
+        The cache is [B, P, 2 · layers, d], with each layer's keys followed by its values.
         """
-        rope = self.rope(torch.arange(x.shape[1], device=x.device))
-        cache = []
+        rope = self.rope(torch.arange(hidden_states.shape[1], device=hidden_states.device))
+        kv_cache = []
         update = None
         layer: LanguageLayer
         for index, layer in enumerate(self.layers):  # type: ignore[assignment]
-            x, normed = ops.add_and_norm(x, update, self.norms[2 * index], self.dtype)
-            queries, own = layer.project(ops, normed, rope)
-            cache += [own.keys, own.values]
-            attended = ops.attention(queries, cache=own._replace(lengths=lengths))
-            x, update = layer.finish(ops, x, attended, self.norms[2 * index + 1])
-        _, normed = ops.add_and_norm(x, update, self.norms[-1], self.dtype)
-        keys, values = self.last_kv(normed)[:, :, None].chunk(2, dim=-1)
-        cache += [rotate(keys, rope).to(self.dtype), values]
-        return torch.cat(cache, dim=2)
+            attention_norm = self.norms[2 * index]
+            mlp_norm = self.norms[2 * index + 1]
+            hidden_states, normed = ops.add_and_norm(
+                hidden_states, update, attention_norm, self.dtype
+            )
+            queries, self_kv = layer.project_qkv(ops, normed, rope)
+            kv_cache += [self_kv.keys, self_kv.values]
+            attn_output = bidirectional_attention(ops, queries, self_kv, lengths)
+            hidden_states, update = layer.after_attention(ops, hidden_states, attn_output, mlp_norm)
+
+        _, normed = ops.add_and_norm(hidden_states, update, self.norms[-1], self.dtype)
+        keys, values = self.last_kv_proj(normed)[:, :, None].chunk(2, dim=-1)
+        kv_cache += [apply_rope(keys, rope).to(self.dtype), values]
+        return torch.cat(kv_cache, dim=2)
 
 
 class GemmaExpert(nn.Module):
-    """The action expert, which runs at every solver step."""
+    """The action expert: a smaller Gemma that runs at every solver step.
+
+    The caller supplies the norms' parameters as `modulation`, in the order of `norm_names`,
+    because pi0.5 computes them from the flow time.
+    """
 
     def __init__(self, loader: LayerLoader, name: str, width: int, prefix: GemmaPrefix) -> None:
         super().__init__()
         self.dtype = loader.dtype
-        loader = dataclasses.replace(loader, float8_prefix=False)
-        layers = [f"{name}.layers.{index}" for index in range(prefix.depth)]
+        loader = dataclasses.replace(loader, float8_prefix=False)  # FP8 is for the prefix only
+        layer_names = [f"{name}.layers.{index}" for index in range(prefix.depth)]
         self.layers = nn.ModuleList(
-            LanguageLayer(loader, layer, width, prefix.heads, "gelu") for layer in layers
+            LanguageLayer(loader, layer_name, width, prefix.heads, "gelu")
+            for layer_name in layer_names
         )
-        self.norm_names = [
-            *(f"{layer}.{norm}" for layer in layers for norm in NORMS),
-            f"{name}.norm",
-        ]
+        self.norm_names = [*_norm_names(layer_names), f"{name}.norm"]
 
     def forward(
         self,
         ops: PlainOps,
-        x: Tensor,  # [B, K, S, width]
-        modulation: Tensor,  # [norms, 3, width]: each one's scale and shift, and its branch's gate
-        cache: Tensor,  # the prefix's
-        lengths: Tensor,  # [B]: the prefix's tokens, without padding
+        hidden_states: Tensor,  # [B, K, S, width]
+        modulation: Tensor,  # [norms, 3, width]: per norm, its scale, its shift, its branch's gate
+        kv_cache: Tensor,  # from `GemmaPrefix`
+        lengths: Tensor,  # [B]: prefix tokens per row, without padding
         rope: Rope,
         mask: Mask,
     ) -> Tensor:
-        scales, shifts, gates = (part.unbind() for part in modulation.unbind(1))
-        norms = [Norm(*pair, NORM_EPS, False) for pair in zip(scales, shifts, strict=True)]
-        cached = cache.split(1, dim=2)
-        update = gate = None
+        """Run the suffix tokens through the expert. Return float32 [B, K, S, width], normalized."""
+        scales, shifts, gates = modulation.unbind(1)
+        norms = [
+            rms_norm(scale, NORM_EPS, shift)
+            for scale, shift in zip(scales.unbind(), shifts.unbind(), strict=True)
+        ]
+        branch_gates = gates.unbind()
+        cache_entries = kv_cache.split(1, dim=2)
+        update = None
+        mlp_gate = None
         layer: LanguageLayer
         for index, layer in enumerate(self.layers):  # type: ignore[assignment]
-            first = 2 * index
-            second = first + 1
-            x, normed = ops.add_and_norm(x, update, norms[first], self.dtype, gate)
-            queries, own = layer.project(ops, normed, rope)
-            prefix = KeyValues(cached[first], cached[second], lengths)
-            attended = ops.attention(queries, own, prefix, mask)
-            x, update = layer.finish(ops, x, attended, norms[second], gates[first])
-            gate = gates[second]
-        return ops.add_and_norm(x, update, norms[-1], torch.float32, gate)[1]
+            # Each layer has two consecutive norms, gates and cache entries.
+            pair = slice(2 * index, 2 * index + 2)
+            attention_norm, mlp_norm = norms[pair]
+            prefix_keys, prefix_values = cache_entries[pair]
+            hidden_states, normed = ops.add_and_norm(
+                hidden_states, update, attention_norm, self.dtype, mlp_gate
+            )
+            queries, self_kv = layer.project_qkv(ops, normed, rope)
+            prefix_kv = KeyValues(prefix_keys, prefix_values, lengths)
+            attn_output = ops.attention(queries, self_kv, prefix_kv, mask)
+            attention_gate, mlp_gate = branch_gates[pair]
+            hidden_states, update = layer.after_attention(
+                ops, hidden_states, attn_output, mlp_norm, attention_gate
+            )
+        _, normed = ops.add_and_norm(hidden_states, update, norms[-1], torch.float32, mlp_gate)
+        return normed
+
+
+def _norm_names(layer_names: list[str]) -> list[str]:
+    """Return the checkpoint names of each layer's two norms, in the order in which they run."""
+    return [f"{layer}.{norm}" for layer in layer_names for norm in LANGUAGE_NORM_NAMES]

@@ -1,7 +1,11 @@
-"""What is done to a chunk [B, H, A] after its units are restored.
+"""Transforms that are applied to an action chunk after it has been unnormalized.
 
-Each step gets the raw state [B, D] of the chunk's own observation, and remembers nothing.
-`undo` is its inverse, for real-time chunking.
+Each transform takes a chunk [B, H, A] (B observations, H actions of A numbers) and the raw state
+[B, D] of the observations that it was predicted from. Transforms keep no state between calls.
+`undo` is the inverse, which real-time chunking needs to map earlier actions back into the model's
+own space.
+
+Checkpoint hashes include each transform's `__str__`, so that text must not change.
 """
 
 from collections.abc import Sequence
@@ -12,9 +16,14 @@ from torch.nn import functional as F
 
 from vlatune.errors import InputError
 
+POSE_SIZE = 9  # a position, then the first two rows of a rotation matrix
+
 
 class AddState(nn.Module):
-    """Offsets from the state become absolute targets."""
+    """Turns relative actions into absolute targets by adding the state.
+
+    State dimension `states[i]` is added to action dimension `actions[i]`.
+    """
 
     actions: Tensor
     states: Tensor
@@ -23,17 +32,20 @@ class AddState(nn.Module):
         super().__init__()
         if len(actions) != len(states) or max(states, default=0) >= state_dim:
             raise InputError(
-                f"Its actions {list(actions)} are relative to a state that has no such numbers."
+                f"The checkpoint's actions {list(actions)} are relative to its state, but the "
+                "state has no such numbers."
             )
         self.state_dim = state_dim
         self.register_buffer("actions", torch.tensor(actions, dtype=torch.long))
         self.register_buffer("states", torch.tensor(states, dtype=torch.long))
 
     def forward(self, chunk: Tensor, state: Tensor) -> Tensor:
-        anchor = state[:, None, self.states].expand(-1, chunk.shape[1], -1)
-        return chunk.index_add(2, self.actions, anchor)
+        """Return the chunk with the state added to its relative dimensions."""
+        reference = state[:, None, self.states].expand(-1, chunk.shape[1], -1)
+        return chunk.index_add(2, self.actions, reference)
 
     def undo(self, chunk: Tensor, state: Tensor) -> Tensor:
+        """Return the chunk with the state subtracted again."""
         return self(chunk, -state)
 
     def __str__(self) -> str:
@@ -44,53 +56,68 @@ class AddState(nn.Module):
 
 
 class ComposePose(nn.Module):
-    """A pose in the end effector's frame becomes one in the base's.
+    """Converts a pose in the end effector's frame into a pose in the robot base's frame.
 
-    A pose is 9 numbers: the position, then the first two rows of the rotation matrix.
+    A pose is 9 numbers: the position, then the first two rows of the rotation matrix. It starts at
+    index `action_at` of an action, and the end effector's own pose at index `state_at` of the state.
     """
 
     def __init__(self, action_at: int, state_at: int) -> None:
         super().__init__()
-        self.action_at, self.state_at = action_at, state_at
-        self.action, self.state = slice(action_at, action_at + 9), slice(state_at, state_at + 9)
+        self.action_at = action_at
+        self.state_at = state_at
+        self.action_slice = slice(action_at, action_at + POSE_SIZE)
+        self.state_slice = slice(state_at, state_at + POSE_SIZE)
 
     def forward(self, chunk: Tensor, state: Tensor) -> Tensor:
-        relative, anchor = chunk[..., self.action], state[:, None, self.state]
-        frame = _rotation(anchor)
-        position = (frame @ relative[..., :3, None])[..., 0] + anchor[..., :3]
-        return self._with_pose(chunk, position, frame @ _rotation(relative))
+        """Return the chunk with its poses in the base's frame."""
+        relative_pose = chunk[..., self.action_slice]
+        effector_pose = state[:, None, self.state_slice]
+        to_base = _rotation_matrix(effector_pose)
+        position = (to_base @ relative_pose[..., :3, None])[..., 0] + effector_pose[..., :3]
+        return self._with_pose(chunk, position, to_base @ _rotation_matrix(relative_pose))
 
     def undo(self, chunk: Tensor, state: Tensor) -> Tensor:
-        absolute, anchor = chunk[..., self.action], state[:, None, self.state]
-        back = _rotation(anchor).mT
-        position = (back @ (absolute - anchor)[..., :3, None])[..., 0]
-        return self._with_pose(chunk, position, back @ _rotation(absolute))
+        """Return the chunk with its poses in the end effector's frame again."""
+        absolute_pose = chunk[..., self.action_slice]
+        effector_pose = state[:, None, self.state_slice]
+        to_effector = _rotation_matrix(effector_pose).mT
+        position = (to_effector @ (absolute_pose - effector_pose)[..., :3, None])[..., 0]
+        return self._with_pose(chunk, position, to_effector @ _rotation_matrix(absolute_pose))
 
     def _with_pose(self, chunk: Tensor, position: Tensor, rotation: Tensor) -> Tensor:
-        rows = rotation[..., :2, :].flatten(-2)
-        before, after = chunk[..., : self.action.start], chunk[..., self.action.stop :]
-        return torch.cat([before, position, rows, after], dim=-1)
+        """Return a copy of the chunk with this position [B, H, 3] and rotation [B, H, 3, 3]."""
+        rotation_rows = rotation[..., :2, :].flatten(-2)
+        before = chunk[..., : self.action_slice.start]
+        after = chunk[..., self.action_slice.stop :]
+        return torch.cat([before, position, rotation_rows, after], dim=-1)
 
     def __str__(self) -> str:
+        last = self.action_at + POSE_SIZE - 1
         return (
-            f"The model gives actions {self.action.start} to {self.action.stop - 1} as a pose in "
+            f"The model gives actions {self.action_at} to {last} as a pose in "
             "the end effector's frame; it is composed with the same observation's pose."
         )
 
 
 class LiberoGripper(nn.Module):
-    """From 0 closed and 1 open to LIBERO's +1 closed and −1 open."""
+    """Converts the gripper action at `index` to LIBERO's convention.
+
+    The model gives 0 for closed and 1 for open. LIBERO takes +1 for closed and −1 for open.
+    """
 
     def __init__(self, index: int) -> None:
         super().__init__()
         self.index = index
 
     def forward(self, chunk: Tensor, state: Tensor) -> Tensor:
+        """Return the chunk with its gripper action thresholded to ±1."""
         chunk = chunk.clone()
         chunk[..., self.index] = (1 - 2 * chunk[..., self.index]).sign()
         return chunk
 
     def undo(self, chunk: Tensor, state: Tensor) -> Tensor:
+        """Return the chunk with its gripper action on the model's scale of 0 to 1."""
         chunk = chunk.clone()
         chunk[..., self.index] = (1 - chunk[..., self.index]) / 2
         return chunk
@@ -99,7 +126,11 @@ class LiberoGripper(nn.Module):
         return f"Action {self.index} is the gripper, turned into −1 for open and +1 for closed."
 
 
-def _rotation(pose: Tensor) -> Tensor:
-    first, second = F.normalize(pose[..., 3:6], dim=-1), pose[..., 6:9]
-    second = F.normalize(second - (first * second).sum(-1, keepdim=True) * first, dim=-1)
-    return torch.stack([first, second, torch.linalg.cross(first, second)], dim=-2)
+def _rotation_matrix(pose: Tensor) -> Tensor:
+    """Return the rotation matrix [..., 3, 3] of a pose [..., 9], by Gram–Schmidt on its rows."""
+    first_row = F.normalize(pose[..., 3:6], dim=-1)
+    second_row = pose[..., 6:9]
+    overlap = (first_row * second_row).sum(-1, keepdim=True)
+    second_row = F.normalize(second_row - overlap * first_row, dim=-1)
+    third_row = torch.linalg.cross(first_row, second_row)
+    return torch.stack([first_row, second_row, third_row], dim=-2)

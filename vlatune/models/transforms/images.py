@@ -1,6 +1,7 @@
-"""From camera frames, uint8 [B, H, W, 3], to each model's view, [B, 3, h, w] on a 0–255 scale.
+"""Resizes camera frames, uint8 [B, height, width, 3], to a model's input [B, 3, height, width].
 
-A policy is sensitive to the resampling that it was trained with, so each upstream's is kept.
+Values stay on the scale of 0 to 255. A policy is sensitive to the resampling that it was trained
+with, so each transform reproduces the method of the library that trains that model.
 """
 
 import functools
@@ -16,15 +17,20 @@ from vlatune.backends.placement import to_tensor
 from vlatune.machine import available_cores
 from vlatune.spec import Array
 
-FRAMES_WORTH_THREADS = 4
+MAX_FRAMES_WITHOUT_THREADS = 4
+MAX_RESIZE_THREADS = 8
 
 
 def to_device(frames: Array, device: torch.device) -> Tensor:
+    """Copy frames [B, height, width, 3] to `device`, as a tensor [B, 3, height, width]."""
     return to_tensor(frames, device).permute(0, 3, 1, 2)
 
 
 def resize_bytes(images: Tensor, size: tuple[int, int], mode: str) -> Tensor:
-    """Antialiased, from uint8 to uint8. Only the CPU has that kernel; elsewhere it is rounded."""
+    """Resize uint8 images [B, 3, height, width] with antialiasing, and return uint8.
+
+    torch can resize uint8 directly only on a CPU. Other devices resize in float32 and then round.
+    """
     if images.shape[2:] == size:
         return images
     if images.device.type == "cpu":
@@ -34,31 +40,33 @@ def resize_bytes(images: Tensor, size: tuple[int, int], mode: str) -> Tensor:
 
 
 def thumbnail(frame: Array, side: int) -> Array:
-    """A small policy's view of one frame: [side, side, 3], squeezed if it was not square."""
-    import cv2
-
-    return cv2.resize(np.ascontiguousarray(frame), (side, side), interpolation=cv2.INTER_AREA)
+    """Resize one frame to [side, side, 3] for a small policy, without keeping its aspect ratio."""
+    return _resize_by_area(frame, side, side)
 
 
 def pad_to_square(images: Tensor, side: int) -> Tensor:
-    """Centred, with black."""
-    rows, columns = side - images.shape[2], side - images.shape[3]
-    if not rows and not columns:
+    """Center images [B, 3, height, width] on a black square of `side` pixels."""
+    extra_rows = side - images.shape[2]
+    extra_columns = side - images.shape[3]
+    if not extra_rows and not extra_columns:
         return images
-    return F.pad(images, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))
+    top = extra_rows // 2
+    left = extra_columns // 2
+    return F.pad(images, (left, extra_columns - left, top, extra_rows - top))
 
 
 @dataclass(frozen=True)
 class Letterbox:
-    """pi0's and pi0.5's view: the whole frame, undistorted, in a square."""
+    """The image transform of pi0 and pi0.5: fit the whole frame in a square, and pad with black."""
 
-    side: int
-    antialias: bool  # openpi resizes as Pillow does; lerobot resizes floats and does not smooth
+    side: int  # in pixels
+    antialias: bool  # true for openpi, which resizes as Pillow does; false for lerobot
 
     def __call__(self, frames: Array, device: torch.device) -> Tensor:
         images = to_device(frames, device)
         ratio = max(images.shape[2:]) / self.side
-        height, width = (max(int(length / ratio), 1) for length in images.shape[2:])
+        height = max(int(images.shape[2] / ratio), 1)
+        width = max(int(images.shape[3] / ratio), 1)
         if self.antialias:
             images = resize_bytes(images, (height, width), "bilinear")
         elif images.shape[2:] != (height, width):
@@ -68,52 +76,65 @@ class Letterbox:
 
 @dataclass(frozen=True)
 class CenterCrop:
-    """GR00T's view: resized, cropped about the centre, and resized again."""
+    """GR00T's image transform: resize, crop about the center, and resize again."""
 
-    target: tuple[int, int]
-    edge: int  # after the first resize
-    fraction: float  # of each side that is kept
-    letterbox: bool
-    by_area: bool  # NVIDIA's way, which keeps the aspect ratio, and not lerobot's bicubic
+    target: tuple[int, int]  # the final height and width, unless `by_area`
+    edge: int  # the shorter side after the first resize, in pixels
+    fraction: float  # the part of each side that the crop keeps
+    letterbox: bool  # pad the frame to a square first
+    by_area: bool  # NVIDIA's area resize, which keeps the aspect ratio; else lerobot's bicubic
 
     def __call__(self, frames: Array, device: torch.device) -> Tensor:
+        if self.letterbox:
+            frames = _pad_frames_to_square(frames)
         if self.by_area:
-            each = _threads().map if len(frames) > FRAMES_WORTH_THREADS else map
-            return to_device(np.stack(list(each(self._by_area, self._boxed(frames)))), device)
-        images = resize_bytes(
-            to_device(self._boxed(frames), device), (self.edge, self.edge), "bicubic"
-        )
-        kept = _middle(self.edge, round(self.edge * self.fraction))
-        return resize_bytes(images[:, :, kept, kept], self.target, "bicubic")
+            map_frames = _thread_pool().map if len(frames) > MAX_FRAMES_WITHOUT_THREADS else map
+            cropped_frames = list(map_frames(self._crop_by_area, frames))
+            return to_device(np.stack(cropped_frames), device)
+        images = resize_bytes(to_device(frames, device), (self.edge, self.edge), "bicubic")
+        crop = _center_slice(self.edge, round(self.edge * self.fraction))
+        return resize_bytes(images[:, :, crop, crop], self.target, "bicubic")
 
-    def _boxed(self, frames: Array) -> Array:
-        if not self.letterbox:
-            return frames
-        images = pad_to_square(to_device(frames, torch.device("cpu")), max(frames.shape[1:3]))
-        return images.permute(0, 2, 3, 1).numpy()
+    def _crop_by_area(self, frame: Array) -> Array:
+        """Transform one frame with OpenCV, whose fixed-point rounding torch cannot reproduce."""
+        frame = _resize_shorter_side(frame, self.edge)
+        height, width = frame.shape[:2]
+        rows = _center_slice(height, int(height * self.fraction))
+        columns = _center_slice(width, int(width * self.fraction))
+        return _resize_shorter_side(frame[rows, columns], self.edge)
 
-    def _by_area(self, frame: Array) -> Array:
-        """On the host: OpenCV's fixed-point rounding has no equal in torch."""
-        import cv2
 
-        def fit(image: Array) -> Array:
-            scale = self.edge / min(image.shape[:2])
-            size = round(image.shape[1] * scale), round(image.shape[0] * scale)
-            if size == image.shape[1::-1]:
-                return image
-            return cv2.resize(np.ascontiguousarray(image), size, interpolation=cv2.INTER_AREA)
+def _pad_frames_to_square(frames: Array) -> Array:
+    """Pad frames [B, height, width, 3] with black to the length of their longer side."""
+    images = to_device(frames, torch.device("cpu"))
+    return pad_to_square(images, max(frames.shape[1:3])).permute(0, 2, 3, 1).numpy()
 
-        frame = fit(frame)
-        rows, columns = (_middle(length, int(length * self.fraction)) for length in frame.shape[:2])
-        return fit(frame[rows, columns])
+
+def _resize_shorter_side(frame: Array, length: int) -> Array:
+    """Resize a frame so that its shorter side has `length` pixels, keeping its aspect ratio."""
+    height, width = frame.shape[:2]
+    scale = length / min(height, width)
+    new_height = round(height * scale)
+    new_width = round(width * scale)
+    if (new_height, new_width) == (height, width):
+        return frame
+    return _resize_by_area(frame, new_height, new_width)
+
+
+def _resize_by_area(frame: Array, height: int, width: int) -> Array:
+    """Resize a frame with OpenCV's area interpolation."""
+    import cv2
+
+    return cv2.resize(np.ascontiguousarray(frame), (width, height), interpolation=cv2.INTER_AREA)
 
 
 @functools.cache
-def _threads() -> ThreadPoolExecutor:
-    """OpenCV resizes outside the GIL."""
-    return ThreadPoolExecutor(min(available_cores(), 8))
+def _thread_pool() -> ThreadPoolExecutor:
+    """Return the shared threads for resizing. They run in parallel, as OpenCV releases the GIL."""
+    return ThreadPoolExecutor(min(available_cores(), MAX_RESIZE_THREADS))
 
 
-def _middle(length: int, kept: int) -> slice:
-    start = (length - kept) // 2
-    return slice(start, start + max(kept, 1))
+def _center_slice(length: int, crop_length: int) -> slice:
+    """Return the slice of the middle `crop_length` pixels, and of at least one."""
+    start = (length - crop_length) // 2
+    return slice(start, start + max(crop_length, 1))

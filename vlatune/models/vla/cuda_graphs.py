@@ -1,4 +1,9 @@
-"""Replays a network's function as CUDA graphs, so that Python launches none of its kernels."""
+"""Runs a network's functions as CUDA graphs, to avoid the cost of launching kernels from Python.
+
+A CUDA graph records a function's kernel launches once ("capture") and then repeats them all with
+one call ("replay"). A graph always reads and writes the same addresses, so inputs are copied into
+fixed buffers, and each combination of input shapes needs its own graph.
+"""
 
 import contextlib
 import gc
@@ -11,32 +16,38 @@ import torch
 from torch import Tensor
 
 from vlatune.models.pytrees import flatten, unflatten
+from vlatune.ops.tiles import next_power_of_two
 
 
 class GraphPool:
-    """The memory that a network's graphs share. So one runs at a time, and outputs are copied."""
+    """The GPU memory that all of a network's graphs share.
+
+    Because they share it, only one graph may run at a time, and its outputs must be copied out.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._lock = threading.Lock()
         self._handle = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(device)  # a pool is reused only within one stream
+        self._stream = torch.cuda.Stream(device)  # pool memory is reused only within one stream
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        """Within this, no other thread runs the network, and kernels go to its card."""
+        """Lock the network against other threads, and make its GPU the current CUDA device."""
         with self._lock, torch.cuda.device(self._device):
             yield
 
     def capture(self, run: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        """Return a function that repeats `run`'s kernels, and the outputs that they write.
+        """Capture `run` as a graph. Return a function that replays it, and the outputs it writes.
 
-        `torch.cuda.graph` is not used, since it collects garbage and empties torch's cache first.
+        This avoids `torch.cuda.graph`, which first collects garbage and empties torch's cache.
         """
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            run()  # cuBLAS and cuDNN set up for a new shape or thread, which a capture forbids
+            # Warm up: cuBLAS and cuDNN initialize for each new shape or thread, and they may not
+            # do so during a capture.
+            run()
             with _no_garbage_collection():
                 graph.capture_begin(self._handle, capture_error_mode="thread_local")
                 try:
@@ -49,7 +60,7 @@ class GraphPool:
 
 @contextlib.contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Collecting another policy's graphs would invalidate a capture."""
+    """Pause the garbage collector, since freeing another policy's graphs would break a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -59,35 +70,44 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-class Buffer:
-    """Memory at a fixed address for one input or output. The graphs of all its shapes share it."""
+class StaticBuffer:
+    """Memory at a fixed address for one input or output, shared by the graphs of all its shapes."""
 
     def __init__(self, like: Tensor) -> None:
-        self.memory = like.new_empty(1 << (like.numel() - 1).bit_length())
-        self._source: Callable[[], Tensor | None] = lambda: None
+        self.memory = like.new_empty(next_power_of_two(like.numel()))
+        self._last_source: Callable[[], Tensor | None] = lambda: None
 
     def fill(self, source: Tensor) -> None:
-        if self._source() is not source:  # the KV cache is the same tensor at every solver step
+        """Copy `source` into the buffer, unless that same tensor was the last one copied.
+
+        This saves copying the KV cache, which is the same tensor at every solver step.
+        """
+        if self._last_source() is not source:
             self.view(source).copy_(source)
-            self._source = weakref.ref(source)
+            self._last_source = weakref.ref(source)
 
     def view(self, like: Tensor) -> Tensor:
+        """Return the start of the buffer as a tensor with the shape of `like`."""
         return self.memory[: like.numel()].view(like.shape)
 
 
 class CapturedGraph(NamedTuple):
+    """A CUDA graph, with the buffers that it reads and the tensors that it writes."""
+
     replay: Callable[[], None]
-    inputs: list[Buffer]
+    inputs: list[StaticBuffer]
     outputs: list[Tensor]
-    nesting: Any  # of the outputs
+    output_structure: Any  # how to `unflatten` the outputs into the function's result
 
 
 class CudaGraphRunner:
-    """`function`, with a graph for each shape of its arguments. A new shape is captured once.
+    """Wraps `function`, capturing a graph for each new shape of its arguments and replaying it.
 
-    Calls that `is_small` rejects run directly. Their kernels take longer than Python needs to
-    launch them, and a graph would only hold memory. New shapes also run directly once there are
-    `max_graphs`. None is ever dropped, since that can free a workspace that the others use.
+    A call runs without a graph if `is_small(*args)` is false. Its kernels then take longer than
+    Python needs to launch them, so a graph would only hold memory.
+
+    New shapes also run without a graph once there are `max_graphs`. No graph is ever evicted,
+    because that can free a workspace that the other graphs use.
     """
 
     def __init__(
@@ -101,45 +121,54 @@ class CudaGraphRunner:
         self._pool = pool
         self._is_small = is_small
         self._max_graphs = max_graphs
-        self._graphs = dict[Hashable, CapturedGraph]()
-        self._buffers: dict[Hashable, Buffer] = {}
+        self._graphs: dict[Hashable, CapturedGraph] = {}
+        self._buffers: dict[Hashable, StaticBuffer] = {}
 
     @torch.inference_mode()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._pool.turn():
-            leaves, nesting = flatten((args, kwargs))
+            leaves, structure = flatten((args, kwargs))
             shapes = tuple(leaf.shape for leaf in leaves)
             if shapes not in self._graphs:
                 if not self._is_small(*args) or len(self._graphs) >= self._max_graphs:
                     return self._function(*args, **kwargs)
-                self._graphs[shapes] = self._capture(leaves, nesting)
+                self._graphs[shapes] = self._capture(leaves, structure)
             graph = self._graphs[shapes]
             for buffer, leaf in zip(graph.inputs, leaves, strict=True):
                 buffer.fill(leaf)
             graph.replay()
-            return unflatten([output.clone() for output in graph.outputs], graph.nesting)
+            return unflatten([output.clone() for output in graph.outputs], graph.output_structure)
 
-    def _capture(self, leaves: list[Tensor], nesting: Any) -> CapturedGraph:
-        inputs = [self._buffer(("input", place), leaf) for place, leaf in enumerate(leaves)]
-        views = []
-        for buffer, leaf in zip(inputs, leaves, strict=True):
+    def _capture(self, leaves: list[Tensor], structure: Any) -> CapturedGraph:
+        """Capture the function on static copies of its flattened arguments, `leaves`."""
+        input_buffers = []
+        static_inputs = []
+        for index, leaf in enumerate(leaves):
+            buffer = self._buffer_for(("input", index), leaf)
             buffer.fill(leaf)
-            views.append(buffer.view(leaf))
-        args, kwargs = unflatten(views, nesting)
+            input_buffers.append(buffer)
+            static_inputs.append(buffer.view(leaf))
+        args, kwargs = unflatten(static_inputs, structure)
 
         def run() -> Any:
-            outputs, output_nesting = flatten(self._function(*args, **kwargs))
-            kept = [
-                self._buffer(("output", place), output).view(output).copy_(output)
-                for place, output in enumerate(outputs)
-            ]
-            return unflatten(kept, output_nesting)
+            outputs, output_structure = flatten(self._function(*args, **kwargs))
+            static_outputs = []
+            for index, output in enumerate(outputs):
+                buffer = self._buffer_for(("output", index), output)
+                static_outputs.append(buffer.view(output).copy_(output))
+            return unflatten(static_outputs, output_structure)
 
-        replay, outputs = self._pool.capture(run)
-        return CapturedGraph(replay, inputs, *flatten(outputs))
+        replay, result = self._pool.capture(run)
+        outputs, output_structure = flatten(result)
+        return CapturedGraph(
+            replay=replay, inputs=input_buffers, outputs=outputs, output_structure=output_structure
+        )
 
-    def _buffer(self, name: Hashable, like: Tensor) -> Buffer:
-        """If the buffer must grow, the graphs that were captured earlier keep the old one."""
+    def _buffer_for(self, name: Hashable, like: Tensor) -> StaticBuffer:
+        """Return the named buffer, replacing it with a larger one if `like` does not fit.
+
+        Graphs that were captured earlier keep using the old buffer.
+        """
         if name not in self._buffers or self._buffers[name].memory.numel() < like.numel():
-            self._buffers[name] = Buffer(like)
+            self._buffers[name] = StaticBuffer(like)
         return self._buffers[name]

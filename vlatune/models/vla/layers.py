@@ -1,66 +1,104 @@
-"""The two kinds of transformer layer that all the VLAs are built from.
+"""The transformer layers that all the VLAs (vision-language-action models) are built from.
 
-A layer takes the residual stream x and the `update` that the layer before it has not yet added.
-It returns both again. That way each addition fuses with the norm that follows it.
+Each layer takes the residual stream, `hidden_states`, and an `update`: the previous layer's MLP
+output, which has not been added to the stream yet. It returns the same pair. Delaying the addition
+lets one GPU kernel do both the addition and the norm that follows it.
+
+Shapes: B observations, S tokens, and heads of size d.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from vlatune.models.vla.parts import LayerLoader, padded_mlp
 from vlatune.ops.plain import Activation, Heads, KeyValues, Norm, PlainOps, Rope
 
-GPU_ALIGNMENT = 64  # SigLIP's rows of 4,304 numbers would straddle the lines of the L2 cache
+# On a GPU, an MLP's width is padded to a multiple of this. SigLIP's rows of 4,304 elements would
+# otherwise straddle the lines of the L2 cache.
+GPU_ALIGNMENT = 64
+# What checkpoints call the norms before a language layer's attention and before its MLP.
+LANGUAGE_NORM_NAMES = ("input_layernorm", "post_attention_layernorm")
+
+
+def rms_norm(scale: Tensor, eps: float, shift: Tensor | None = None) -> Norm:
+    """Return the parameters of an RMS norm."""
+    return Norm(scale=scale, shift=shift, eps=eps, centered=False)
+
+
+def rope_frequencies(dim: int, theta: float) -> Tensor:
+    """Return the frequencies [dim / 2] of a rotary position embedding, in radians per position."""
+    exponents = torch.arange(0, dim, 2).float() / dim
+    return 1.0 / theta**exponents
 
 
 class EncoderNames(NamedTuple):
-    """What a checkpoint calls the parts of an `EncoderLayer`."""
+    """The names that a checkpoint gives to the parts of a `GeluLayer`."""
 
-    norms: tuple[str, str]
-    qkv: Sequence[str]  # one matrix or three
-    out: str
-    up: str
-    down: str
+    norms: tuple[str, str]  # before the attention, and before the MLP
+    qkv: Sequence[str]  # one combined projection, or three separate ones
+    out: str  # the attention's output projection
+    up: str  # the MLP's first layer
+    down: str  # the MLP's second layer
 
 
-class EncoderLayer(nn.Module):
-    """A vision transformer's layer: layer norms, full attention and a GELU MLP, all with biases."""
+class GeluLayer(nn.Module):
+    """The base of layers with biases and a GELU MLP. A subclass adds the norms and attention."""
+
+    def __init__(self, loader: LayerLoader, name: str, names: EncoderNames, num_heads: int) -> None:
+        super().__init__()
+        mlp_dim, self.width = loader.weights.shape(f"{name}.{names.up}.weight")
+        self.heads = Heads(num_heads, num_heads, self.width // num_heads)
+        self.o_proj = loader.linear(f"{name}.{names.out}", self.width, self.width)
+        self.up_proj = loader.linear(f"{name}.{names.up}", self.width, mlp_dim)
+        self.down_proj = loader.linear(f"{name}.{names.down}", mlp_dim, self.width)
+
+    def after_attention(
+        self, ops: PlainOps, hidden_states: Tensor, attn_output: Tensor, mlp_norm: Norm
+    ) -> tuple[Tensor, Tensor]:
+        """Add the attention's output to the hidden states. Return them and the MLP's update."""
+        update = ops.update(attn_output, self.o_proj)
+        dtype = self.o_proj.weight.dtype
+        hidden_states, normed = ops.add_and_norm(hidden_states, update, mlp_norm, dtype)
+        return hidden_states, ops.mlp(normed, self.up_proj, self.down_proj)
+
+
+class EncoderLayer(GeluLayer):
+    """A vision transformer's layer: layer norms, bidirectional attention and a GELU MLP."""
 
     def __init__(
         self, loader: LayerLoader, name: str, names: EncoderNames, heads: int, eps: float
     ) -> None:
-        super().__init__()
-        hidden, width = loader.weights.shape(f"{name}.{names.up}.weight")
-        self.heads = Heads(heads, heads, width // heads)
-        self.norms = [loader.layer_norm(f"{name}.{norm}", width, eps) for norm in names.norms]
-        outputs = {f"{name}.{part}": 3 * width // len(names.qkv) for part in names.qkv}
-        self.qkv = loader.fused(outputs, width)
-        self.out = loader.linear(f"{name}.{names.out}", width, width)
-        self.up = loader.linear(f"{name}.{names.up}", width, hidden)
-        self.down = loader.linear(f"{name}.{names.down}", hidden, width)
+        super().__init__(loader, name, names, heads)
+        attention_norm, mlp_norm = names.norms
+        self.attention_norm = loader.layer_norm(f"{name}.{attention_norm}", self.width, eps)
+        self.mlp_norm = loader.layer_norm(f"{name}.{mlp_norm}", self.width, eps)
+        projection_size = 3 * self.width // len(names.qkv)
+        qkv_sizes = {f"{name}.{projection}": projection_size for projection in names.qkv}
+        self.qkv_proj = loader.fused(qkv_sizes, self.width)
         if loader.device.type != "cpu":
-            self.up, self.down = padded_mlp(self.up, self.down, GPU_ALIGNMENT)
+            self.up_proj, self.down_proj = padded_mlp(self.up_proj, self.down_proj, GPU_ALIGNMENT)
 
     def forward(
         self,
         ops: PlainOps,
-        x: Tensor,  # [B, S, width]
+        hidden_states: Tensor,  # [B, S, width]
         update: Tensor | None,
         rope: Rope | None = None,
-        lengths: Tensor | None = None,  # [B], where the rows have padding on the right
+        lengths: Tensor | None = None,  # [B]: tokens per row, if rows are padded on the right
     ) -> tuple[Tensor, Tensor]:
-        dtype = self.qkv.weight.dtype
-        x, normed = ops.add_and_norm(x, update, self.norms[0], dtype)
-        queries, own = ops.qkv_rope(normed, self.qkv, self.heads, rope)
-        attended = ops.attention(queries, cache=own._replace(lengths=lengths))
-        x, normed = ops.add_and_norm(x, ops.update(attended, self.out), self.norms[1], dtype)
-        return x, ops.mlp(normed, self.up, self.down)
+        """Run the layer, and return the hidden states and the next update."""
+        dtype = self.qkv_proj.weight.dtype
+        hidden_states, normed = ops.add_and_norm(hidden_states, update, self.attention_norm, dtype)
+        queries, self_kv = ops.qkv_rope(normed, self.qkv_proj, self.heads, rope)
+        attn_output = bidirectional_attention(ops, queries, self_kv, lengths)
+        return self.after_attention(ops, hidden_states, attn_output, self.mlp_norm)
 
 
 class LanguageLayer(nn.Module):
-    """The matrices of a Gemma or Qwen layer. Its owner supplies the norms and the attention."""
+    """The projections of a Gemma or Qwen layer. The caller supplies the norms and the attention."""
 
     def __init__(
         self, loader: LayerLoader, name: str, width: int, heads: Heads, activation: Activation
@@ -68,25 +106,45 @@ class LanguageLayer(nn.Module):
         super().__init__()
         self.heads = heads
         self.activation = activation
-        counts = {"q": heads.queries, "k": heads.keys, "v": heads.keys}
-        outputs = {f"{name}.self_attn.{part}_proj": n * heads.size for part, n in counts.items()}
-        self.qkv = loader.fused(outputs, width, bias=False)
-        attended = heads.queries * heads.size
-        self.out = loader.linear(f"{name}.self_attn.o_proj", attended, width, bias=False)
-        hidden = loader.weights.shape(f"{name}.mlp.up_proj.weight")[0]
-        outputs = {f"{name}.mlp.{part}_proj": hidden for part in ("gate", "up")}
-        self.gate_up = loader.mlp_matrix(outputs, width)
-        self.down = loader.mlp_matrix({f"{name}.mlp.down_proj": width}, hidden)
+        query_dim = heads.queries * heads.size
+        kv_dim = heads.keys * heads.size
+        qkv_sizes = {
+            f"{name}.self_attn.q_proj": query_dim,
+            f"{name}.self_attn.k_proj": kv_dim,
+            f"{name}.self_attn.v_proj": kv_dim,
+        }
+        self.qkv_proj = loader.fused(qkv_sizes, width, bias=False)
+        self.o_proj = loader.linear(f"{name}.self_attn.o_proj", query_dim, width, bias=False)
+        mlp_dim = loader.weights.shape(f"{name}.mlp.up_proj.weight")[0]
+        gate_up_sizes = {f"{name}.mlp.gate_proj": mlp_dim, f"{name}.mlp.up_proj": mlp_dim}
+        self.gate_up_proj = loader.mlp_matrix(gate_up_sizes, width)
+        self.down_proj = loader.mlp_matrix({f"{name}.mlp.down_proj": width}, mlp_dim)
 
-    def project(
+    def project_qkv(
         self, ops: PlainOps, normed: Tensor, rope: Rope, head_norm: Norm | None = None
     ) -> tuple[Tensor, KeyValues]:
-        """The queries, keys and values of the normalized tokens."""
-        return ops.qkv_rope(normed, self.qkv, self.heads, rope, head_norm)
+        """Return the queries, keys and values of the normalized hidden states, after RoPE."""
+        return ops.qkv_rope(normed, self.qkv_proj, self.heads, rope, head_norm)
 
-    def finish(
-        self, ops: PlainOps, x: Tensor, attended: Tensor, norm: Norm, gate: Tensor | None = None
+    def after_attention(
+        self,
+        ops: PlainOps,
+        hidden_states: Tensor,
+        attn_output: Tensor,
+        mlp_norm: Norm,
+        gate: Tensor | None = None,  # [width]: scales the attention's contribution
     ) -> tuple[Tensor, Tensor]:
-        """Add the attention's result to x, scaled by `gate`. Return x and the MLP's update."""
-        x, normed = ops.add_and_norm(x, ops.update(attended, self.out), norm, attended.dtype, gate)
-        return x, ops.gated_mlp(normed, self.gate_up, self.down, self.activation)
+        """Add the attention's output to the hidden states. Return them and the MLP's update."""
+        update = ops.update(attn_output, self.o_proj)
+        dtype = attn_output.dtype
+        hidden_states, normed = ops.add_and_norm(hidden_states, update, mlp_norm, dtype, gate)
+        mlp_update = ops.gated_mlp(normed, self.gate_up_proj, self.down_proj, self.activation)
+        return hidden_states, mlp_update
+
+
+def bidirectional_attention(
+    ops: PlainOps, queries: Tensor, self_kv: KeyValues, lengths: Tensor | None
+) -> Tensor:
+    """Let each token attend to the first `lengths` [B] tokens of its row, or to all of them."""
+    # The keys are passed as a KV cache, since only that path of `attention` masks padding.
+    return ops.attention(queries, kv_cache=self_kv._replace(lengths=lengths))

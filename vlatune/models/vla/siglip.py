@@ -1,4 +1,4 @@
-"""The vision tower of pi0 and pi0.5."""
+"""SigLIP, the vision tower of pi0 and pi0.5."""
 
 import math
 
@@ -8,9 +8,9 @@ from vlatune.models.vla.layers import EncoderLayer, EncoderNames
 from vlatune.models.vla.parts import LayerLoader, frozen_parameter, linear_from, patchify
 from vlatune.ops.plain import PlainOps
 
-HEADS = 16  # the one size that no tensor's shape gives
+NUM_HEADS = 16  # the only size that cannot be read from the shape of a tensor
 NORM_EPS = 1e-6
-NAMES = EncoderNames(
+LAYER_NAMES = EncoderNames(
     norms=("layer_norm1", "layer_norm2"),
     qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     out="self_attn.out_proj",
@@ -20,32 +20,39 @@ NAMES = EncoderNames(
 
 
 class Siglip(nn.Module):
+    """A vision transformer that turns each patch of an image into one token."""
+
     def __init__(self, loader: LayerLoader, name: str) -> None:
         super().__init__()
         weights = loader.weights
-        embedding = f"{name}.embeddings.patch_embedding"
-        kernel_shape = weights.shape(f"{embedding}.weight")
-        self.width, _, self.patch, _ = kernel_shape
-        kernel = loader.tensor(f"{embedding}.weight", *kernel_shape)
-        self.patch_in = linear_from(kernel.flatten(1))
+        # The patch convolution's stride equals its size, so it is a linear layer on flat patches.
+        conv_name = f"{name}.embeddings.patch_embedding"
+        conv_shape = weights.shape(f"{conv_name}.weight")
+        self.width, _, self.patch_size, _ = conv_shape
+        conv_weight = loader.tensor(f"{conv_name}.weight", *conv_shape)
+        self.patch_embed = linear_from(conv_weight.flatten(1))
 
-        table = f"{name}.embeddings.position_embedding.weight"
-        patches = weights.shape(table)[0]
-        bias = loader.exact.tensor(f"{embedding}.bias", self.width)
-        self.positions = frozen_parameter(loader.exact.tensor(table, patches, self.width) + bias)
-        self.image_size = math.isqrt(patches) * self.patch
+        # The convolution's bias is folded into the position embedding.
+        pos_embed_name = f"{name}.embeddings.position_embedding.weight"
+        num_patches = weights.shape(pos_embed_name)[0]
+        conv_bias = loader.exact.tensor(f"{conv_name}.bias", self.width)
+        pos_embed = loader.exact.tensor(pos_embed_name, num_patches, self.width)
+        self.pos_embed = frozen_parameter(pos_embed + conv_bias)
+        self.image_size = math.isqrt(num_patches) * self.patch_size
 
         self.layers = nn.ModuleList(
-            EncoderLayer(loader, f"{name}.encoder.layers.{index}", NAMES, HEADS, NORM_EPS)
-            for index in range(weights.count(f"{name}.encoder.layers"))
+            EncoderLayer(loader, layer_name, LAYER_NAMES, NUM_HEADS, NORM_EPS)
+            for layer_name in weights.layer_names(f"{name}.encoder.layers")
         )
-        self.norm = loader.layer_norm(f"{name}.post_layernorm", self.width, NORM_EPS)
+        self.post_layernorm = loader.layer_norm(f"{name}.post_layernorm", self.width, NORM_EPS)
 
     def forward(self, ops: PlainOps, images: Tensor) -> Tensor:
-        """From images [views, 3, side, side] between −1 and 1 to tokens [views, patches, width]."""
-        dtype = self.patch_in.weight.dtype
-        x = self.patch_in(patchify(images.to(dtype), self.patch)) + self.positions
+        """Encode images [views, 3, side, side] in [−1, 1] as tokens [views, patches, width]."""
+        dtype = self.patch_embed.weight.dtype
+        patches = patchify(images.to(dtype), self.patch_size)
+        hidden_states = self.patch_embed(patches) + self.pos_embed
         update = None
         for layer in self.layers:
-            x, update = layer(ops, x, update)
-        return ops.add_and_norm(x, update, self.norm, dtype)[1]
+            hidden_states, update = layer(ops, hidden_states, update)
+        _, normed = ops.add_and_norm(hidden_states, update, self.post_layernorm, dtype)
+        return normed

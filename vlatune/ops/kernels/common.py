@@ -1,19 +1,22 @@
-"""Pieces that several kernels share."""
+"""Triton helper functions that several kernels share."""
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-LINE_BYTES = tl.constexpr(128)  # of the L2 cache
+LINE_BYTES = tl.constexpr(128)  # the size of one line of the GPU's L2 cache
 
 
 @triton.jit
 def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
-    """With dependent launch, the code above this call runs while earlier kernels still work.
+    """Wait until earlier kernels have written this kernel's inputs, and let the next one start.
 
-    That code may read weights and may prefetch anything. It must read no activation, and write
-    nothing. The next kernel may start "early", which is at once, or "late", which is when this
-    kernel's own inputs are ready.
+    With CUDA's programmatic dependent launch, the code before this call runs while earlier kernels
+    are still working. That code may read weights and may prefetch anything, but it must not read
+    activations or write to memory.
+
+    OVERLAP says when the next kernel may start: at once ("early"), or when this kernel's inputs
+    are ready ("late"). With "none", dependent launch is off and this function does nothing.
     """
     if OVERLAP == "early":
         gdc_launch_dependents()
@@ -25,7 +28,7 @@ def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
 
 @triton.jit
 def prefetch(pointers: tl.tensor) -> None:
-    """Start moving the lines at these addresses into the L2 cache."""
+    """Start loading the cache lines at these addresses into the L2 cache, without waiting."""
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
     )
@@ -33,6 +36,7 @@ def prefetch(pointers: tl.tensor) -> None:
 
 @triton.jit
 def activation(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """Apply the activation called NAME: "gelu", "silu", or None for no activation."""
     if NAME == "gelu":  # the tanh approximation, since 1 + tanh(y) = 2 · sigmoid(2y)
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif NAME == "silu":
@@ -42,10 +46,14 @@ def activation(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def rotate_pairs(first: tl.tensor, second: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tuple:
+    """Rotate each pair (first, second) by its angle, as a rotary position embedding does."""
     return first * cos - second * sin, second * cos + first * sin
 
 
 @triton.jit
 def rope_row(row: tl.tensor, tokens: tl.tensor, rows_per_table: tl.tensor) -> tl.tensor:
-    """The row of RoPE's tables for a row of activations. Samples share their observation's."""
+    """Return the row of the RoPE tables that belongs to a row of activations.
+
+    The samples of one observation take `rows_per_table` consecutive rows, and share one table.
+    """
     return row // rows_per_table * tokens + row % tokens

@@ -12,8 +12,8 @@ from vlatune.ops.kernels.common import (
     wait_for_inputs,
 )
 
-LARGEST_FLOAT8 = tl.constexpr(float8.LARGEST)
-SMALLEST_PEAK = tl.constexpr(float8.SMALLEST_PEAK)
+FLOAT8_MAX = tl.constexpr(float8.FLOAT8_MAX)
+MIN_ROW_MAGNITUDE = tl.constexpr(float8.MIN_ROW_MAGNITUDE)
 
 
 @triton.jit
@@ -32,9 +32,14 @@ def add_and_norm(
     CENTERED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """Add gate · update to one row of x, and write both the sum and its normalized copy.
+
+    The norm is a layer norm if CENTERED, and otherwise an RMS norm. SPLITS is 0 if there is no
+    update, and then the sum is not written.
+    """
     column = tl.arange(0, BLOCK)
     is_column = column < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    offset = tl.program_id(0).to(tl.int64) * WIDTH + column
     if OVERLAP != "none" and tl.program_id(0) == 0:
         _prefetch_vector(gate_ptr, WIDTH, BLOCK)
         _prefetch_vector(scale_ptr, WIDTH, BLOCK)
@@ -45,22 +50,23 @@ def add_and_norm(
     gate = 1.0 if gate_ptr is None else tl.load(gate_ptr + column, is_column, 0.0)
     scale = 1.0 if scale_ptr is None else tl.load(scale_ptr + column, is_column, 0.0)
     shift = 0.0 if shift_ptr is None else tl.load(shift_ptr + column, is_column, 0.0)
-    x = tl.load(x_ptr + at, is_column, 0.0)
+    x = tl.load(x_ptr + offset, is_column, 0.0)
     if SPLITS > 0:
         update = tl.zeros((BLOCK,), tl.float32)
         for split in tl.static_range(SPLITS):
-            offset = split * tl.num_programs(0) * WIDTH
-            update += tl.load(update_ptr + offset + at, is_column, 0.0).to(tl.float32)
+            split_offset = split * tl.num_programs(0) * WIDTH
+            update += tl.load(update_ptr + split_offset + offset, is_column, 0.0).to(tl.float32)
         x += gate * update
-        tl.store(sum_ptr + at, x, is_column)
+        tl.store(sum_ptr + offset, x, is_column)
     if CENTERED:
         x = tl.where(is_column, x - tl.sum(x) / WIDTH, 0.0)
     normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
-    tl.store(normed_ptr + at, normed * scale + shift, is_column)
+    tl.store(normed_ptr + offset, normed * scale + shift, is_column)
 
 
 @triton.jit
 def _prefetch_vector(ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Prefetch a float32 vector [WIDTH] into the L2 cache, unless `ptr` is None."""
     if ptr is not None:
         prefetch(ptr + tl.minimum(tl.arange(0, BLOCK // 8) * 8, WIDTH - 1))
 
@@ -72,7 +78,7 @@ def rope(
     sin_ptr: tl.tensor,
     scale_ptr: tl.tensor,  # [QUERY_HEADS + KEY_HEADS, 2 · HALF], for an RMS norm of each head
     query_ptr: tl.tensor,
-    key_value_ptr: tl.tensor,  # apart from the queries, which a KV cache must not keep alive
+    key_value_ptr: tl.tensor,  # a separate tensor, so a KV cache does not keep the queries alive
     eps: tl.tensor,
     tokens: tl.tensor,
     rows_per_table: tl.tensor,
@@ -83,47 +89,57 @@ def rope(
     BLOCK_HALF: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """Apply RoPE to one token's query and key heads, and copy its value heads unchanged.
+
+    HALF is half the head dimension. If `scale_ptr` is given, each query and key head is
+    RMS-normalized first.
+    """
     HEADS: tl.constexpr = QUERY_HEADS + 2 * KEY_HEADS
     row = tl.program_id(0).to(tl.int64)
     head = tl.arange(0, BLOCK_HEADS)[:, None]
     pair = tl.arange(0, BLOCK_HALF)[None, :]
-    within_row = head * (2 * HALF) + pair
-    exists = (head < HEADS) & (pair < HALF)
+    offset_in_row = head * (2 * HALF) + pair
+    in_bounds = (head < HEADS) & (pair < HALF)
     is_rotated = head < QUERY_HEADS + KEY_HEADS
     wait_for_inputs(OVERLAP)
 
     angle = rope_row(row, tokens, rows_per_table) * HALF + pair
     cos = tl.where(is_rotated, tl.load(cos_ptr + angle, pair < HALF, 1.0), 1.0)
     sin = tl.where(is_rotated, tl.load(sin_ptr + angle, pair < HALF, 0.0), 0.0)
-    qkv_ptr += row * (HEADS * 2 * HALF) + within_row
-    first = tl.load(qkv_ptr, exists, 0.0).to(tl.float32)
-    second = tl.load(qkv_ptr + HALF, exists, 0.0).to(tl.float32)
+    qkv_ptr += row * (HEADS * 2 * HALF) + offset_in_row
+    first = tl.load(qkv_ptr, in_bounds, 0.0).to(tl.float32)
+    second = tl.load(qkv_ptr + HALF, in_bounds, 0.0).to(tl.float32)
     if scale_ptr is not None:
         mean_square = tl.sum(first * first + second * second, 1, keep_dims=True) / (2 * HALF)
         factor = tl.where(is_rotated, tl.rsqrt(mean_square + eps), 1.0)
-        first *= factor * tl.load(scale_ptr + within_row, exists & is_rotated, 1.0)
-        second *= factor * tl.load(scale_ptr + within_row + HALF, exists & is_rotated, 1.0)
+        first *= factor * tl.load(scale_ptr + offset_in_row, in_bounds & is_rotated, 1.0)
+        second *= factor * tl.load(scale_ptr + offset_in_row + HALF, in_bounds & is_rotated, 1.0)
     first, second = rotate_pairs(first, second, cos, sin)
 
-    query_ptr += row * (QUERY_HEADS * 2 * HALF) + within_row
-    key_value_ptr += (row * 2 * KEY_HEADS - QUERY_HEADS) * (2 * HALF) + within_row
-    tl.store(query_ptr, first, exists & (head < QUERY_HEADS))
-    tl.store(query_ptr + HALF, second, exists & (head < QUERY_HEADS))
-    tl.store(key_value_ptr, first, exists & (head >= QUERY_HEADS))
-    tl.store(key_value_ptr + HALF, second, exists & (head >= QUERY_HEADS))
+    query_ptr += row * (QUERY_HEADS * 2 * HALF) + offset_in_row
+    key_value_ptr += (row * 2 * KEY_HEADS - QUERY_HEADS) * (2 * HALF) + offset_in_row
+    tl.store(query_ptr, first, in_bounds & (head < QUERY_HEADS))
+    tl.store(query_ptr + HALF, second, in_bounds & (head < QUERY_HEADS))
+    tl.store(key_value_ptr, first, in_bounds & (head >= QUERY_HEADS))
+    tl.store(key_value_ptr + HALF, second, in_bounds & (head >= QUERY_HEADS))
 
 
 @triton.jit
 def activate(
     x_ptr: tl.tensor,  # [rows, WIDTH], or [rows, 2 · WIDTH] if GATED
     out_ptr: tl.tensor,
-    scales_ptr: tl.tensor,  # [rows]. If it is given, the output is FP8 and one block is a row
+    scales_ptr: tl.tensor,  # [rows], or None
     WIDTH: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """Apply an activation to one block of a row, and if GATED multiply by the row's second half.
+
+    If `scales_ptr` is given, also quantize the result to FP8 and write each row's scale there.
+    BLOCK must then cover the whole row.
+    """
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     is_column = column < WIDTH
@@ -134,7 +150,7 @@ def activate(
     if GATED:
         out *= tl.load(x_ptr + WIDTH, is_column, 0.0).to(tl.float32)
     if scales_ptr is not None:
-        scale = tl.maximum(tl.max(tl.abs(out)), SMALLEST_PEAK) / LARGEST_FLOAT8
+        scale = tl.maximum(tl.max(tl.abs(out)), MIN_ROW_MAGNITUDE) / FLOAT8_MAX
         tl.store(scales_ptr + row, scale)
         out /= scale
     tl.store(out_ptr + row * WIDTH + column, out, is_column)
