@@ -1,8 +1,14 @@
-"""How requests become calls of the policy, in a sweep and in the server alike."""
+"""Groups inference requests into batched calls of the policy, for both sweeps and the server.
+
+Batch sizes count action chunks, so an observation with K samples counts K times.
+
+Floating-point rounding depends on the batch size, and contact in a simulator can amplify that
+rounding into a different outcome. A small policy on a CPU therefore always runs deterministic
+requests in batches that are padded to one fixed size.
+"""
 
 import contextlib
 import copy
-import itertools
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,58 +22,71 @@ from vlatune.control.requests import InferenceRequest, observations_per_batch
 from vlatune.flow.guidance import RtcTarget
 from vlatune.spec import Array, Observation
 
+# Default batch sizes.
 GPU_BATCH = 32
+LARGE_POLICY_CPU_BATCH = 4
+PADDED_BATCH_WITH_IMAGES = 8
+PADDED_BATCH_WITHOUT_IMAGES = 64
 
-Ticket = TypeVar("Ticket")
+Ticket = TypeVar("Ticket")  # whatever a caller queues with a request, to deliver its reply
 
 
 class Batcher(Protocol):
-    size: int  # the most chunks in one call of the policy, unless one observation asks for more
+    """Runs the policy on behalf of the threads that serve a sweep's workers."""
+
+    size: int  # the maximum chunks per call of the policy, unless one observation needs more
 
     def answer(self, requests: Sequence[InferenceRequest]) -> list[Array]:
-        """Chunks [B, K, H, A] for each request. Every worker's thread calls this."""
+        """Return action chunks [B, K, H, A] for each request. This method is thread-safe."""
 
 
 def is_batch_invariant(policy: Backend) -> bool:
-    """Whether an episode gives the same bits whatever else is running."""
+    """Return whether an episode gives the same bits no matter what else shares its batches."""
     return policy.device_kind() == "cpu" and not policy.spec.large and not policy.batch
 
 
 def batch_size(policy: Backend) -> int:
+    """Return the number of chunks to ask of the policy per call."""
     if is_batch_invariant(policy):
-        return 8 if policy.spec.cameras else 64
-    return policy.batch or (4 if policy.device_kind() == "cpu" else GPU_BATCH)
+        return PADDED_BATCH_WITH_IMAGES if policy.spec.cameras else PADDED_BATCH_WITHOUT_IMAGES
+    if policy.batch:
+        return policy.batch
+    return LARGE_POLICY_CPU_BATCH if policy.device_kind() == "cpu" else GPU_BATCH
 
 
 @contextlib.contextmanager
 def open_batcher(policy: Backend) -> Iterator[Batcher]:
-    """The batcher that suits `policy`, with torch set up for it."""
+    """Yield the batcher that suits `policy`, with torch's threading set up for that batcher."""
     if not is_batch_invariant(policy):
         with ThreadPoolExecutor(1) as thread:
             yield SharedBatcher(policy, thread)
         return
-    # Threads within an operator split a batch mid-row, and the rows there round differently.
-    threads = torch.get_num_threads()
+    # torch's own threads would split a batch in the middle of a row, which changes its rounding.
+    previous_num_threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         yield PaddedBatcher(policy)
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(previous_num_threads)
 
 
 @contextlib.contextmanager
 def single_robot_batching(policy: Backend) -> Iterator[None]:
-    """No batch above 1 will be asked for, so none is warmed up."""
+    """Set torch up as `open_batcher` does, and limit the policy to batch size 1.
+
+    A single robot never needs a larger batch, so no time is spent on warming one up.
+    """
     with open_batcher(policy):
-        policy.batch, usual = 1, policy.batch
+        previous_batch = policy.batch
+        policy.batch = 1
         try:
             yield
         finally:
-            policy.batch = usual
+            policy.batch = previous_batch
 
 
 class PaddedBatcher:
-    """For a small policy on a CPU: each worker's thread runs it."""
+    """The batcher for a small policy on a CPU. Each calling thread runs its own padded batches."""
 
     def __init__(self, policy: Backend) -> None:
         self.size = batch_size(policy)
@@ -75,15 +94,19 @@ class PaddedBatcher:
         self._local = threading.local()
 
     def answer(self, requests: Sequence[InferenceRequest]) -> list[Array]:
+        """Run each request as its own call of the policy, on the calling thread."""
         if not hasattr(self._local, "policy"):
-            # The weights stay shared; what `encode` leaves on `self` does not.
+            # A shallow copy shares the weights, but not what `encode` may store on the policy.
             self._local.policy = copy.copy(self._policy)
-        policy = self._local.policy
-        return [sample_batch(policy, [one])[0].actions for one in _repeatably(requests)]
+        actions = []
+        for request in _as_deterministic(requests):
+            (chunks,) = sample_batch(self._local.policy, [request])
+            actions.append(chunks.actions)
+        return actions
 
 
 class SharedBatcher:
-    """For a large policy or a GPU: one call at a time, on all the requests that have gathered.
+    """The batcher for a large policy or a GPU. Requests from all threads share a queue and batches.
 
     All calls run on one `thread`, since cuBLAS keeps GPU memory for each thread that has used it.
     """
@@ -95,75 +118,105 @@ class SharedBatcher:
         self._pending: list[tuple[InferenceRequest, Future[Array]]] = []
 
     def answer(self, requests: Sequence[InferenceRequest]) -> list[Array]:
+        """Queue the requests, and wait until the policy's thread has answered them all."""
         futures: list[Future[Array]] = [Future() for _ in requests]
-        self._pending.extend(list(zip(_repeatably(requests), futures, strict=True)))
+        entries = list(zip(_as_deterministic(requests), futures, strict=True))
+        self._pending.extend(entries)  # atomic, because `entries` is already a list
         for future in futures:
             self._thread.submit(self._serve_until_done, future).result()
         return [future.result() for future in futures]
 
-    def _serve_until_done(self, wanted: Future[Array]) -> None:
-        while not wanted.done():
+    def _serve_until_done(self, awaited: Future[Array]) -> None:
+        """Run queued batches, oldest first, until `awaited` has a result or an error."""
+        while not awaited.done():
             requests, futures = zip(*pop_batch(self._policy, self._pending), strict=True)
             try:
-                answers = sample_batch(self._policy, requests)
+                results = sample_batch(self._policy, requests)
             except BaseException as error:
                 for future in futures:
                     future.set_exception(error)
             else:
-                for future, answer in zip(futures, answers, strict=True):
-                    future.set_result(answer.actions)
+                for future, chunks in zip(futures, results, strict=True):
+                    future.set_result(chunks.actions)
 
 
 def pop_batch(
     policy: Backend, pending: list[tuple[InferenceRequest, Ticket]]
 ) -> list[tuple[InferenceRequest, Ticket]]:
-    """The oldest request, and the others that fit one call with it. Others may append meanwhile."""
-    oldest = pending[0][0]
-    kind, room = _kind(policy, oldest), observations_per_batch(batch_size(policy), oldest.call.K)
-    places: list[int] = []
-    for place, (request, _) in enumerate(pending[:]):
-        if not places or (len(request.obs) <= room and _kind(policy, request) == kind):
-            places.append(place)
-            room -= len(request.obs)
-    return [pending.pop(place) for place in reversed(places)][::-1]
+    """Remove and return the oldest pending request, and the others that fit in a batch with it.
+
+    Other threads may append to `pending` while this runs.
+    """
+    oldest, _ = pending[0]
+    key = _compatibility_key(policy, oldest)
+    free_rows = observations_per_batch(batch_size(policy), oldest.call.K) - len(oldest.obs)
+    indices = [0]
+    for index, (request, _) in enumerate(pending[1:], start=1):
+        if len(request.obs) <= free_rows and _compatibility_key(policy, request) == key:
+            indices.append(index)
+            free_rows -= len(request.obs)
+    batch = [pending[index] for index in indices]
+    for index in reversed(indices):
+        del pending[index]
+    return batch
 
 
 def sample_batch(policy: Backend, requests: Sequence[InferenceRequest]) -> list[Chunks]:
-    """One call of the policy, for requests of one kind."""
+    """Answer compatible requests with one call of the policy, and return each one's chunks."""
+    batch = _concatenate(requests)
     solver_configs = [request.solver_config for request in requests for _ in request.noise]
-    count, batch = len(solver_configs), _joined(requests)
-    if _is_padded(policy, batch) and count < (
-        rows := observations_per_batch(batch_size(policy), batch.call.K)
-    ):
-        batch, solver_configs = batch.take(np.arange(rows) % count), [batch.solver_config] * rows
+    num_rows = len(solver_configs)
+    if _needs_padding(policy, batch):
+        padded_rows = observations_per_batch(batch_size(policy), batch.call.K)
+        if num_rows < padded_rows:
+            batch = batch.take(np.arange(padded_rows) % num_rows)  # pad by repeating the rows
+            solver_configs = [batch.solver_config] * padded_rows
+
     chunks = policy.draw_chunks(batch.obs, solver_configs, batch.noise, batch.rtc_target)
-    require_finite(chunks.actions[:count], solver_configs)
-    edges = itertools.accumulate((len(request.obs) for request in requests), initial=0)
-    return [Chunks(*(part[a:b] for part in chunks)) for a, b in itertools.pairwise(edges)]
+    require_finite(chunks.actions[:num_rows], solver_configs)
+
+    results = []
+    start = 0
+    for request in requests:
+        stop = start + len(request.obs)
+        results.append(Chunks._make(array[start:stop] for array in chunks))
+        start = stop
+    return results
 
 
-def _repeatably(requests: Sequence[InferenceRequest]) -> list[InferenceRequest]:
+def _as_deterministic(requests: Sequence[InferenceRequest]) -> list[InferenceRequest]:
     return [request._replace(deterministic=True) for request in requests]
 
 
-def _is_padded(policy: Backend, request: InferenceRequest) -> bool:
-    """Rounding depends on the batch's size, and contact amplifies it into another outcome."""
-    return request.deterministic and (
-        is_batch_invariant(policy) or policy.is_batch_invariant_server
-    )
+def _needs_padding(policy: Backend, request: InferenceRequest) -> bool:
+    """Return whether the request must run at the fixed batch size, to give repeatable bits."""
+    if not request.deterministic:
+        return False
+    return is_batch_invariant(policy) or policy.is_batch_invariant_server
 
 
-def _kind(policy: Backend, request: InferenceRequest) -> Hashable:
-    """Equal for requests that can share a call. Depths can, unless that would change its size."""
-    solver_config, *rest = request.call
-    return solver_config if _is_padded(policy, request) else None, *rest, request.obs.shapes()
+def _compatibility_key(policy: Backend, request: InferenceRequest) -> Hashable:
+    """Return a key that is equal for requests that can share a call of the policy.
+
+    Requests with different solver configs can share a call unless it is padded: the solver runs
+    each config's rows separately, which would change the batch size.
+    """
+    call = request.call
+    solver_config = call.solver_config if _needs_padding(policy, request) else None
+    return solver_config, call.K, call.is_guided, request.obs.shapes()
 
 
-def _joined(requests: Sequence[InferenceRequest]) -> InferenceRequest:
+def _concatenate(requests: Sequence[InferenceRequest]) -> InferenceRequest:
+    """Join the requests' rows into one request, whose other fields are the first request's."""
+    first = requests[0]
     if len(requests) == 1:
-        return requests[0]
-    _, parts, noises, rtc_targets, _ = zip(*requests, strict=True)
-    rtc_target = rtc_targets[0] and RtcTarget(*map(np.concatenate, zip(*rtc_targets, strict=True)))
-    return requests[0]._replace(
-        obs=Observation.join(parts), noise=np.concatenate(noises), rtc_target=rtc_target
+        return first
+    rtc_target = None
+    if first.rtc_target is not None:
+        targets = [request.rtc_target for request in requests]
+        rtc_target = RtcTarget._make(np.concatenate(field) for field in zip(*targets, strict=True))
+    return first._replace(
+        obs=Observation.join([request.obs for request in requests]),
+        noise=np.concatenate([request.noise for request in requests]),
+        rtc_target=rtc_target,
     )

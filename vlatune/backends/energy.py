@@ -1,4 +1,4 @@
-"""A GPU's energy, from NVML's counter. It is the whole card's, idle draw included."""
+"""Measures a GPU's energy use with NVML's counter, which includes the whole GPU's idle draw."""
 
 import contextlib
 import time
@@ -6,11 +6,14 @@ from collections.abc import Callable
 
 import torch
 
-SECONDS = 1.0  # the counter moves only every tenth of a second or so
+MEASUREMENT_SECONDS = 1.0  # the counter is updated only about ten times per second
 
 
 def joules_per_call(call: Callable[[], object], device: str | torch.device) -> float | None:
-    """Over calls made back to back. None where there is no such counter."""
+    """Repeat `call` back to back, and return the GPU's mean energy per call in joules.
+
+    Return None if the device has no energy counter, or if the counter did not move.
+    """
     if torch.device(device).type != "cuda":
         return None
     import pynvml
@@ -18,16 +21,16 @@ def joules_per_call(call: Callable[[], object], device: str | torch.device) -> f
     with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as stack:
         pynvml.nvmlInit()
         stack.callback(pynvml.nvmlShutdown)
-        # By its UUID, since $CUDA_VISIBLE_DEVICES renumbers the cards for torch and not for NVML.
+        # Find the GPU by UUID: $CUDA_VISIBLE_DEVICES renumbers GPUs for torch, but not for NVML.
         uuid = torch.cuda.get_device_properties(device).uuid
-        card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
-        before, end, count = (
-            pynvml.nvmlDeviceGetTotalEnergyConsumption(card),
-            time.monotonic() + SECONDS,
-            0,
-        )
-        while time.monotonic() < end:
+        gpu = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+        millijoules_before = pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu)
+        deadline = time.monotonic() + MEASUREMENT_SECONDS
+        num_calls = 0
+        while time.monotonic() < deadline:
             call()
-            count += 1
-        return (pynvml.nvmlDeviceGetTotalEnergyConsumption(card) - before) / 1000 / count or None
+            num_calls += 1
+        millijoules = pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu) - millijoules_before
+        if millijoules:
+            return millijoules / 1000 / num_calls
     return None

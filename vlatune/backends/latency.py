@@ -1,4 +1,9 @@
-"""The time of one warm call at batch 1, from a raw observation to actions on the host."""
+"""Measures a policy's latency, and checks it against a delay in control steps.
+
+Latency is the time of one warmed-up call at batch size 1, from a raw observation to actions in host
+memory. A "kind of call" is a `BatchKey`: the solver config, the sample count, and whether the call
+is guided.
+"""
 
 import itertools
 import logging
@@ -18,61 +23,70 @@ from vlatune.errors import InputError
 from vlatune.machine import cpu_wait_seconds
 from vlatune.spec import Observation, PolicySpec
 
+# Each kind of call is timed TARGET_CALLS times. A slow policy stops earlier, after MAX_SECONDS per
+# kind, but not before MIN_CALLS. A fast one continues for MIN_SECONDS, but not past MAX_CALLS.
 MIN_CALLS = 3
-ENOUGH_CALLS = 60
+TARGET_CALLS = 60
 MAX_CALLS = 100
-MIN_SECONDS = 0.1  # for each kind of call, unless MAX_CALLS come first
-MAX_SECONDS = 6.0  # likewise, unless MIN_CALLS take longer
-MIN_CALLS_FOR_P95 = 19  # on average, the slowest of so many covers 95% of later calls
-FEW_CALLS_MARGIN = 0.25  # added to the slowest of fewer
+MIN_SECONDS = 0.1
+MAX_SECONDS = 6.0
 
+MIN_CALLS_FOR_P95 = 19  # on average, 95% of later calls are faster than the slowest of 19
+FEW_CALLS_MARGIN = 0.25  # with fewer timings, the p95 is taken as the slowest plus this fraction
+
+# A measurement counts as disturbed if it passes any of these limits, and is then repeated.
+MAX_CPU_WAIT_FRACTION = 0.1  # the fraction of the time spent waiting for a CPU core
+MAX_DRIFT = 1.3  # the ratio between the mean times of the measurement's two halves
+MAX_INVERSION = 1.1  # the ratio of a call's mean time to that of a call with more solver steps
 ATTEMPTS = 3
-SECONDS_FOR_A_THIRD_ATTEMPT = 30.0  # if the first two took longer, there is none
-MAX_WAITING_SHARE = 0.1  # of the time, spent waiting for a core
-MAX_DRIFT = 1.3  # between the two halves of a measurement
-MAX_INVERSION = 1.1  # by which a call may be slower than one that does more work
+MAX_SECONDS_BEFORE_THIRD_ATTEMPT = 30.0
 
-CLIENT_TOLERANCE = 0.1  # two quiet measurements of one policy can differ by this share
-RARE = 0.1  # a count of late calls that is less likely than this is not put down to chance
+CLIENT_TOLERANCE = 0.1  # two undisturbed measurements of one policy can differ by this fraction
+SIGNIFICANCE_LEVEL = 0.1  # for the binomial test in `meets_delay`
 
 log = logging.getLogger("vlatune")
 
 
 class Timings(NamedTuple):
-    ms: Mapping[BatchKey, Sequence[float]]  # of each timed call
-    disturbance: str | None = None  # why they are not to be trusted
+    """The result of one latency measurement."""
+
+    ms: Mapping[BatchKey, Sequence[float]]  # per kind of call, the milliseconds of each timed call
+    disturbance: str | None = None  # why the timings cannot be trusted, or None if they can
 
     def of_slowest(self, setting: Setting) -> Sequence[float]:
-        return max(
-            (self.ms[phase_setting.call] for phase_setting in setting.phase_settings), key=p95_ms
-        )
+        """Return the timings of whichever of the setting's kinds of call has the highest p95."""
+        return max((self.ms[call] for call in _calls_of(setting)), key=p95_ms)
 
 
 def time_calls(
-    ask: Callable[[InferenceRequest], object],
+    infer: Callable[[InferenceRequest], object],
     policy: PolicySpec,
     obs: Observation,
     calls: Sequence[BatchKey],
 ) -> Timings:
-    """A disturbed measurement is repeated. If all of them are, the fastest is given."""
-    singles = [obs.take(np.array([row])) for row in range(len(obs))]
-    requests = [dummy_request(call, singles[0], policy) for call in calls]
+    """Warm up and then time `infer` on each kind of call, using one row of `obs` at a time.
+
+    A disturbed measurement is repeated. If every attempt is disturbed, the fastest is returned.
+    """
+    observations = [obs.take(np.array([row])) for row in range(len(obs))]
+    requests = [dummy_request(call, observations[0], policy) for call in calls]
     for request in requests:
-        ask(request)
+        infer(request)
     attempts: list[Timings] = []
     started = time.perf_counter()
     while len(attempts) < ATTEMPTS:
-        if len(attempts) == 2 and time.perf_counter() - started > SECONDS_FOR_A_THIRD_ATTEMPT:
+        if len(attempts) == 2 and time.perf_counter() - started > MAX_SECONDS_BEFORE_THIRD_ATTEMPT:
             break
-        attempts.append(timings := _time_in_turns(ask, requests, singles))
+        timings = _time_interleaved(infer, requests, observations)
         if timings.disturbance is None:
             return timings
-    return min(attempts, key=lambda one: sum(map(statistics.fmean, one.ms.values())))
+        attempts.append(timings)
+    return min(attempts, key=lambda attempt: sum(map(statistics.fmean, attempt.ms.values())))
 
 
 def time_setting(policy: Backend, obs: Observation, setting: Setting) -> Sequence[float]:
-    """The milliseconds of the setting's slowest call."""
-    calls = list(dict.fromkeys(phase_setting.call for phase_setting in setting.phase_settings))
+    """Time the policy at one setting, and return the milliseconds of its slowest kind of call."""
+    calls = _calls_of(setting)
     timings = time_calls(lambda request: sample_batch(policy, [request]), policy.spec, obs, calls)
     if timings.disturbance:
         log.warning("The latency may be overstated: %s.", timings.disturbance)
@@ -80,37 +94,46 @@ def time_setting(policy: Backend, obs: Observation, setting: Setting) -> Sequenc
 
 
 def p95_ms(timings_ms: Sequence[float]) -> float:
-    """The time within which 19 later calls in 20 can be expected to finish.
+    """Estimate the p95 latency: the time within which 95% of future calls will finish.
 
-    A later call is equally likely to fall in each of the n + 1 gaps that n timings leave.
+    A future call is equally likely to fall in each of the n + 1 gaps that n sorted timings leave,
+    so the estimate is the timing of rank ⌈0.95 · (n + 1)⌉.
     """
     ordered = sorted(timings_ms)
     if len(ordered) < MIN_CALLS_FOR_P95:
         return ordered[-1] * (1 + FEW_CALLS_MARGIN)
-    return ordered[math.ceil(19 * (len(ordered) + 1) / 20) - 1]
+    rank = math.ceil(19 * (len(ordered) + 1) / 20)
+    return ordered[rank - 1]
 
 
 def delay_in_steps(timings_ms: Sequence[float], rate_hz: float) -> int:
-    """The whole control steps within which 19 calls in 20 finish."""
+    """Return the p95 latency in control steps at `rate_hz`, rounded up."""
     return math.ceil(p95_ms(timings_ms) / 1000 * rate_hz)
 
 
 def meets_delay(
     delay: int, rate_hz: float, timings_ms: Sequence[float], waiting: float | None = None
 ) -> bool:
-    """False once it is clear that over 1 call in 20 is late.
+    """Return False if significantly more than 5% of calls take longer than `delay` control steps.
 
-    This is more lenient than `delay_in_steps`, so that a second measurement does not overturn the
-    first by chance. With no delay a client waits for each chunk, which is harmless for one step.
-    An arm can wait only for `waiting` of a step, and tolerates nothing beyond its delay.
+    This test is more lenient than `delay_in_steps`, so that a second measurement does not overturn
+    the first by chance.
+
+    Args:
+        waiting: For a real robot, the fraction of a step that it can wait for a chunk when `delay`
+            is 0. A robot gets no tolerance beyond its delay. None means a network client, which
+            gets CLIENT_TOLERANCE and, when `delay` is 0, can harmlessly wait for one step.
     """
-    steps = (delay or waiting) if waiting else (delay or 1) * (1 + CLIENT_TOLERANCE)
-    count = len(timings_ms)
-    late = sum(ms / 1000 * rate_hz > steps for ms in timings_ms)
-    chance = sum(
-        math.comb(count, k) * 0.05**k * 0.95 ** (count - k) for k in range(late, count + 1)
+    client_steps = (delay or 1) * (1 + CLIENT_TOLERANCE)
+    allowed_steps = (delay or waiting) if waiting else client_steps
+    num_calls = len(timings_ms)
+    num_late = sum(ms / 1000 * rate_hz > allowed_steps for ms in timings_ms)
+    # The probability of at least this many late calls, if each call is late 5% of the time.
+    p_value = sum(
+        math.comb(num_calls, k) * 0.05**k * 0.95 ** (num_calls - k)
+        for k in range(num_late, num_calls + 1)
     )
-    return chance > RARE
+    return p_value > SIGNIFICANCE_LEVEL
 
 
 def require_delay(
@@ -119,59 +142,71 @@ def require_delay(
     timings_ms: Sequence[float],
     waiting: float | None = None,
 ) -> None:
-    """`waiting` is as for `meets_delay`."""
+    """Refuse a setting whose delay is too short for this latency. See `meets_delay`."""
     if rate_hz is None:
         if setting.delay:
             raise InputError("A delay counts control steps, so give the client's rate with --rate.")
     elif not meets_delay(setting.delay, rate_hz, timings_ms, waiting):
-        how = "with --delay measured" if waiting else "without --delay, which measures it"
+        tune_option = "with --delay measured" if waiting else "without --delay, which measures it"
         raise InputError(
             f"This machine cannot keep a delay of {setting.delay} steps at {rate_hz:g} Hz: a call "
             f"takes up to {p95_ms(timings_ms):.0f} ms, which needs "
-            f"{delay_in_steps(timings_ms, rate_hz)}. Tune here {how}; or check the rate."
+            f"{delay_in_steps(timings_ms, rate_hz)}. Tune here {tune_option}; or check the rate."
         )
 
 
-def _time_in_turns(
-    ask: Callable[[InferenceRequest], object],
+def _calls_of(setting: Setting) -> list[BatchKey]:
+    """Return the distinct kinds of call that a setting makes. Its phases may make several."""
+    return list(dict.fromkeys(phase_setting.call for phase_setting in setting.phase_settings))
+
+
+def _time_interleaved(
+    infer: Callable[[InferenceRequest], object],
     requests: Sequence[InferenceRequest],
-    singles: Sequence[Observation],
+    observations: Sequence[Observation],
 ) -> Timings:
-    """The kinds of call take turns, so that drift touches all alike."""
+    """Time the requests in rotation, so that any drift in speed affects all of them equally."""
     ms: dict[BatchKey, list[float]] = {request.call: [] for request in requests}
-    waited = cpu_wait_seconds()
+    cpu_wait_before = cpu_wait_seconds()
     started = time.perf_counter()
     for turn in range(MAX_CALLS):
-        seconds_allowed = MAX_SECONDS if turn < ENOUGH_CALLS else MIN_SECONDS
+        seconds_allowed = MAX_SECONDS if turn < TARGET_CALLS else MIN_SECONDS
         if turn >= MIN_CALLS and time.perf_counter() - started > seconds_allowed * len(requests):
             break
         for request in requests:
-            request = request._replace(obs=singles[turn % len(singles)])
-            start = time.perf_counter()
-            ask(request)
-            ms[request.call].append((time.perf_counter() - start) * 1000)
-    waiting_share = (cpu_wait_seconds() - waited) / (time.perf_counter() - started)
-    return Timings(ms, _disturbance(ms, waiting_share))
+            request = request._replace(obs=observations[turn % len(observations)])
+            call_started = time.perf_counter()
+            infer(request)
+            ms[request.call].append((time.perf_counter() - call_started) * 1000)
+    cpu_wait_fraction = (cpu_wait_seconds() - cpu_wait_before) / (time.perf_counter() - started)
+    return Timings(ms, _find_disturbance(ms, cpu_wait_fraction))
 
 
-def _disturbance(ms: Mapping[BatchKey, Sequence[float]], waiting_share: float) -> str | None:
-    if waiting_share > MAX_WAITING_SHARE:
+def _find_disturbance(
+    ms: Mapping[BatchKey, Sequence[float]], cpu_wait_fraction: float
+) -> str | None:
+    """Describe the first sign that other work disturbed these timings, or return None."""
+    if cpu_wait_fraction > MAX_CPU_WAIT_FRACTION:
         return (
-            f"the machine is busy, and the policy waited for a core {waiting_share:.0%} of the time"
+            "the machine is busy, and the policy waited for a core "
+            f"{cpu_wait_fraction:.0%} of the time"
         )
-    for shallow, deep in itertools.permutations(ms, 2):
-        is_shallower = (
-            shallow.solver_config.nfe < deep.solver_config.nfe and shallow[1:] == deep[1:]
-        )
-        ratio = statistics.fmean(ms[shallow]) / statistics.fmean(ms[deep])
-        if (
-            is_shallower
-            and shallow.solver_config.solver == deep.solver_config.solver
-            and ratio > MAX_INVERSION
-        ):
-            return f"N={shallow.solver_config.N} took longer than N={deep.solver_config.N}"
+    for cheap, costly in itertools.permutations(ms, 2):
+        ratio = statistics.fmean(ms[cheap]) / statistics.fmean(ms[costly])
+        if _only_has_fewer_steps(cheap, costly) and ratio > MAX_INVERSION:
+            return f"N={cheap.solver_config.N} took longer than N={costly.solver_config.N}"
     for timings in ms.values():
-        faster, slower = sorted(half.mean() for half in np.array_split(timings, 2))
+        half_means = [half.mean() for half in np.array_split(timings, 2)]
+        faster, slower = sorted(half_means)
         if slower > faster * MAX_DRIFT:
             return f"the time of a call drifted between {faster:.3g} and {slower:.3g} ms"
     return None
+
+
+def _only_has_fewer_steps(call: BatchKey, other: BatchKey) -> bool:
+    """Return whether `call` is the same as `other`, except that it takes fewer solver steps."""
+    return (
+        call.solver_config.nfe < other.solver_config.nfe
+        and call.solver_config.solver == other.solver_config.solver
+        and call._replace(solver_config=other.solver_config) == other
+    )

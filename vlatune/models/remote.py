@@ -1,9 +1,17 @@
-"""A server as a policy: vlatune's own, with every knob, or any openpi or GR00T server."""
+"""Backends whose policy runs on a server, reached over the network.
+
+A vlatune server without a profile lets its client set every knob (`VlatuneServer`). An openpi
+server, a GR00T server or a vlatune server with a profile only returns chunks (`BlackBoxServer`).
+
+`server_info` is the metadata that a vlatune server adds to openpi's greeting.
+"""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -24,33 +32,29 @@ from vlatune.wire import codecs, groot, openpi
 from vlatune.wire.connections import SECONDS_TO_CONNECT, Websocket, ZeroMq
 from vlatune.wire.fields import MAX_ROWS
 
-SECONDS_A_CALL = 600  # a server may compile at its first request
-OUT_OF_REACH = "only a vlatune server without a profile lets its client set that"
+CALL_TIMEOUT_SECONDS = 600  # long, because a server may compile its model at the first request
+UNSUPPORTED_KNOB_REASON = "only a vlatune server without a profile lets its client set that"
+BLACK_BOX_DEFAULT_S = 5  # the actions that openpi's LIBERO client executes per chunk
+PROBE_IMAGE_SHAPE = (1, 224, 224, 3)
 
 
 class ObservationShape(NamedTuple):
-    """What the environment will send to a server that does not describe itself."""
+    """The cameras and state size of an environment, for a server that does not state its inputs."""
 
     cameras: tuple[str, ...]
     state_dim: int
 
 
 def connect(address: str, example: ObservationShape | None) -> Backend:
+    """Connect to a policy server: by ZeroMQ for a tcp:// address (GR00T), else by websocket.
+
+    `example` describes the environment's observations. Only a black-box server needs it.
+    """
+    address = address.strip()
     try:
-        if not (address := address.strip()).lower().startswith("tcp://"):
-            link = Websocket(address)
-            if (
-                openpi.EXTENSION_KEY in link.metadata
-                and not link.metadata[openpi.EXTENSION_KEY]["is_pinned"]
-            ):
-                return VlatuneServer(link)
-            return _openpi_server(link, _required(example, link))
-        zero = ZeroMq(address)
-        greeting = zero.ask("ping", None, SECONDS_TO_CONNECT)
-        if port := greeting.get("vlatune_port"):  # its websocket has the knobs
-            zero.close()
-            return connect(f"ws://{urlsplit(address).netloc.rpartition(':')[0]}:{port}", example)
-        return _groot_server(zero, _required(example, zero))
+        if address.lower().startswith("tcp://"):
+            return _connect_zeromq(address, example)
+        return _connect_websocket(address, example)
     except RunError as error:
         raise InputError(str(error)) from None
     except (AttributeError, LookupError, TypeError) as error:
@@ -60,29 +64,33 @@ def connect(address: str, example: ObservationShape | None) -> Backend:
 
 
 def address_hash(address: str) -> str:
-    """It stands in for the hash of a checkpoint that cannot be seen."""
+    """Hash a server's address, as a stand-in for the hash of a checkpoint that cannot be seen."""
     return hashlib.sha256(address.strip().encode()).hexdigest()
 
 
-def _needs_instruction(about: Mapping[str, Any]) -> bool:
-    """Whether a vlatune server's policy reads language, with no --prompt to fall back on."""
-    return bool(about["spec"].get("reads_language")) and not about.get("prompt")
+def _needs_instruction(server_info: Mapping[str, Any]) -> bool:
+    """Return whether a vlatune server's policy reads language and has no default --prompt."""
+    return bool(server_info["spec"].get("reads_language")) and not server_info.get("prompt")
 
 
-def _hardware_behind(address: str, about: Mapping[str, Any]) -> str:
-    """The way to the server is part of its latency."""
-    return f"{about.get('hardware') or 'a server'} at {urlsplit(address).hostname}"
+def _describe_hardware(address: str, server_info: Mapping[str, Any]) -> str:
+    """Name the server's hardware and its host, since the network path is part of the latency."""
+    return f"{server_info.get('hardware') or 'a server'} at {urlsplit(address).hostname}"
 
 
 class VlatuneServer(Backend):
-    def __init__(self, link: Websocket) -> None:
-        self._link, self._about = link, link.metadata[openpi.EXTENSION_KEY]
-        self.spec = dataclasses.replace(
-            openpi.read_spec(self._about["spec"]), reads_language=_needs_instruction(self._about)
-        )
-        self.dtype, self.batch = pick_dtype(self._about["dtype"]), self._about["batch"]
-        self.is_batch_invariant_server = self._about["is_exact"]
-        self.origins = dict.fromkeys("HsN", "the server")
+    """A vlatune server without a profile. Requests carry the solver config and the noise."""
+
+    def __init__(self, connection: Websocket) -> None:
+        server_info = connection.metadata[openpi.EXTENSION_KEY]
+        self._connection = connection
+        self._server_info = server_info
+        server_spec = openpi.read_spec(server_info["spec"])
+        self.spec = dataclasses.replace(server_spec, reads_language=_needs_instruction(server_info))
+        self.dtype = pick_dtype(server_info["dtype"])
+        self.batch = server_info["batch"]
+        self.is_batch_invariant_server = server_info["is_exact"]
+        self.origins = dict.fromkeys(("H", "s", "N"), "the server")
 
     def draw_chunks(
         self,
@@ -91,73 +99,91 @@ class VlatuneServer(Backend):
         noise: Array,
         rtc_target: RtcTarget | None = None,
     ) -> Chunks:
-        shape = (*noise.shape[:2], self.spec.horizon, self.spec.action_dim)
+        """Ask the server for chunks [B, K, H, A], in as many requests as its limits require.
+
+        One request has a single solver config, at most MAX_K samples, and a limited size.
+        """
+        num_rows, num_samples = noise.shape[:2]
+        shape = (num_rows, num_samples, self.spec.horizon, self.spec.action_dim)
         chunks = Chunks(np.empty(shape, np.float32), np.empty(shape, np.float32))
-        row_bytes = (
-            sum(values[0].nbytes for values in obs.arrays().values()) + noise[0, :MAX_K].nbytes
-        )
-        most = min(max(codecs.MAX_MESSAGE_BYTES // 2 // row_bytes, 1), MAX_ROWS)
-        for solver_config, first in itertools.product(
-            dict.fromkeys(solver_configs), range(0, shape[1], MAX_K)
-        ):
-            alike, draws = (
-                np.flatnonzero([one == solver_config for one in solver_configs]),
-                slice(first, first + MAX_K),
-            )
-            for rows in np.array_split(alike, -(-len(alike) // most)):
-                request = InferenceRequest(solver_config, obs, noise[:, draws], rtc_target).take(
-                    rows
-                )
-                packed = codecs.pack(openpi.write_request(request, wants_normalised=True))
-                reply = self._link.ask(packed, SECONDS_A_CALL)
-                for name, out in chunks._asdict().items():
-                    out[rows, draws] = reply[name]
+        max_rows = _max_rows_per_request(obs, noise)
+        for solver_config in dict.fromkeys(solver_configs):
+            config_rows = np.flatnonzero([config == solver_config for config in solver_configs])
+            row_groups = np.array_split(config_rows, math.ceil(len(config_rows) / max_rows))
+            for first_sample in range(0, num_samples, MAX_K):
+                samples = slice(first_sample, first_sample + MAX_K)
+                request = InferenceRequest(solver_config, obs, noise[:, samples], rtc_target)
+                for rows in row_groups:
+                    message = openpi.write_request(request.take(rows), wants_normalised=True)
+                    reply = self._connection.ask(codecs.pack(message), CALL_TIMEOUT_SECONDS)
+                    for field, array in chunks._asdict().items():  # the fields are the wire's keys
+                        array[rows, samples] = reply[field]
         return chunks
 
     def device_kind(self) -> str:
-        return f"{self._about['device']} behind a server"
+        return f"{self._server_info['device']} behind a server"
 
     def hardware_name(self) -> str:
-        return _hardware_behind(self._link.address, self._about)
+        return _describe_hardware(self._connection.address, self._server_info)
 
     def checkpoint_hash(self) -> str:
-        return self._about["checkpoint"]
+        return self._server_info["checkpoint"]
 
     def checkpoint_facts(self) -> dict[str, str]:
-        return {"kind": f"a vlatune server, on {self._about['device']}"}
+        return {"kind": f"a vlatune server, on {self._server_info['device']}"}
+
+
+def _max_rows_per_request(obs: Observation, noise: Array) -> int:
+    """Return how many observations fit in half of the maximum message size, up to MAX_ROWS."""
+    obs_bytes = sum(values[0].nbytes for values in obs.arrays().values())
+    bytes_per_row = obs_bytes + noise[0, :MAX_K].nbytes
+    rows_that_fit = codecs.MAX_MESSAGE_BYTES // 2 // bytes_per_row
+    return min(max(rows_that_fit, 1), MAX_ROWS)
 
 
 class BlackBoxServer(Backend):
-    """Its noise, solver and units are its own, so only s and the scheduling can be swept."""
+    """A server that chooses its own noise and solver, and only returns a chunk per observation.
 
-    is_black_box, batch = True, 1
+    Only s (the actions executed per chunk) and the scheduling can be swept on such a server.
+
+    Args:
+        kind: The server's protocol with its article, for messages: "an openpi" or "a GR00T".
+        infer: Sends one observation to the server, and returns its chunk [H, A].
+        server_info: The server's metadata if it is a vlatune server with a profile, else None.
+    """
+
+    is_black_box = True
+    batch = 1
 
     def __init__(
         self,
         kind: str,
         address: str,
-        ask: Callable[[Observation], Array],
-        example: ObservationShape,
-        about: Mapping[str, Any] | None = None,
+        infer: Callable[[Observation], Array],
+        obs_shape: ObservationShape,
+        server_info: Mapping[str, Any] | None = None,
         reads_language: bool = False,
     ) -> None:
-        """`about` is the metadata of a vlatune server that runs a profile."""
-        self._kind, self._address, self._ask = kind, address, ask
-        self._about = about
-        self.stated_hash: str = about["checkpoint"] if about else address_hash(address)
-        # A server of vlatune's may know only certain instructions. Another's may insist on one.
-        prompt = PLACEHOLDER_PROMPT if reads_language or not about else ""
-        blank = dict.fromkeys(example.cameras, np.zeros((1, 224, 224, 3), np.uint8))
-        H, A = self._chunk(Observation(np.zeros((1, example.state_dim)), blank, [prompt])).shape
-        fixed = dict.fromkeys(("N", "solver", "noise", "rtc"), OUT_OF_REACH)
+        self._kind = kind
+        self._address = address
+        self._infer = infer
+        self._server_info = server_info
+        self.stated_hash: str = server_info["checkpoint"] if server_info else address_hash(address)
+
+        # Send one blank observation, to learn the shape of a chunk. A vlatune server may know only
+        # certain instructions, so it gets none unless it needs one. Other servers may require one.
+        prompt = PLACEHOLDER_PROMPT if reads_language or not server_info else ""
+        images = dict.fromkeys(obs_shape.cameras, np.zeros(PROBE_IMAGE_SHAPE, np.uint8))
+        blank_obs = Observation(np.zeros((1, obs_shape.state_dim)), images, [prompt])
+        horizon, action_dim = self._request_chunk(blank_obs).shape
         self.spec = PolicySpec(
-            H,
-            A,
-            min(H, 5),
-            1,
-            example.cameras,
+            horizon=horizon,
+            action_dim=action_dim,
+            s=min(horizon, BLACK_BOX_DEFAULT_S),
+            N=1,
+            cameras=obs_shape.cameras,
             large=True,
-            fixed=fixed,
+            fixed=dict.fromkeys(("N", "solver", "noise", "rtc"), UNSUPPORTED_KNOB_REASON),
             reads_language=reads_language,
         )
         self.origins = {"H": "the server's answer", "s": "openpi's LIBERO client"}
@@ -169,95 +195,144 @@ class BlackBoxServer(Backend):
         noise: Array,
         rtc_target: RtcTarget | None = None,
     ) -> Chunks:
-        rows = np.arange(len(obs)).repeat(noise.shape[1])
-        actions = [self._chunk(obs.take(row[None])) for row in rows]
+        """Ask the server once per observation and sample. Only the shape of `noise` is used."""
+        num_rows, num_samples = noise.shape[:2]
+        rows = np.arange(len(obs)).repeat(num_samples)
+        actions = [self._request_chunk(obs.take(row[None])) for row in rows]
         shape = (self.spec.horizon, self.spec.action_dim)
         if any(chunk.shape != shape for chunk in actions):
             raise RunError(f"The server at {self._address} changed the shape of its chunks.")
-        stacked = np.reshape(actions, (*noise.shape[:2], *shape))
-        return Chunks(stacked, stacked)
+        stacked = np.reshape(actions, (num_rows, num_samples, *shape))
+        return Chunks(stacked, stacked)  # the server gives no normalized actions
 
     def evaluations(self, solver_config: SolverConfig) -> None:
-        return None
+        """Return None, because the server's number of network evaluations is unknown."""
+        return
 
     def hardware_name(self) -> str:
-        return _hardware_behind(self._address, self._about or {})
+        return _describe_hardware(self._address, self._server_info or {})
 
     def checkpoint_hash(self) -> str:
         return self.stated_hash
 
     def served(self) -> Mapping[str, Any]:
-        if not self._about:
+        """Return what a vlatune server's profile fixes, or nothing for any other server."""
+        if not self._server_info:
             return {}
-        facts = {key: self._about.get(key) for key in ("checkpoint", "dtype", "prompt")}
-        setting = Setting.from_stored(self._about["setting"])
+        facts = {key: self._server_info.get(key) for key in ("checkpoint", "dtype", "prompt")}
+        setting = Setting.from_stored(self._server_info["setting"])
         knobs = {knob: getattr(setting, knob) for knob in ("N", "solver", "noise", "K")}
-        if setting.K > 1:  # it then chooses among candidates by their first s actions
+        if setting.K > 1:  # the server then chooses among candidates by their first s actions
             knobs |= {"s": setting.s, "select": setting.select}
         return facts | knobs
 
     def checkpoint_facts(self) -> dict[str, str]:
-        if self._about:
-            return {"kind": f"a vlatune server with a profile, on {self._about['device']}"}
+        if self._server_info:
+            return {"kind": f"a vlatune server with a profile, on {self._server_info['device']}"}
         return {"kind": f"{self._kind} server, whose checkpoint cannot be seen"}
 
-    def _chunk(self, obs: Observation) -> Array:
-        chunk = np.asarray(self._ask(obs), np.float32)
+    def _request_chunk(self, obs: Observation) -> Array:
+        """Send one observation, and return the server's chunk [H, A]."""
+        chunk = np.asarray(self._infer(obs), np.float32)
         if chunk.ndim != 2:
             raise RunError(f"The server at {self._address} must answer with a chunk, [H, A].")
         return chunk
 
 
-def _openpi_server(link: Websocket, example: ObservationShape) -> Backend:
-    about = link.metadata.get(openpi.EXTENSION_KEY)
-    reads_language = _needs_instruction(about) if about else False  # openpi may have a default
-    extras = {openpi.WHOLE_CHUNK: True} if about else {}
+def _connect_websocket(address: str, obs_shape: ObservationShape | None) -> Backend:
+    """Connect to a server that speaks openpi's protocol: vlatune's own, or openpi's."""
+    connection = Websocket(address)
+    server_info = connection.metadata.get(openpi.EXTENSION_KEY)
+    if server_info is not None and not server_info["is_pinned"]:  # pinned by a profile
+        return VlatuneServer(connection)
 
-    def ask(obs: Observation) -> Array:
-        request = openpi.write_stock(obs, 0) | extras
-        return link.ask(codecs.pack(request), SECONDS_A_CALL)["actions"]
+    obs_shape = _require_shape(obs_shape, connection)
+    # An openpi server may have a default prompt, so an instruction is not required for one.
+    reads_language = _needs_instruction(server_info) if server_info else False
+    extra_fields = {openpi.WHOLE_CHUNK: True} if server_info else {}
 
-    return BlackBoxServer("an openpi", link.address, ask, example, about, reads_language)
+    def infer(obs: Observation) -> Array:
+        request = openpi.write_stock(obs, 0) | extra_fields
+        return connection.ask(codecs.pack(request), CALL_TIMEOUT_SECONDS)["actions"]
+
+    return BlackBoxServer(
+        kind="an openpi",
+        address=connection.address,
+        infer=infer,
+        obs_shape=obs_shape,
+        server_info=server_info,
+        reads_language=reads_language,
+    )
 
 
-def _groot_server(link: ZeroMq, example: ObservationShape) -> Backend:
-    stated = link.ask("get_modality_config", None, SECONDS_TO_CONNECT)
-    config = {kind: _plain(entry["as_json"]) for kind, entry in stated.items()}
-    state, action = (config[kind]["modality_keys"] for kind in ("state", "action"))
-    if state == list(groot.LIBERO.state) and example.state_dim == 8:
-        groups = groot.LIBERO
-    elif len(state) == 1:
-        groups = ModalityGroups({state[0]: example.state_dim}, dict.fromkeys(action, 0))
-    else:
-        raise InputError(
-            f"{link.address} takes its state as {', '.join(state)}, and does not say their sizes. "
-            "Serve that checkpoint with `vlatune serve`, or name it as --model."
-        )
-    example = example._replace(cameras=tuple(config["video"]["modality_keys"]))
-    refusals = []
-    # Nothing that it states shows its array codec, or whether its simulation wrapper is on.
+def _connect_zeromq(address: str, obs_shape: ObservationShape | None) -> Backend:
+    """Connect to a server that speaks GR00T's protocol: vlatune's own, or NVIDIA's."""
+    connection = ZeroMq(address)
+    greeting = connection.ask("ping", None, SECONDS_TO_CONNECT)
+    websocket_port = greeting.get("vlatune_port")
+    if websocket_port:  # a vlatune server, which offers its knobs only on its websocket
+        connection.close()
+        host, _, _ = urlsplit(address).netloc.rpartition(":")
+        return connect(f"ws://{host}:{websocket_port}", obs_shape)
+    return _groot_server(connection, _require_shape(obs_shape, connection))
+
+
+def _groot_server(connection: ZeroMq, obs_shape: ObservationShape) -> Backend:
+    """Find out by trial which request format a GR00T server accepts, and wrap the server."""
+    reply = connection.ask("get_modality_config", None, SECONDS_TO_CONNECT)
+    config = {modality: _parse_if_json(entry["as_json"]) for modality, entry in reply.items()}
+    groups = _groot_groups(config, obs_shape.state_dim, connection.address)
+    obs_shape = obs_shape._replace(cameras=tuple(config["video"]["modality_keys"]))
+
+    def infer(obs: Observation, codec: codecs.Codec, is_flat: bool) -> Array:
+        request = {"observation": groot.write_observation(obs, groups, config, is_flat)}
+        actions, _ = connection.ask("get_action", request, CALL_TIMEOUT_SECONDS, codec)
+        return groot.read_actions(actions, groups, is_flat)[0]
+
+    # The server does not say how it encodes arrays, or whether its simulation wrapper (which takes
+    # flat keys) is on. `BlackBoxServer` sends a first request, so try each combination in turn.
+    errors = []
     for codec, is_flat in itertools.product((codecs.msgpack_numpy, codecs.npy), (False, True)):
-
-        def ask(obs: Observation, codec: codecs.Codec = codec, is_flat: bool = is_flat) -> Array:
-            data = {"observation": groot.write_observation(obs, groups, config, is_flat)}
-            actions, _ = link.ask("get_action", data, SECONDS_A_CALL, codec)
-            return groot.read_actions(actions, groups, is_flat)[0]
-
         try:
-            return BlackBoxServer("a GR00T", link.address, ask, example, reads_language=True)
+            return BlackBoxServer(
+                kind="a GR00T",
+                address=connection.address,
+                infer=functools.partial(infer, codec=codec, is_flat=is_flat),
+                obs_shape=obs_shape,
+                reads_language=True,
+            )
         except RunError as error:
-            refusals.append(error)
-    raise refusals[0]
+            errors.append(error)
+    raise errors[0]
 
 
-def _plain(config: Any) -> Mapping[str, Any]:
+def _groot_groups(config: Mapping[str, Any], state_dim: int, address: str) -> ModalityGroups:
+    """Work out how to divide a state among a GR00T server's named groups, which have no sizes."""
+    state_keys = config["state"]["modality_keys"]
+    action_keys = config["action"]["modality_keys"]
+    if state_keys == list(groot.LIBERO.state) and state_dim == sum(groot.LIBERO.state.values()):
+        return groot.LIBERO
+    if len(state_keys) == 1:
+        # The actions' sizes can stay unknown (0), since their groups are only ever joined.
+        return ModalityGroups({state_keys[0]: state_dim}, dict.fromkeys(action_keys, 0))
+    raise InputError(
+        f"{address} takes its state as {', '.join(state_keys)}, and does not say their sizes. "
+        "Serve that checkpoint with `vlatune serve`, or name it as --model."
+    )
+
+
+def _parse_if_json(config: Any) -> Mapping[str, Any]:
+    """Return a modality's config, which a GR00T server sends as either JSON text or a dict."""
     return json.loads(config) if isinstance(config, str | bytes) else config
 
 
-def _required(example: ObservationShape | None, link: Websocket | ZeroMq) -> ObservationShape:
-    if example is None:
-        link.close()
+def _require_shape(
+    obs_shape: ObservationShape | None, connection: Websocket | ZeroMq
+) -> ObservationShape:
+    """Return `obs_shape`. If there is none, close the connection and ask the user for --env."""
+    if obs_shape is None:
+        connection.close()
         raise InputError(
-            f"{link.address} does not say what it takes. Name the --env that it is for."
+            f"{connection.address} does not say what it takes. Name the --env that it is for."
         )
-    return example
+    return obs_shape

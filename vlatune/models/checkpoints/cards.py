@@ -90,7 +90,7 @@ class ModelCard(ActionKeys):
     def allow(self, kind: str, *keys: str) -> None:
         """Refuse the card if it sets a key that is neither in `keys` nor common to all checkpoints.
 
-        Such a key would have no effect. `kind` names the checkpoint in the error, as in "an export".
+        Such a key would have no effect. `kind`, such as "an export", is for the error message.
         """
         unused_keys = sorted(self.model_fields_set - COMMON_KEYS - set(keys))
         if unused_keys:

@@ -1,5 +1,5 @@
 """Pre- and postprocessing steps that model families share: images, text, normalization, actions.
 
 An export stores the constructor arguments of these classes by name, and checkpoint hashes are made
-from their `str` and `repr`. Changing either breaks what users have stored.
+from their `__str__`. Changing either breaks what users have stored.
 """

@@ -59,7 +59,7 @@ class ComposePose(nn.Module):
     """Converts a pose in the end effector's frame into a pose in the robot base's frame.
 
     A pose is 9 numbers: the position, then the first two rows of the rotation matrix. It starts at
-    index `action_at` of an action, and the end effector's own pose at index `state_at` of the state.
+    index `action_at` of an action. The end effector's own pose starts at `state_at` in the state.
     """
 
     def __init__(self, action_at: int, state_at: int) -> None:

@@ -43,7 +43,7 @@ RANGE_STATISTICS = {
 
 @dataclass(frozen=True)
 class ProcessorStep:
-    """A step of a processor file: its config, and the safetensors file of its statistics, if any."""
+    """A step of a processor file: its config and, if it has statistics, the file that has them."""
 
     config: Mapping[str, Any]
     folder: CheckpointFolder
