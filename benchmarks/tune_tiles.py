@@ -14,7 +14,6 @@ import os
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import offline_triton
@@ -22,7 +21,7 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import vlatune
-from vlatune.backends.staged import LONG
+from vlatune.backends.examples import LONG_PROMPT
 from vlatune.models.vla.cuda_graphs import GraphPool
 from vlatune.ops import hopper
 from vlatune.ops.fused import FusedOps
@@ -225,13 +224,16 @@ def time_ratio(replay, reference):
 
 
 def recorded_prefix(policy, obs):
-    """The context, and a function that runs the network's part of the prefix again."""
+    """Return the context, and a function that runs the network's part of the prefix again."""
     network = policy.network
-    with mock.patch.object(network, "encode", wraps=network.encode) as encode:
-        context = policy.encode(obs)
-    (_, *rows), shared = encode.call_args
-    pixels = policy.pixels(policy.views(obs))
-    return context, lambda: network.encode(network.see(pixels), *rows, **shared)
+    images = policy.preprocess(obs)
+    pixels = policy.processor.pixels(images)
+    text_and_state = policy.processor.text_and_state(obs, images)
+
+    def run_prefix():
+        return network.encode_prefix(network.embed_images(pixels), *text_and_state)
+
+    return policy.encode(obs), run_prefix
 
 
 def workloads(policy):
@@ -240,7 +242,9 @@ def workloads(policy):
         for batch in batches:
             frames = generator.integers(256, size=(batch, 256, 256, 3), dtype=np.uint8)
             images = dict.fromkeys(policy.spec.cameras, frames)
-            obs = vlatune.Observation(generator.normal(0, 0.3, (batch, 8)), images, [LONG] * batch)
+            obs = vlatune.Observation(
+                generator.normal(0, 0.3, (batch, 8)), images, [LONG_PROMPT] * batch
+            )
             policy.network.ops = PlainOps()
             context, prefix = recorded_prefix(policy, obs)
             if part == "prefix":

@@ -103,8 +103,8 @@ def load_ours(folder, dtype):
 def run_ours(kind, folder):
     policy, sample, found = load_ours(folder, "fp32")
     found |= measure(sample, folder)
-    prefixes, encode = [], policy.network.encode
-    policy.network.encode = lambda *a, **k: prefixes.append(len(a[0])) or encode(*a, **k)
+    prefixes, encode = [], policy.network.encode_prefix
+    policy.network.encode_prefix = lambda *a: prefixes.append(len(a[0])) or encode(*a)
     _, seconds = timed(lambda: sample(inputs(folder, rows=1)[0], 1, samples=32))
     return found | {"32 samples": seconds, "prefixes": sum(prefixes)}
 

@@ -23,7 +23,7 @@ def test_push_t_agrees_with_torch_at_any_depth(exported):
     obs = vlatune.Observation(generator.uniform(0, [512, 512, 512, 512, 6.2], (50, 5)))
     noise = generator.standard_normal((50, 2, 24, 2), np.float32)
     for solver_config in [(1, "euler"), (10, "euler"), (4, "heun")]:
-        solver_configs = [vlatune.flow.solvers.Depth(*solver_config)] * 50
+        solver_configs = [vlatune.SolverConfig(*solver_config)] * 50
         ours, theirs = (one.draw_chunks(obs, solver_configs, noise) for one in (onnx, policy))
         assert np.abs(ours.normalised - theirs.normalised).max() < 1e-4
         assert np.abs(ours.actions - theirs.actions).max() < 1e-2  # pixels

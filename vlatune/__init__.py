@@ -1,4 +1,4 @@
-"""Tune the execution horizon and sampling depth of flow-matching robot policies.
+"""Tune the execution horizon and the solver steps of flow-matching robot policies.
 
 Names load on first use, so that simulator workers and `--help` never import torch.
 """
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from vlatune.api import spread as spread
     from vlatune.api import tune as tune
     from vlatune.backends.base import Backend as Backend
+    from vlatune.backends.base import Chunks as Chunks
     from vlatune.backends.flow import FlowBackend as FlowBackend
     from vlatune.client import Client as Client
     from vlatune.commands.spread import SpreadResult as SpreadResult
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from vlatune.envs.registry import make_env as make_env
     from vlatune.errors import InputError as InputError
     from vlatune.errors import RunError as RunError
+    from vlatune.flow.guidance import RtcTarget as RtcTarget
+    from vlatune.flow.solvers import SolverConfig as SolverConfig
     from vlatune.models.loading import load as load
     from vlatune.robot.file import RobotFile as RobotFile
     from vlatune.robot.safety import SafetyLayer as SafetyLayer
@@ -31,8 +34,12 @@ if TYPE_CHECKING:
     from vlatune.spec import Observation as Observation
     from vlatune.spec import PolicySpec as PolicySpec
 
-_HOMES = {
+# The module that defines each public name.
+_MODULES = {
     "Backend": "backends.base",
+    "Chunks": "backends.base",
+    "RtcTarget": "flow.guidance",
+    "SolverConfig": "flow.solvers",
     "FlowBackend": "backends.flow",
     "load": "models.loading",
     "Environment": "envs.base",
@@ -56,13 +63,14 @@ _HOMES = {
     "TuneResult": "commands.tune",
     "GridResult": "runs.results",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Import a public name on first use."""
+    if name not in _MODULES:
         raise AttributeError(f"module 'vlatune' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"vlatune.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"vlatune.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -16,6 +16,7 @@ from helpers import TESTS, run_cli, run_json, stored_episodes
 
 import vlatune
 from vlatune.commands import check
+from vlatune.config import shipped_files
 from vlatune.envs.libero.protocols import PROTOCOLS
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.sweep.options import RunOptions
@@ -183,7 +184,8 @@ def test_a_grid_runs_and_resumes(name, checkpoint):
 
 def test_every_shipped_card_is_valid_and_its_actions_have_a_meaning():
     paths = list((TESTS.parent / "backends").rglob("*.toml"))
-    assert len(paths) == 8
+    # Every name that --model accepts is among the cards that are checked.
+    assert {"pusht", *shipped_files("backends")} <= {path.stem for path in paths}
     for path in paths:
         # A policy that ships states the meaning itself.
         assert ModelCard.read(path).action_meaning or vlatune.load(path).spec.action_meaning, path

@@ -11,7 +11,7 @@ import torch
 
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
-from vlatune.models.pretrained import load_pretrained
+from vlatune.models.registry import load_checkpoint
 from vlatune.models.vla.acceleration import distinct_launches
 from vlatune.ops.float8 import FLOAT8
 from vlatune.ops.tiles import Gpu, Tiles
@@ -50,7 +50,7 @@ def full_size(builder, tmp_path_factory):
 
     def load(model, dtype=torch.bfloat16):
         card = ModelCard(checkpoint=folder(model))
-        return load_pretrained(CheckpointFolder(folder(model)), card, torch.device("meta"), dtype)
+        return load_checkpoint(CheckpointFolder(folder(model)), card, torch.device("meta"), dtype)
 
     return load
 
@@ -59,7 +59,7 @@ def full_size(builder, tmp_path_factory):
 def test_every_launch_compiles_and_fits_each_card(model, full_size, monkeypatch):
     import offline_triton
 
-    monkeypatch.setattr("vlatune.models.pretrained.vla_dtype", lambda _, dtype: dtype)
+    monkeypatch.setattr("vlatune.models.vla.family.vla_dtype", lambda _, dtype: dtype)
     policies = {dtype: full_size(model, dtype) for dtype in (torch.bfloat16, FLOAT8)}
     for name, (gpu, shared_kib) in CARDS.items():
         offline_triton.pretend_to_have(gpu.capability)

@@ -84,9 +84,11 @@ def test_samples_and_depths_share_one_prefix(name, checkpoint, inputs, monkeypat
         ]
         for row, solver_config in enumerate(solver_configs)
     ]
-    prefixes, encode = [], policy.network.encode
+    prefixes, encode = [], policy.network.encode_prefix
     monkeypatch.setattr(
-        policy.network, "encode", lambda *a, **k: prefixes.append(len(a[0])) or encode(*a, **k)
+        policy.network,
+        "encode_prefix",
+        lambda *a, **k: prefixes.append(len(a[0])) or encode(*a, **k),
     )
     np.testing.assert_allclose(
         policy.draw_chunks(obs, solver_configs, noise).actions, expected, atol=1e-4

@@ -102,9 +102,9 @@ def test_a_checkpoint_cut_down_to_two_layers_runs(name, layers, copy_of, stock):
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize(("stage", "feature"), [("pre", "observation.state"), ("post", "action")])
-def test_missing_statistics(name, phase_setting, feature, copy_of):
+def test_missing_statistics(name, stage, feature, copy_of):
     copy = copy_of(name)
-    (file,) = copy.path.glob(f"policy_{phase_setting}processor*.safetensors")
+    (file,) = copy.path.glob(f"policy_{stage}processor*.safetensors")
     copy.edit_tensors(without(f"^{feature}"), file.name)
     refused(copy.path, f"lacks the statistics {feature}")
     file.unlink()
@@ -133,7 +133,7 @@ def test_missing_native_statistics(copy_of):
         (lambda steps: steps.pop(2), "disagree on whether its actions are relative"),
         (
             lambda steps: steps[3]["config"]["norm_map"].update(VISUAL="MEAN_STD"),
-            "normalises its images",
+            "normalizes its images",
         ),
         (lambda steps: steps[3].update(state_file="../secret"), "lies outside it"),
     ],

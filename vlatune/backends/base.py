@@ -1,61 +1,78 @@
-"""The interface that everything downstream of a policy sees."""
+"""`Backend`, the interface through which every command runs a policy."""
 
 import contextlib
-import hashlib
-from abc import ABC, abstractmethod
+from abc import ABC
 from collections.abc import Iterator, Mapping, Sequence
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from vlatune.backends import validation
+from vlatune.backends.examples import PLACEHOLDER_PROMPT as PLACEHOLDER_PROMPT
+from vlatune.backends.examples import example_observation
+from vlatune.backends.hashing import hash_policy_object
 from vlatune.backends.placement import device_name
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError, describe_error, raised_inside
 from vlatune.flow.guidance import RtcTarget
 from vlatune.flow.solvers import SolverConfig
 from vlatune.machine import available_cores, cpu_name
-from vlatune.plugins import source_hash
 from vlatune.spec import Array, Observation, PolicySpec
 
-MAX_SAMPLES = 10_000
-PLACEHOLDER_PROMPT = "wait"
+# The arguments of `as_input_error` for a call on `Backend.example`.
 BLANK_OBSERVATION_HINTS = "a blank observation", "Check its spec's state_dim and cameras"
-DEFAULT_STATE_DIM = 5  # Push-T's, where a policy that names no environment runs
+# The knobs that mean nothing to a policy that defines only `predict`, each with the reason.
+PREDICT_FIXED = dict.fromkeys(
+    ("N", "solver", "noise", "K", "rtc"), "its `predict` gives one chunk in one pass, from no noise"
+)
+# Asking for these values asks for nothing, so they are allowed even where the knob is unsupported.
+NEUTRAL_VALUES: Mapping[str, list[Any]] = {"noise": ["fresh"], "K": [1]}
 
 
 class Chunks(NamedTuple):
     """K sampled chunks for each of B observations, as float32 [B, K, H, A]."""
 
     actions: Array  # in the robot's units
-    normalised: Array  # in the model's
+    normalised: Array  # the same chunks in the model's units, in which spread is measured
 
 
 class ModelInput(NamedTuple):
-    """One observation as the network gets it."""
+    """The images and the text of one observation, as the network receives them."""
 
-    images: Mapping[str, Array]  # uint8 [H, W, 3]
+    images: Mapping[str, Array]  # uint8 [height, width, 3] by camera
     text: str | None
 
 
 class Backend(ABC):
-    """A policy: observations in, chunks of actions out. It holds no episode state."""
+    """A policy: observations in, chunks of actions out. A policy holds no episode state.
+
+    A subclass sets `spec` and defines one of two methods:
+
+    - `predict`, if an observation always gives the same chunk, as with ACT;
+    - `draw_chunks`, if it turns noise into chunks. For flow matching, subclass `FlowBackend`.
+
+    Callers use `sample`. All other methods have defaults.
+    """
 
     spec: PolicySpec
     device: str | torch.device = "cpu"
     dtype: torch.dtype = torch.float32
-    origins: Mapping[str, str] = {}  # where H, s and N came from
-    training: Mapping[str, Any] = {}  # what is known of it, for reports
-    is_streaming = False
-    is_black_box = False  # its weights and its noise are out of sight, on a server
-    is_batch_invariant_server = (
-        False  # which gives the same bits for a full batch, whatever it holds
-    )
-    batch: int | None = None  # the chunks to ask for at once, where that is not vlatune's choice
-    batch_gpu_bytes = 0  # the GPU memory that such a batch takes, where it has been measured
+    batch: int | None = None  # chunks per call, or None to let vlatune choose
+    batch_gpu_bytes = 0  # the GPU memory that such a call takes, if it has been measured
+    is_streaming = False  # `stream` yields each action before it computes the next
+    is_black_box = False  # the policy runs on a server, which hides its weights and its noise
+    is_batch_invariant_server = False  # in a full batch, a row's bits do not depend on the others
+    is_export = False  # ONNX Runtime runs the network
+    origins: Mapping[str, str] = {}  # where the values of H, s and N came from
+    training: Mapping[str, Any] = {}  # what is known about the training, for reports
 
-    @abstractmethod
+    # Inference
+
+    def predict(self, obs: Observation) -> Array | torch.Tensor:
+        """Return one chunk per observation, [B, H, A] in the robot's units."""
+        raise InputError(f"{type(self).__name__} must define predict or draw_chunks.")
+
     def draw_chunks(
         self,
         obs: Observation,
@@ -63,68 +80,26 @@ class Backend(ABC):
         noise: Array,
         rtc_target: RtcTarget | None = None,
     ) -> Chunks:
-        """Sample row b of `obs` at `depths[b]`, once for each draw in `noise` [B, K, ...]."""
+        """Return K chunks for each of B observations. By default, repeat what `predict` gives.
+
+        Args:
+            obs: B observations.
+            solver_configs: The (N, solver) for each observation.
+            noise: float32 [B, K, *spec.noise_shape], the only randomness that may be used.
+            rtc_target: Under real-time chunking, the actions to steer each chunk toward.
+        """
+        with torch.inference_mode():
+            prediction = self.predict(obs)
+        shape = (len(obs), self.spec.horizon, self.spec.action_dim)
+        chunk = validation.checked_prediction(prediction, shape)
+        actions = np.repeat(chunk[:, None], noise.shape[1], axis=1)
+        return Chunks(actions, actions.copy())
 
     def draw_at_each(
         self, obs: Observation, solver_configs: Sequence[SolverConfig], noise: Array
     ) -> list[Chunks]:
-        """All of `obs` at each of `solver_configs`, from the same noise."""
-        return [
-            self.draw_chunks(obs, [solver_config] * len(obs), noise)
-            for solver_config in solver_configs
-        ]
-
-    def unsupported_knobs(self) -> Mapping[str, str]:
-        """The reason why, for each knob that means nothing here. "rtc" stands for that join."""
-        return self.spec.fixed
-
-    def refuse_unsupported(self, asked: Mapping[str, Sequence[Any] | None]) -> None:
-        """`asked` holds the values that the user gave for each knob."""
-        idle = {"noise": ["fresh"], "K": [1]}
-        for knob, reason in self.unsupported_knobs().items():
-            if knob == "rtc" and "rtc" in (asked.get("join") or ()):
-                raise InputError(f"This policy cannot join by rtc: {reason}. Try blend or splice.")
-            if (values := asked.get(knob)) and list(values) != idle.get(knob):
-                raise InputError(f"This policy has no {knob} to set: {reason}. Leave out --{knob}.")
-
-    def require_possible(self, solver_config: SolverConfig, is_guided: bool = False) -> None:
-        usual = SolverConfig(self.spec.N, "euler")._asdict()
-        changed = {
-            knob: [value] for knob, value in solver_config._asdict().items() if value != usual[knob]
-        }
-        self.refuse_unsupported(changed | {"join": ["rtc"] * is_guided})
-
-    def require_runnable(self, setting: Setting) -> None:
-        setting.require_fit(self.spec)
-        for phase_setting in setting.phase_settings:
-            self.require_possible(phase_setting.call.solver_config, phase_setting.call.is_guided)
-
-    def device_kind(self) -> str:
-        return torch.device(self.device).type
-
-    def hardware_name(self) -> str:
-        """What its timings hold for. Only a large policy is spread over a CPU's cores."""
-        if torch.device(self.device).type != "cpu":
-            return device_name(self.device)
-        return f"{cpu_name()}, {available_cores()} cores" if self.spec.large else cpu_name()
-
-    def engine_name(self) -> str | None:
-        """What runs a VLA's network: "fused", "plain" or "onnx"."""
-        return None
-
-    def example(self, prompt: str = "", size: tuple[int, int] = (480, 640)) -> Observation:
-        """A frame that is redder to the right and greener below, with a grid to show any crop."""
-        y, x = np.indices(size)
-        lines = (x % 80 < 4) | (y % 80 < 4)
-        frame = (255 * np.stack([x / size[1], y / size[0], lines], axis=2)).astype(np.uint8)
-        state = np.zeros((1, self.spec.state_dim or DEFAULT_STATE_DIM))
-        if self.spec.reads_language and not prompt:
-            prompt = PLACEHOLDER_PROMPT
-        return Observation(state, dict.fromkeys(self.spec.cameras, frame[None]), [prompt])
-
-    def evaluations(self, solver_config: SolverConfig) -> int | None:
-        """Of the network, for one chunk; None if that cannot be known."""
-        return solver_config.nfe
+        """Sample the whole batch once per solver config, from the same noise each time."""
+        return [self.draw_chunks(obs, [config] * len(obs), noise) for config in solver_configs]
 
     def sample(
         self,
@@ -135,92 +110,156 @@ class Backend(ABC):
         noise: Array | torch.Tensor | None = None,
         samples: int | None = None,
     ) -> Array:
-        """Actions in the robot's units: float32 [B, H, A], or [B, samples, H, A].
+        """Return actions in the robot's units: float32 [B, H, A], or [B, samples, H, A].
 
-        `noise` is [B, *spec.noise_shape], or [B, samples, *spec.noise_shape]. Without it, the
-        noise comes from torch's global generator.
+        Args:
+            obs: B observations.
+            N: The number of solver steps. Default: `spec.N`.
+            solver: "euler", "midpoint" or "heun".
+            noise: [B, *spec.noise_shape], or [B, samples, *spec.noise_shape]. Default: drawn from
+                torch's global generator.
+            samples: How many chunks to draw per observation, which is encoded only once.
         """
         solver_config, draws = self.prepare(obs, N, solver, noise, samples)
-        actions = self.draw_chunks(obs, [solver_config] * len(obs), draws).actions
-        require_finite(actions, [solver_config] * len(obs))
+        solver_configs = [solver_config] * len(obs)
+        actions = self.draw_chunks(obs, solver_configs, draws).actions
+        require_finite(actions, solver_configs)
         return actions if samples else actions[:, 0]
 
     def stream(
         self, obs: Observation, N: int | None = None, *, noise: Array | torch.Tensor | None = None
     ) -> Iterator[Array]:
-        """The same actions one by one, [B, A]. One that `is_streaming` gives each at once."""
+        """Yield the actions of `sample` one by one, each [B, A]."""
         yield from self.sample(obs, N, noise=noise).swapaxes(0, 1)
+
+    def evaluations(self, solver_config: SolverConfig) -> int | None:
+        """Return the number of network evaluations per chunk, or None if it cannot be known."""
+        return solver_config.nfe
+
+    # Checks on a request
 
     def prepare(
         self, obs: Observation, N: int | None, solver: str, noise: Any, samples: int | None
     ) -> tuple[SolverConfig, Array]:
-        """Check `sample`'s arguments, and give its depth and its draws [B, K, *noise_shape]."""
-        self.require_possible(
-            solver_config := SolverConfig.parse(self.spec.N if N is None else N, solver)
-        )
+        """Check the arguments of `sample`. Return the solver config and the noise [B, K, ...]."""
+        solver_config = SolverConfig.parse(self.spec.N if N is None else N, solver)
+        self.require_possible(solver_config)
         self.check_observation(obs)
         self.spec.require_instruction(obs, "the observation has none. Give it as prompt=[...].")
-        if samples is not None and not (
-            isinstance(samples, Integral) and 1 <= samples <= MAX_SAMPLES
-        ):
-            raise InputError(f"samples must be from 1 to {MAX_SAMPLES}, not {samples!r}.")
-        shape = (len(obs), *([samples] if samples else []), *self.spec.noise_shape)
-        draws = torch.randn(shape).numpy() if noise is None else _given_noise(noise, shape)
-        return solver_config, draws if samples else draws[:, None]
+        return solver_config, validation.noise_for(self.spec, len(obs), noise, samples)
+
+    def check_observation(self, obs: Observation) -> None:
+        """Raise InputError unless `obs` fits the spec."""
+        validation.check_observation(self.spec, obs)
+
+    def unsupported_knobs(self) -> Mapping[str, str]:
+        """Return the reason for each knob that this policy lacks. "rtc" stands for that join."""
+        if uses_predict(self):
+            return {**PREDICT_FIXED, **self.spec.fixed}
+        return self.spec.fixed
+
+    def refuse_unsupported(self, asked: Mapping[str, Sequence[Any] | None]) -> None:
+        """Raise InputError if `asked`, the user's values by knob, sets an unsupported knob."""
+        for knob, reason in self.unsupported_knobs().items():
+            if knob == "rtc" and "rtc" in (asked.get("join") or ()):
+                raise InputError(f"This policy cannot join by rtc: {reason}. Try blend or splice.")
+            values = asked.get(knob)
+            if values and list(values) != NEUTRAL_VALUES.get(knob):
+                raise InputError(f"This policy has no {knob} to set: {reason}. Leave out --{knob}.")
+
+    def require_possible(self, solver_config: SolverConfig, is_guided: bool = False) -> None:
+        """Raise InputError if a call needs an N, a solver or RTC guidance that the policy lacks."""
+        asked: dict[str, list[Any]] = {}
+        if solver_config.N != self.spec.N:
+            asked["N"] = [solver_config.N]
+        if solver_config.solver != "euler":
+            asked["solver"] = [solver_config.solver]
+        if is_guided:
+            asked["join"] = ["rtc"]
+        self.refuse_unsupported(asked)
+
+    def require_runnable(self, setting: Setting) -> None:
+        """Raise InputError unless the policy can run every phase of `setting`."""
+        setting.require_fit(self.spec)
+        for phase_setting in setting.phase_settings:
+            self.require_possible(phase_setting.call.solver_config, phase_setting.call.is_guided)
+
+    # Inputs for warming up and timing
+
+    def example(self, prompt: str = "", size: tuple[int, int] = (480, 640)) -> Observation:
+        """Return one made-up observation that fits the spec, with frames of (height, width)."""
+        return example_observation(self.spec, prompt, size)
+
+    def example_prompts(self) -> Sequence[str]:
+        """Return prompts of different lengths that the policy accepts, the most typical first."""
+        return [""]
+
+    # Identity: what a run or a profile records, to notice a change later
 
     def checkpoint_hash(self) -> str:
-        """SHA-256 of the class's source, and of the modules, tensors and arrays that it holds."""
-        digest = hashlib.sha256(source_hash(type(self)).encode())
-        for _, held in sorted({**vars(type(self)), **vars(self), "": self}.items()):
-            digest.update(_weights_hash(held))
-        return digest.hexdigest()
+        """Return a SHA-256 that changes when the policy's code or weights do."""
+        return hash_policy_object(self)
 
-    def served(self) -> Mapping[str, Any]:
-        """What a server whose noise is out of sight says that it runs. A run keeps to it."""
+    def preprocessing_fingerprint(self) -> dict[str, Any]:
+        """Return, as plain data, the preprocessing that a card can change."""
         return {}
 
+    def served(self) -> Mapping[str, Any]:
+        """Return the setting that a remote server says it runs, which must hold for a whole run."""
+        return {}
+
+    def device_kind(self) -> str:
+        """Return the type of the policy's device, such as "cpu" or "cuda"."""
+        return torch.device(self.device).type
+
+    def hardware_name(self) -> str:
+        """Return the name of the hardware for which the policy's timings hold."""
+        if torch.device(self.device).type != "cpu":
+            return device_name(self.device)
+        if self.spec.large:  # only a large policy is spread over the cores
+            return f"{cpu_name()}, {available_cores()} cores"
+        return cpu_name()
+
+    def engine_name(self) -> str | None:
+        """Return what runs a VLA's network ("fused", "plain" or "onnx"), and None for others."""
+        return None
+
+    # Text and pictures for `vlatune check`
+
     def checkpoint_facts(self) -> dict[str, str]:
-        """What `vlatune check` says of the checkpoint, by topic."""
+        """Return a description of the checkpoint, by topic."""
         return {"kind": f"your own class, {type(self).__name__}"}
 
     def model_input(self, obs: Observation) -> ModelInput:
-        """The first of `obs`, after all preprocessing that vlatune does."""
+        """Return the first observation of `obs` after all of vlatune's preprocessing."""
         images = {name: obs.images[name][0] for name in self.spec.cameras}
-        return ModelInput(images, obs.prompt[0] if obs.prompt and obs.prompt[0] else None)
+        text = obs.prompt[0] if obs.prompt else None
+        return ModelInput(images, text or None)
 
     def origin(self, knob: str) -> str:
+        """Return where the default of "H", "s" or "N" came from."""
         return self.origins.get(knob, "its spec")
 
-    def check_observation(self, obs: Observation) -> None:
-        if not isinstance(obs, Observation):
-            raise InputError(f"obs must be a vlatune.Observation, not {type(obs).__name__}.")
-        if self.spec.state_dim not in (None, obs.state.shape[1]):
-            raise InputError(
-                f"The policy takes a state of {self.spec.state_dim} numbers, "
-                f"not {obs.state.shape[1]}."
-            )
-        wanted = (len(obs), self.spec.past_actions, self.spec.action_dim)
-        if (
-            self.spec.past_actions
-            and obs.past_actions is not None
-            and obs.past_actions.shape != wanted
-        ):
-            raise InputError(f"past_actions must have the shape {list(wanted)}.")
-        if self.spec.history and len(obs.past) not in (0, self.spec.history):
-            raise InputError(f"The policy takes {self.spec.history} `past` observations, or none.")
-        for camera in self.spec.cameras:
-            if camera not in obs.images:
-                raise InputError(
-                    f"The policy needs the camera {camera!r}; "
-                    f"the observation has {', '.join(obs.images) or 'none'}."
-                )
+
+def uses_predict(policy: Backend) -> bool:
+    """Return whether the policy's chunks come from `predict`, and not from noise."""
+    return type(policy).draw_chunks is Backend.draw_chunks
+
+
+def typical_prompt(policy: Backend) -> str:
+    """Return a prompt of ordinary length for timing the policy, which may be empty."""
+    return policy.example_prompts()[0]
 
 
 @contextlib.contextmanager
 def as_input_error(
-    seen: str = "these observations", fix: str = "Fix it, or choose another --env"
+    inputs: str = "these observations", fix: str = "Fix it, or choose another --env"
 ) -> Iterator[None]:
-    """A policy that raises at its first observations does not fit them, which is bad input."""
+    """Report an exception in a policy's first call as bad input: the policy does not fit `inputs`.
+
+    An exception from one of vlatune's own networks is a bug, since their inputs were checked, and
+    passes through unchanged.
+    """
     try:
         yield
     except (InputError, RunError):
@@ -229,42 +268,18 @@ def as_input_error(
         raise RunError("There is too little memory for the policy at this batch size.") from None
     except Exception as error:
         if raised_inside(error, "models", "ops"):
-            raise  # vlatune's own network, whose inputs were checked
+            raise
         raise InputError(
-            f"The policy does not run on {seen}: {describe_error(error)}. {fix}."
+            f"The policy does not run on {inputs}: {describe_error(error)}. {fix}."
         ) from error
 
 
 def require_finite(actions: Array, solver_configs: Sequence[SolverConfig]) -> None:
-    """Stop at NaN or infinite actions, before they reach a simulator or a robot."""
-    sound = np.isfinite(actions).reshape(len(actions), -1).all(axis=1)
-    if not sound.all():
-        N, solver = solver_configs[int(sound.argmin())]
+    """Raise RunError on NaN or infinite actions, before they reach a simulator or a robot."""
+    row_is_finite = np.isfinite(actions).reshape(len(actions), -1).all(axis=1)
+    if not row_is_finite.all():
+        config = solver_configs[int(row_is_finite.argmin())]
         raise RunError(
-            f"The policy gave NaN or infinite actions at N={N} with {solver}. Check its weights, "
-            "its statistics, and that its velocity is finite for every t from 1 to 0."
+            f"The policy gave NaN or infinite actions at N={config.N} with {config.solver}. Check "
+            "its weights, its statistics, and that its velocity is finite for every t from 1 to 0."
         )
-
-
-def _weights_hash(held: object, solver_config: int = 4) -> bytes:
-    if isinstance(held, torch.nn.Module):
-        held = held.state_dict()
-    if isinstance(held, dict | list | tuple) and solver_config:
-        parts = held.values() if isinstance(held, dict) else held
-        return b"".join(_weights_hash(part, solver_config - 1) for part in parts)
-    if isinstance(held, torch.Tensor):
-        held = held.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-    if isinstance(held, np.ndarray) and not held.dtype.hasobject:
-        return hashlib.sha256(held.tobytes()).digest()
-    return b""
-
-
-def _given_noise(noise: Array | torch.Tensor, shape: tuple[int, ...]) -> Array:
-    if isinstance(noise, torch.Tensor):
-        noise = noise.detach().to("cpu", torch.float32).numpy()
-    draws = np.asarray(noise, np.float32)
-    if draws.shape != shape:
-        raise InputError(f"noise must have the shape {list(shape)}, not {list(draws.shape)}.")
-    if not np.isfinite(draws).all():
-        raise InputError("noise holds NaN or infinity.")
-    return draws

@@ -1,30 +1,38 @@
-"""The one integration behind every flow-matching policy."""
+"""`FlowBackend`: the base class of every flow-matching policy."""
 
 from abc import abstractmethod
 from typing import Any
 
 from torch import Tensor
 
-from vlatune.backends.sampler import Sampler, checked
+from vlatune.backends.sampler import Sampler
+from vlatune.backends.validation import checked_tensor
 from vlatune.flow.guidance import GuidanceFn
 from vlatune.flow.solvers import SolverConfig, integrate
 
 
 class FlowBackend(Sampler):
-    """A policy given by `encode`, `velocity` and, if its units differ, `decode`."""
+    """A flow-matching policy, which gets every solver and every knob.
+
+    A subclass sets `spec` and defines `encode` and `velocity`. If the model's units are not the
+    robot's, it also defines `decode`, and for real-time chunking its inverse, `normalize`.
+    """
 
     @abstractmethod
     def velocity(self, context: Any, x: Tensor, t: Tensor) -> Tensor:
-        """dx/dt at x [B, *noise_shape] and t [B], which runs from 1 (noise) to 0 (actions)."""
+        """Return dx/dt at x [B, *noise_shape] and t [B]. t runs from 1 (noise) to 0 (actions)."""
 
     def velocity_at(self, context: Any, x: Tensor, t: float) -> Tensor:
-        """`velocity` at one time for all rows. A network that caches by time overrides this."""
+        """Return `velocity` with one t for all rows. Override this to cache what depends on t."""
         return self.velocity(context, x, x.new_full(x.shape[:1], t))
 
     def solve(
         self, context: Any, x: Tensor, solver_config: SolverConfig, guidance: GuidanceFn
     ) -> Tensor:
-        def velocity(x: Tensor, t: float) -> Tensor:
-            return guidance(checked("velocity", self.velocity_at(context, x, t), x.shape), x, t)
+        """Integrate the velocity, with any guidance, from t = 1 to t = 0."""
 
-        return integrate(velocity, x, solver_config)
+        def guided_velocity(x: Tensor, t: float) -> Tensor:
+            velocity = checked_tensor("velocity", self.velocity_at(context, x, t), x.shape)
+            return guidance(velocity, x, t)
+
+        return integrate(guided_velocity, x, solver_config)

@@ -1,8 +1,8 @@
-"""A policy that encodes an observation once, and then turns noise into chunks."""
+"""`Sampler`: a policy that encodes an observation once, and then turns noise into chunks."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,37 +11,51 @@ from torch.nn import functional as F
 
 from vlatune.backends.base import Backend, Chunks
 from vlatune.backends.placement import to_tensor
+from vlatune.backends.validation import checked_tensor
 from vlatune.errors import InputError
 from vlatune.flow.guidance import GuidanceFn, RtcTarget, guided_velocity
 from vlatune.flow.solvers import SolverConfig
 from vlatune.spec import Array, Observation
 
 
+class NormalizedTarget(NamedTuple):
+    """The target of real-time chunking (RTC) in the model's units, each part [B, *noise_shape]."""
+
+    actions: Tensor
+    weights: Tensor
+
+
 class Sampler(Backend):
+    """A policy in three steps: `encode` the observation, `solve` from noise, `decode` the result.
+
+    This class adds what all such policies share: K samples from one encoding, rows with different
+    solver configs in one batch, and guidance for real-time chunking (RTC).
+    """
+
     @abstractmethod
     def encode(self, obs: Observation) -> Any:
-        """The context of each observation: a tensor or a tuple of tensors, batch first."""
+        """Return the context of each observation: a tensor or a tuple of tensors, batch first."""
 
     @abstractmethod
     def solve(
         self, context: Any, x: Tensor, solver_config: SolverConfig, guidance: GuidanceFn
     ) -> Tensor:
-        """From noise x [B, *noise_shape] to a chunk of that shape, in the model's units."""
+        """Turn noise x [B, *noise_shape] into a chunk of that shape, in the model's units."""
 
     def decode(self, context: Any, x: Tensor) -> Tensor:
-        """The finished x as actions [B, H, A] in the robot's units."""
+        """Convert the result of `solve` into actions [B, H, A] in the robot's units."""
         return x[:, : self.spec.horizon, : self.spec.action_dim]
 
-    def normalise(self, context: Any, actions: Tensor) -> Tensor:
-        """The inverse of `decode`, on [B, H, A]. Only real-time chunking needs it."""
+    def normalize(self, context: Any, actions: Tensor) -> Tensor:
+        """Convert actions [B, H, A] into the model's units. Only RTC needs this method."""
         return actions
 
-    def unsupported_knobs(self) -> Mapping[str, str]:
-        kind = type(self)
-        if kind.decode is Sampler.decode or kind.normalise is not Sampler.normalise:
-            return self.spec.fixed
-        reason = f"{kind.__name__} needs `normalise(context, actions)`, the inverse of its `decode`"
-        return {"rtc": reason, **self.spec.fixed}
+    def normalise(self, context: Any, actions: Tensor) -> Tensor:
+        """Call `normalize`. A subclass may define either spelling, and this one takes priority."""
+        if type(self).decode is Sampler.decode:
+            # There is nothing to invert, so a `normalize` is the user's helper for something else.
+            return actions
+        return self.normalize(context, actions)
 
     @torch.inference_mode()
     def draw_chunks(
@@ -51,34 +65,61 @@ class Sampler(Backend):
         noise: Array,
         rtc_target: RtcTarget | None = None,
     ) -> Chunks:
-        batch, K = noise.shape[:2]
-        shape = (batch, K, self.spec.horizon, self.spec.action_dim)
+        """Encode the batch once. Then, for the rows of each solver config, solve and decode."""
+        batch_size, K = noise.shape[:2]
+        context = self.encode(obs)
+        target = None if rtc_target is None else self._normalize_target(context, rtc_target)
+
+        shape = (batch_size, K, self.spec.horizon, self.spec.action_dim)
         chunks = Chunks(np.empty(shape, np.float32), np.empty(shape, np.float32))
-        context = self.encode(obs)  # once, whatever the depths and the number of samples
-        pull = rtc_target and self._pull(context, rtc_target)
-        for solver_config in dict.fromkeys(solver_configs):
-            rows = [row for row in range(batch) if solver_configs[row] == solver_config]
-            own = context
-            if K > 1 or len(rows) < batch:
-                own = self.select_context(context, rows, K)
-            own_pull = [self._take(part, rows, K) for part in pull or ()]
-            for out, part in zip(
-                chunks, self._draw(own, noise[rows], solver_config, own_pull), strict=True
-            ):
-                out[rows] = part
+        for config in dict.fromkeys(solver_configs):
+            rows = [row for row in range(batch_size) if solver_configs[row] == config]
+            rows_context = context
+            if K > 1 or len(rows) < batch_size:
+                rows_context = self.select_context(context, rows, K)
+            rows_target = None if target is None else _select_target(target, rows, K)
+
+            result = self._solve_and_decode(rows_context, noise[rows], config, rows_target)
+            chunks.actions[rows] = result.actions
+            chunks.normalised[rows] = result.normalised
         return chunks
+
+    def _solve_and_decode(
+        self,
+        context: Any,
+        noise: Array,
+        solver_config: SolverConfig,
+        target: NormalizedTarget | None,
+    ) -> Chunks:
+        """Turn noise [B, K, *noise_shape] into chunks. The solver sees a flat batch of B·K."""
+
+        def guidance(velocity: Tensor, x: Tensor, t: float) -> Tensor:
+            if target is None:
+                return velocity
+            return guided_velocity(velocity, x, t, solver_config.N, target.actions, target.weights)
+
+        x = self._to_device(noise).flatten(0, 1)
+        x = self.solve(context, x, solver_config, guidance)
+        # The padding is cut off, and the rest is copied because `decode` may work in place.
+        normalized = x[:, : self.spec.horizon, : self.spec.action_dim].clone()
+        actions = checked_tensor("decode", self.decode(context, x), normalized.shape)
+
+        shape = (*noise.shape[:2], *normalized.shape[1:])
+        return Chunks(actions.cpu().numpy().reshape(shape), normalized.cpu().numpy().reshape(shape))
 
     @torch.inference_mode()
     def draw_at_each(
         self, obs: Observation, solver_configs: Sequence[SolverConfig], noise: Array
     ) -> list[Chunks]:
-        context = self.select_context(self.encode(obs), list(range(len(obs))), noise.shape[1])
-        return [self._draw(context, noise, solver_config, []) for solver_config in solver_configs]
+        """Sample the whole batch once per solver config, from one encoding and the same noise."""
+        all_rows = list(range(len(obs)))
+        context = self.select_context(self.encode(obs), all_rows, noise.shape[1])
+        return [self._solve_and_decode(context, noise, config, None) for config in solver_configs]
 
     def select_context(self, context: Any, rows: list[int], K: int) -> Any:
-        """The context of `rows`, each repeated K times in a row."""
+        """Return the context of `rows`, with each row repeated K times in succession."""
         if isinstance(context, Tensor):
-            return self._take(context, rows, K)
+            return _repeat_rows(context, rows, K)
         if context is None:
             return None
         if not isinstance(context, tuple | list):
@@ -86,42 +127,47 @@ class Sampler(Backend):
                 f"encode must return a tensor or a tuple of tensors, not {type(context).__name__}."
             )
         parts = [self.select_context(part, rows, K) for part in context]
-        return getattr(context, "_make", tuple)(parts)  # a named tuple keeps its names
+        if hasattr(context, "_make"):  # a named tuple keeps its type
+            return context._make(parts)
+        return tuple(parts)
 
-    def _take(self, tensor: Tensor, rows: list[int], K: int) -> Tensor:
-        return tensor[to_tensor(np.repeat(rows, K), tensor.device)]
+    def unsupported_knobs(self) -> Mapping[str, str]:
+        """Return the spec's fixed knobs, and "rtc" too if `decode` has no inverse."""
+        cls = type(self)
+        has_inverse = (
+            cls.decode is Sampler.decode
+            or cls.normalize is not Sampler.normalize
+            or cls.normalise is not Sampler.normalise
+        )
+        if has_inverse:
+            return self.spec.fixed
+        reason = (
+            f"{cls.__name__} needs `normalise(context, actions)`, or `normalize`, "
+            "the inverse of its `decode`"
+        )
+        return {"rtc": reason, **self.spec.fixed}
 
-    def _pull(self, context: Any, rtc_target: RtcTarget) -> tuple[Tensor, Tensor]:
-        """The guide's target and weights, each [B, *noise_shape] in the model's units."""
-        actions, weights = map(self._on_device, rtc_target)
-        target = checked("normalise", self.normalise(context, actions), actions.shape)
-        # A dimension that never varied in training has no finite place in the model's units.
-        weights = weights[..., None] * target.isfinite()
-        rows, columns = np.subtract(self.spec.noise_shape, actions.shape[1:]).tolist()
-        padding = (0, columns, 0, rows)
-        return F.pad(target.where(weights > 0, 0), padding), F.pad(weights, padding)
+    def _normalize_target(self, context: Any, rtc_target: RtcTarget) -> NormalizedTarget:
+        """Convert an RTC target into the model's units, and pad it to the shape of the noise."""
+        actions, step_weights = map(self._to_device, rtc_target)
+        target = checked_tensor("normalize", self.normalise(context, actions), actions.shape)
+        # A dimension that never varied in training is not finite here, and gets no weight.
+        weights = step_weights[..., None] * target.isfinite()
+        target = target.where(weights > 0, 0)
+        padded_horizon, padded_action_dim = self.spec.noise_shape
+        padding = (0, padded_action_dim - actions.shape[2], 0, padded_horizon - actions.shape[1])
+        return NormalizedTarget(F.pad(target, padding), F.pad(weights, padding))
 
-    def _draw(
-        self, context: Any, noise: Array, solver_config: SolverConfig, pull: Sequence[Tensor]
-    ) -> Chunks:
-        def guidance(dx: Tensor, x: Tensor, t: float) -> Tensor:
-            return guided_velocity(dx, x, t, solver_config.N, *pull) if pull else dx
-
-        x = self.solve(context, self._on_device(noise).flatten(0, 1), solver_config, guidance)
-        real = x[:, : self.spec.horizon, : self.spec.action_dim]
-        normalised = real.clone()  # decode may work in place
-        actions = checked("decode", self.decode(context, x), real.shape).cpu().numpy()
-        shape = (*noise.shape[:2], *real.shape[1:])
-        return Chunks(actions.reshape(shape), normalised.cpu().numpy().reshape(shape))
-
-    def _on_device(self, values: Array) -> Tensor:
-        """A copy. The host does not wait for it, so it can queue the steps behind the prefix."""
+    def _to_device(self, values: Array) -> Tensor:
+        """Copy without waiting, so that the host can queue the solver's steps behind the prefix."""
         return to_tensor(values, torch.device(self.device))
 
 
-def checked(method: str, result: Tensor, shape: torch.Size) -> Tensor:
-    """`result` as float32. Any other shape could broadcast into wrong actions, unnoticed."""
-    if not isinstance(result, Tensor) or result.shape != shape:
-        found = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
-        raise InputError(f"{method} must return a tensor of shape {list(shape)}, not {found}.")
-    return result.float()
+def _repeat_rows(tensor: Tensor, rows: list[int], K: int) -> Tensor:
+    return tensor[to_tensor(np.repeat(rows, K), tensor.device)]
+
+
+def _select_target(target: NormalizedTarget, rows: list[int], K: int) -> NormalizedTarget:
+    return NormalizedTarget(
+        _repeat_rows(target.actions, rows, K), _repeat_rows(target.weights, rows, K)
+    )

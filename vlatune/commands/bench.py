@@ -1,36 +1,38 @@
-"""`vlatune bench`: what a policy costs on this machine."""
+"""`vlatune bench`: measure a policy's latency, throughput, memory and energy on this machine."""
 
 import dataclasses
 import functools
-import itertools
 import resource
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 
-from vlatune.backends.base import BLANK_OBSERVATION_HINTS, Backend, as_input_error
+from vlatune.backends.base import BLANK_OBSERVATION_HINTS, Backend, as_input_error, typical_prompt
 from vlatune.backends.batching import open_batcher
 from vlatune.backends.energy import joules_per_call
 from vlatune.backends.placement import device_name, dtype_name
 from vlatune.backends.sampler import Sampler
-from vlatune.backends.staged import Staged, typical_prompt
 from vlatune.commands.options import BenchOptions
 from vlatune.flow.solvers import SolverConfig
 from vlatune.models.loading import load
-from vlatune.models.onnx.backend import OnnxNetwork, OnnxSmall
 from vlatune.spec import Array, Observation
 
-LEAST_CALLS = 3
+MIN_LATENCY_CALLS = 3
+# Stage times and throughput are medians, which need fewer calls than a p99 does.
+SHORT_SHARE = 0.3  # of --seconds
 
 
 @dataclass(frozen=True)
 class Latency:
-    """At batch 1, from a raw observation to actions on the host. The parts are medians."""
+    """The time of one call at batch size 1, from a raw observation to actions on the host.
+
+    The times of the stages are medians. A value is None where the policy has no such knob or stage.
+    """
 
     N: int | None
     solver: str | None
@@ -39,12 +41,14 @@ class Latency:
     p99_ms: float
     preprocessing_ms: float | None
     prefix_ms: float | None
-    step_ms: float | None  # for each evaluation of the network
-    joules: float | None
+    step_ms: float | None  # per evaluation of the network
+    joules: float | None  # per call
 
 
 @dataclass(frozen=True)
 class Throughput:
+    """The median time of one call at a batch size."""
+
     batch: int
     N: int | None
     ms: float
@@ -53,6 +57,8 @@ class Throughput:
 
 @dataclass(frozen=True)
 class BenchResult:
+    """Everything that `vlatune bench` measures."""
+
     device: str
     dtype: str
     engine: str | None
@@ -62,96 +68,159 @@ class BenchResult:
     peak_device_gb: float | None
 
     def to_dict(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
         return dataclasses.asdict(self)
 
 
+class StageTimes(NamedTuple):
+    """The milliseconds that each stage of a call takes, or None where it cannot be timed alone."""
+
+    preprocessing: float | None = None
+    prefix: float | None = None
+    step: float | None = None
+
+
+@runtime_checkable
+class HasPreprocessing(Protocol):
+    """A sampler whose `encode` is `preprocess` and then `encode_prefix`, as vlatune's own are."""
+
+    def preprocess(self, obs: Observation) -> Any:
+        """Return the network's inputs."""
+
+    def encode_prefix(self, obs: Observation, inputs: Any) -> Any:
+        """Return the context."""
+
+
 def run_bench(options: BenchOptions, loaded: Backend | None = None) -> BenchResult:
+    """Measure the policy that `options` names, or else the one that is already `loaded`."""
     policy = load(loaded or options.model, options.device, options.dtype)
     policy.refuse_unsupported(options.model_dump())
-    spec, is_gpu = policy.spec, policy.device_kind() == "cuda"
-    steps = sorted(options.N or ({spec.N} if "N" in spec.fixed else {2, spec.N}))
-    solver_configs = list(
-        itertools.starmap(SolverConfig, itertools.product(steps, options.solver or ["euler"]))
-    )
-    batches = options.batch or ((1, 2) if spec.large and not is_gpu else (1, 8, 32))
-    obs, bench = (
-        policy.example(
-            options.prompt or typical_prompt(policy), (options.size[0], options.size[-1])
-        ),
-        Bench(policy, options),
-    )
+    spec = policy.spec
+    is_gpu = policy.device_kind() == "cuda"
+    step_counts = sorted(options.N or ({spec.N} if "N" in spec.fixed else {2, spec.N}))
+    solvers = options.solver or ["euler"]
+    solver_configs = [SolverConfig(N, solver) for N in step_counts for solver in solvers]
+    batch_sizes = options.batch or ((1, 2) if spec.large and not is_gpu else (1, 8, 32))
+    frame_size = (options.size[0], options.size[-1])  # one number means a square
+    obs = policy.example(options.prompt or typical_prompt(policy), frame_size)
+
+    bench = Bench(policy, options)
     with open_batcher(policy), as_input_error(*BLANK_OBSERVATION_HINTS):
-        rows = tuple(bench.latency(obs, solver_config) for solver_config in solver_configs)
-        deepest = SolverConfig(steps[-1], solver_configs[0].solver)
-        rates = tuple(bench.throughput(obs, deepest, batch) for batch in batches)
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e9 if sys.platform == "darwin" else 1e9 / 1024
-    )
-    device = torch.cuda.max_memory_reserved(policy.device) / 1e9 if is_gpu else None
-    if isinstance(getattr(policy, "network", None), OnnxNetwork) or isinstance(policy, OnnxSmall):
-        device = None  # ONNX Runtime has an allocator of its own
+        latencies = tuple(bench.latency(obs, config) for config in solver_configs)
+        most_steps = SolverConfig(step_counts[-1], solvers[0])
+        throughputs = tuple(bench.throughput(obs, most_steps, size) for size in batch_sizes)
+    peak_device_gb = None
+    if is_gpu and not policy.is_export:  # torch cannot see ONNX Runtime's own allocator
+        peak_device_gb = torch.cuda.max_memory_reserved(policy.device) / 1e9
     return BenchResult(
         device=device_name(policy.device),
         dtype=dtype_name(policy.dtype),
         engine=policy.engine_name(),
-        rows=rows,
-        throughput=rates,
-        peak_host_gb=host,
-        peak_device_gb=device,
+        rows=latencies,
+        throughput=throughputs,
+        peak_host_gb=_peak_host_gb(),
+        peak_device_gb=peak_device_gb,
     )
 
 
+def _peak_host_gb() -> float:
+    """Return this process's peak resident memory."""
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 1e9
+
+
 class Bench:
+    """Times the calls of one policy."""
+
     def __init__(self, policy: Backend, options: BenchOptions) -> None:
-        self._policy, self._seconds = policy, options.seconds
+        self._policy = policy
+        self._seconds = options.seconds
 
     def latency(self, obs: Observation, solver_config: SolverConfig) -> Latency:
+        """Time whole calls on one observation, and then their stages and their energy."""
         policy = self._policy
-        call = self._call(obs, solver_config)
-        ms, parts = self._repeat(lambda: [self._timed(call)[1]])[:, 0], [None] * 3
-        if isinstance(policy, Sampler):
-            parts = np.median(
-                self._repeat(lambda: self._parts(policy, obs, solver_config), 0.3), 0
-            ).tolist()
-            parts[0] = parts[0] if isinstance(policy, Staged) else None
-        N, solver = (
-            None if knob in policy.spec.fixed else v for knob, v in solver_config._asdict().items()
+        call = self._warmed_call(obs, solver_config)
+        times_ms = _repeat(lambda: self._call_ms(call), self._seconds, MIN_LATENCY_CALLS)
+        p50_ms, p99_ms = np.percentile(times_ms, [50, 99]).tolist()
+        stages = self._median_stage_times(obs, solver_config)
+        return Latency(
+            N=None if "N" in policy.spec.fixed else solver_config.N,
+            solver=None if "solver" in policy.spec.fixed else solver_config.solver,
+            calls=len(times_ms),
+            p50_ms=p50_ms,
+            p99_ms=p99_ms,
+            preprocessing_ms=stages.preprocessing,
+            prefix_ms=stages.prefix,
+            step_ms=stages.step,
+            joules=joules_per_call(call, policy.device),
         )
-        p50, p99 = np.percentile(ms, [50, 99]).tolist()
-        (before, prefix, step), joules = parts, joules_per_call(call, policy.device)
-        return Latency(N, solver, len(ms), p50, p99, before, prefix, step, joules)
 
     def throughput(self, obs: Observation, solver_config: SolverConfig, batch: int) -> Throughput:
-        call = self._call(obs.take(np.zeros(batch, int)), solver_config)
-        ms = float(np.median(self._repeat(lambda: [self._timed(call)[1]], 0.3)))
-        N = None if "N" in self._policy.spec.fixed else solver_config.N
-        return Throughput(batch, N, ms, batch / ms * 1000)
+        """Time calls on `batch` copies of the observation."""
+        call = self._warmed_call(obs.take(np.zeros(batch, int)), solver_config)
+        ms = float(np.median(_repeat(lambda: self._call_ms(call), SHORT_SHARE * self._seconds)))
+        return Throughput(
+            batch=batch,
+            N=None if "N" in self._policy.spec.fixed else solver_config.N,
+            ms=ms,
+            observations_per_second=batch / ms * 1000,
+        )
 
-    def _call(self, obs: Observation, solver_config: SolverConfig) -> Callable[[], Array]:
-        """One that has run once, and so is warm."""
-        (call := functools.partial(self._policy.sample, obs, *solver_config))()
+    def _warmed_call(self, obs: Observation, solver_config: SolverConfig) -> Callable[[], Array]:
+        """Return a function that samples the policy, after running it once."""
+        call = functools.partial(self._policy.sample, obs, solver_config.N, solver_config.solver)
+        call()
         return call
 
-    @torch.inference_mode()
-    def _parts(self, policy: Sampler, obs: Observation, solver_config: SolverConfig) -> list[float]:
-        if isinstance(policy, Staged):
-            inputs, preprocessing = self._timed(policy.preprocess, obs)
-            context, prefix = self._timed(policy.prefix, inputs)
-        else:
-            (context, prefix), preprocessing = self._timed(policy.encode, obs), 0.0
-        x = torch.randn(1, *policy.spec.noise_shape, device=policy.device)
-        _, solving = self._timed(policy.solve, context, x, solver_config, lambda dx, x, t: dx)
-        return [preprocessing, prefix, solving / (policy.evaluations(solver_config) or 1)]
+    def _median_stage_times(self, obs: Observation, solver_config: SolverConfig) -> StageTimes:
+        policy = self._policy
+        if not isinstance(policy, Sampler):
+            return StageTimes()
+        seconds = SHORT_SHARE * self._seconds
+        times_ms = _repeat(lambda: self._time_stages(policy, obs, solver_config), seconds)
+        preprocessing, prefix, step = np.median(times_ms, axis=0).tolist()
+        if not isinstance(policy, HasPreprocessing):
+            preprocessing = None
+        return StageTimes(preprocessing, prefix, step)
 
-    def _timed(self, call: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-        start, result = time.perf_counter(), call(*arguments)
-        if (device := torch.device(self._policy.device)).type != "cpu":
+    @torch.inference_mode()
+    def _time_stages(
+        self, policy: Sampler, obs: Observation, solver_config: SolverConfig
+    ) -> StageTimes:
+        """Run one call stage by stage, and time each."""
+        if isinstance(policy, HasPreprocessing):
+            inputs, preprocessing_ms = self._timed(policy.preprocess, obs)
+            context, prefix_ms = self._timed(policy.encode_prefix, obs, inputs)
+        else:
+            preprocessing_ms = 0.0
+            context, prefix_ms = self._timed(policy.encode, obs)
+        x = torch.randn(1, *policy.spec.noise_shape, device=policy.device)
+        _, solve_ms = self._timed(policy.solve, context, x, solver_config, _no_guidance)
+        step_ms = solve_ms / (policy.evaluations(solver_config) or 1)
+        return StageTimes(preprocessing_ms, prefix_ms, step_ms)
+
+    def _call_ms(self, call: Callable[[], Any]) -> float:
+        _, ms = self._timed(call)
+        return ms
+
+    def _timed(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+        """Return the function's result, and the milliseconds until the device has finished it."""
+        start = time.perf_counter()
+        result = function(*arguments)
+        device = torch.device(self._policy.device)
+        if device.type != "cpu":
             torch.accelerator.synchronize(device)
         return result, (time.perf_counter() - start) * 1000
 
-    def _repeat(self, measure: Callable[[], list[float]], share: float = 1.0) -> Array:
-        """For that share of the time. Only the whole call needs more than one sample."""
-        found, end = list[list[float]](), time.perf_counter() + self._seconds * share
-        while len(found) < (LEAST_CALLS if share == 1 else 1) or time.perf_counter() < end:
-            found.append(measure())
-        return np.array(found)
+
+def _no_guidance(velocity: torch.Tensor, x: torch.Tensor, t: float) -> torch.Tensor:
+    return velocity
+
+
+def _repeat(measure: Callable[[], Any], seconds: float, min_calls: int = 1) -> Array:
+    """Call `measure` for `seconds`, and at least `min_calls` times. Return all its results."""
+    results: list[Any] = []
+    deadline = time.perf_counter() + seconds
+    while len(results) < min_calls or time.perf_counter() < deadline:
+        results.append(measure())
+    return np.array(results)

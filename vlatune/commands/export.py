@@ -1,6 +1,5 @@
-"""`vlatune export`: a policy as ONNX graphs, kept only if they agree with it."""
+"""`vlatune export`: write a policy as ONNX graphs, and keep them only if they agree with it."""
 
-import functools
 import gc
 import json
 import logging
@@ -9,139 +8,106 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
-import safetensors.torch
-import torch
 
-from vlatune.backends.staged import Staged
+from vlatune.backends.base import Backend
+from vlatune.backends.examples import random_inputs
 from vlatune.errors import InputError, RunError
 from vlatune.flow.solvers import SolverConfig
+from vlatune.models import registry
 from vlatune.models.checkpoints.cards import SPEC_KEYS
+from vlatune.models.family import ModelFamily
 from vlatune.models.loading import load
-from vlatune.models.onnx.backend import FORMAT, GRAPHS, MANIFEST, PATCHES, require_runtime
-from vlatune.models.onnx.graph import OnnxGraph, arguments_of, write_graph
-from vlatune.models.small import backend
-from vlatune.models.vla.backend import VlaBackend
-from vlatune.models.vla.serialize import TOKENIZER, to_plain
+from vlatune.models.onnx.family import FORMAT, MANIFEST
+from vlatune.models.onnx.graph import require_runtime
 from vlatune.plugins import require_package
 from vlatune.spec import Array, Observation
 
 TOLERANCE = 1e-4  # in the model's units
-TRACED, CHECKED = ((2, 3), (3, 2), (2, 2)), ((1, 1), (1, 2), (2, 1))  # rows and samples
+CHECKED_SIZES = ((1, 1), (1, 2), (2, 1))  # (B, K), none of which the graphs are traced at
 
 log = logging.getLogger("vlatune")
 
 
 def export(model: str, out: Path, env: str | None = None) -> dict[str, Any]:
-    """Gives what `--json` prints. `out` appears whole, or not at all."""
+    """Export `model` into `out`, which appears whole or not at all. Return what `--json` prints."""
     require_runtime()
     require_package("onnxscript", "vlatune export", "onnx")
     out = out.resolve()
-    try:
-        if out.exists() and any(out.iterdir()):
-            raise InputError(f"{out} is not empty. Choose another --out.")
-        out.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {out}: {error.strerror}. Choose another --out."
-        ) from None
-    with scratch:
-        folder, policy = Path(scratch.name, "export"), _exportable(model, env)
-        trials = list(policy.trials(*CHECKED))
-        expected = _answers(policy, trials)
+    with _scratch_folder_beside(out) as scratch:
+        policy = load(model, "cpu", env=env)
+        _exporting_family(policy)  # refuses a policy that cannot be exported, before it is run
+        if policy.is_export:
+            raise InputError(f"{model} is an export already.")
+        trials = list(random_inputs(policy.spec, policy.example_prompts(), CHECKED_SIZES))
+        expected = _normalized_chunks(policy, trials)
+        folder = Path(scratch, "export")
         try:
             folder.mkdir()
             _write(policy, folder)
-            del policy  # two full-size copies may not fit
+            del policy  # two full-size copies may not fit in memory
             gc.collect()
             log.info("Checking the graphs against torch")
-            found = _answers(_exportable(folder, None, is_export=True), trials)
-            if not (gap := float(np.abs(found - expected).max())) <= TOLERANCE:
+            actual = _normalized_chunks(load(folder, "cpu"), trials)
+            difference = float(np.abs(actual - expected).max())
+            if not difference <= TOLERANCE:  # so that NaN fails too
                 raise RunError(
-                    f"The export differs from torch by {gap:.1e}, and {TOLERANCE:.0e} is allowed. "
-                    "Nothing is kept."
+                    f"The export differs from torch by {difference:.1e}, and {TOLERANCE:.0e} is "
+                    "allowed. Nothing is kept."
                 )
             out.mkdir(exist_ok=True)
+            # The manifest moves last, so a folder that has one is whole.
             for path in sorted(folder.iterdir(), key=lambda path: path.name == MANIFEST):
                 shutil.move(path, out)
         except OSError as error:
             raise RunError(f"Cannot write {out}: {error.strerror}. Nothing is kept.") from None
     size = sum(path.stat().st_size for path in out.rglob("*"))
-    return {"model": str(out.absolute()), "bytes": size, "largest_difference": gap}
+    return {"model": str(out.absolute()), "bytes": size, "largest_difference": difference}
 
 
-def _exportable(model: str | Path, env: str | None, is_export: bool = False) -> Staged:
-    policy = load(model, "cpu", env=env)
-    if (
-        not isinstance(policy, Staged)
-        or not hasattr(policy.network, "velocity")
-        or policy.spec.fixed
-    ):
+def _scratch_folder_beside(out: Path) -> "tempfile.TemporaryDirectory[str]":
+    """Check that `out` is empty or absent, and make a temporary folder on the same disk."""
+    try:
+        if out.exists() and any(out.iterdir()):
+            raise InputError(f"{out} is not empty. Choose another --out.")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent)
+    except OSError as error:
         raise InputError(
-            "Only pi0, pi0.5, GR00T and the flow policies of vlatune train can be exported: the "
-            "graphs are a flow's prefix and its velocity."
-        )
-    if isinstance(policy.network.encode, OnnxGraph) != is_export:
-        raise InputError(f"{model} is an export already.")
-    return policy
+            f"Cannot write to {out}: {error.strerror}. Choose another --out."
+        ) from None
 
 
-def _answers(policy: Staged, trials: Sequence[tuple[Observation, Array]]) -> Array:
-    """In the model's units."""
-    solver_configs = [SolverConfig(2, "euler"), SolverConfig(2, "midpoint")]
-    chunks = (
-        one for obs, noise in trials for one in policy.draw_at_each(obs, solver_configs, noise)
+def _exporting_family(policy: Backend) -> ModelFamily:
+    """Return the family that can export `policy`, or raise InputError."""
+    for family in registry.FAMILIES:
+        if family.can_export(policy):
+            return family
+    names = [family.exportable_name for family in reversed(registry.FAMILIES)]
+    raise InputError(
+        f"Only {', '.join(filter(None, names))} can be exported: the graphs are a flow's prefix "
+        "and its velocity."
     )
-    return np.concatenate([one.normalised.ravel() for one in chunks])
 
 
-def _write(policy: Staged, folder: Path) -> None:
-    network, spec = policy.network, vars(policy.spec)
-    stated = {key: spec[key] for key in sorted(SPEC_KEYS) if spec[key] is not None}
-    manifest = {"format": FORMAT, "source": policy.checkpoint_hash(), "spec": stated}
-    for name, calls in _calls(policy).items():
-        log.info("Writing %s", GRAPHS[name])
-        is_split = name == "encode" and isinstance(policy, VlaBackend)
-        write_graph(
-            getattr(network, "whole_prefix" if is_split else name), calls, folder / GRAPHS[name]
-        )
-    if isinstance(policy, VlaBackend):
-        manifest |= {"recipe": to_plain(policy.recipe), "sizes": to_plain(network.sizes)}
-        policy.tokenizer.save_pretrained(folder / TOKENIZER)
-        if network.sizes.patch:
-            shutil.copy(
-                policy.recipe.tokenizer.file("preprocessor_config.json"), folder / TOKENIZER
-            )
-            (folder / PATCHES).write_bytes(safetensors.torch.save({"table": network.patch_table}))
-    else:
-        assert isinstance(policy, backend.TrainedPolicy)
-        weights = dict(network.named_parameters())
-        statistics = {k: v for k, v in network.state_dict().items() if k not in weights}
-        backend.save(folder, policy.manifest, statistics)
+def _normalized_chunks(policy: Backend, trials: Sequence[tuple[Observation, Array]]) -> Array:
+    """Return the chunks of every trial under two solvers, flattened, in the model's units."""
+    solver_configs = [SolverConfig(2, "euler"), SolverConfig(2, "midpoint")]
+    values = []
+    for obs, noise in trials:
+        for chunks in policy.draw_at_each(obs, solver_configs, noise):
+            values.append(chunks.normalised.ravel())
+    return np.concatenate(values)
+
+
+def _write(policy: Backend, folder: Path) -> None:
+    """Have the policy's family write its files, and then write export.json."""
+    spec = {key: getattr(policy.spec, key) for key in sorted(SPEC_KEYS)}
+    manifest = {
+        "format": FORMAT,
+        "source": policy.checkpoint_hash(),
+        "spec": {key: value for key, value in spec.items() if value is not None},
+    }
+    manifest |= _exporting_family(policy).write_export(policy, folder)
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
-
-
-def _calls(policy: Staged) -> dict[str, list[dict[str, Any]]]:
-    """The arguments of each of the network's functions, at sizes that differ in every way."""
-    network, seen = policy.network, dict[str, Any]()
-
-    def spy(name: str, method: Any, *args: Any, **kwargs: Any) -> Any:
-        seen[name] = arguments_of(method, *args, **kwargs)
-        return method(*args, **kwargs)
-
-    names = [name for name in GRAPHS if hasattr(network, name)]
-    spies: Any = {name: functools.partial(spy, name, getattr(network, name)) for name in names}
-    calls: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
-    with mock.patch.multiple(network, **spies), torch.no_grad():
-        for obs, noise in policy.trials(*TRACED):
-            policy.sample(obs, 1, noise=noise, samples=noise.shape[1])
-            if isinstance(policy, VlaBackend):
-                network.timing(policy.clock(0.5))  # the policy may have had it cached
-                first = next(iter(seen["encode"]))
-                seen["encode"][first] = policy.pixels(policy.views(obs))
-            for name in names:
-                calls[name].append(seen[name])
-    return calls

@@ -1,4 +1,4 @@
-"""From anything that `--model` takes to a policy."""
+"""`vlatune.load`: from anything that `--model` takes to a policy."""
 
 import dataclasses
 import os
@@ -7,17 +7,15 @@ from pathlib import Path
 import torch
 
 from vlatune.addresses import is_server, without_secrets
-from vlatune.backends.base import Backend
-from vlatune.backends.flow import FlowBackend
+from vlatune.backends.base import Backend, uses_predict
 from vlatune.backends.placement import dtype_name, pick_device, pick_dtype
 from vlatune.config import path_to_str, shipped_files
 from vlatune.errors import InputError, describe_error, match_choice
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder, is_hub_id
-from vlatune.models.onnx import backend
-from vlatune.models.pretrained import load_pretrained, require_extra
+from vlatune.models.registry import load_checkpoint
 from vlatune.models.remote import connect
-from vlatune.models.small.backend import MANIFEST, TrainedPolicy
+from vlatune.models.vla.family import require_transformers
 from vlatune.plugins import absolute_code_ref, import_class, is_code_ref
 from vlatune.spec import PolicySpec
 
@@ -29,55 +27,60 @@ def load(
     *,
     env: str | None = None,
 ) -> Backend:
-    """The policy named by a card, a checkpoint folder, a hub id, `file.py:Name` or a server.
+    """Return the policy that `model` names.
 
-    `env` matters only to a card that has a checkpoint for each environment.
+    Args:
+        model: A card's name or file, a checkpoint folder, a hub id, `file.py:Name`,
+            `module:Name`, a server's address, or a policy object.
+        device: Such as "cpu" or "cuda:1". By default the model's family chooses.
+        dtype: "fp32", "bf16" or "fp8". Default: bf16 for a VLA on a GPU, and otherwise fp32.
+        env: The environment, which matters only to a card with a checkpoint for each one.
     """
-    wanted_device = None if device is None else pick_device(device)
-    wanted_dtype = None if dtype is None else pick_dtype(dtype)
+    torch_device = None if device is None else pick_device(device)
+    torch_dtype = None if dtype is None else pick_dtype(dtype)
     if isinstance(model, Backend):
-        return _checked_own(model, wanted_device, wanted_dtype)
+        return _accept_user_policy(model, torch_device, torch_dtype)
     name = path_to_str(model).strip()
     if is_server(name):
         return connect(name, None)
-    name = without_secrets(name)  # a mistyped address must not reach a message whole
+    name = without_secrets(name)  # a mistyped address must not put its password into a message
     if is_code_ref(name):
-        return _checked_own(_construct(name), wanted_device, wanted_dtype)
+        return _accept_user_policy(_construct(name), torch_device, torch_dtype)
+
     card = _find_card(name)
     checkpoint = card.checkpoint_for(env)
     if is_hub_id(checkpoint):
-        require_extra()  # before anything downloads
+        require_transformers()  # before anything downloads
     elif card.revision and Path(checkpoint).is_dir():
         raise InputError(f"{name}: a revision is for a hub id, and {checkpoint} is a folder.")
     folder = CheckpointFolder(checkpoint, card.revision)
-    policy: Backend
-    if folder.has(backend.MANIFEST):
-        card.allow("an export")
-        policy = backend.load_exported(folder, wanted_device, wanted_dtype)
-    elif folder.has(MANIFEST):
-        card.allow("a policy from vlatune train")
-        policy = TrainedPolicy(folder, wanted_device, wanted_dtype)
-    else:
-        policy = load_pretrained(folder, card, wanted_device, wanted_dtype)
-    stated = card.spec_fields()
+    policy = load_checkpoint(folder, card, torch_device, torch_dtype)
+    _state_unsupported_knobs(policy)
+
+    overrides = card.spec_fields()
     try:
-        policy.spec = dataclasses.replace(policy.spec, **stated)
+        policy.spec = dataclasses.replace(policy.spec, **overrides)
     except InputError as error:
         raise InputError(f"{name} does not fit its checkpoint: {error}") from None
-    policy.origins = {**policy.origins, **dict.fromkeys(stated.keys() & {"s", "N"}, "the card")}
+    card_origins: dict[str, str] = {knob: "the card" for knob in ("s", "N") if knob in overrides}
+    policy.origins = {**policy.origins, **card_origins}
     return policy
 
 
 def absolute_model_ref(model: str) -> str:
-    """The same model's name, whatever the working folder."""
-    is_path = model not in shipped_files("backends") and Path(model).expanduser().exists()
-    return str(Path(model).expanduser().absolute()) if is_path else absolute_code_ref(model)
+    """Return a name for the same model that holds in any working folder."""
+    path = Path(model).expanduser()
+    if model not in shipped_files("backends") and path.exists():
+        return str(path.absolute())
+    return absolute_code_ref(model)
 
 
 def _find_card(name: str) -> ModelCard:
-    cards, path = shipped_files("backends"), Path(name).expanduser()
-    if name in cards:  # `./name` reaches a folder of the same name
-        return ModelCard.read(cards[name])
+    """Return the card that `name` refers to. A folder or a hub id gets a minimal card."""
+    shipped_cards = shipped_files("backends")
+    path = Path(name).expanduser()
+    if name in shipped_cards:  # a folder of the same name can be reached as `./name`
+        return ModelCard.read(shipped_cards[name])
     if name and path.is_dir():
         return ModelCard(checkpoint=str(path))
     if path.suffix.lower() == ".toml":
@@ -86,22 +89,26 @@ def _find_card(name: str) -> ModelCard:
         raise InputError(f"Name the class in the file too, as in {name}:Policy.")
     if "/" in name:
         return ModelCard(checkpoint=name)
-    others = "; or give a card file, a checkpoint folder, a hub id or file.py:Name"
-    return ModelCard.read(cards[match_choice("model", name, cards, others)])
+    alternatives = "; or give a card file, a checkpoint folder, a hub id or file.py:Name"
+    return ModelCard.read(shipped_cards[match_choice("model", name, shipped_cards, alternatives)])
 
 
 def _construct(name: str) -> Backend:
-    cls = import_class(name, FlowBackend)
+    """Import the user's class, and construct it without arguments."""
+    cls = import_class(name, Backend)
     try:
         return cls()
     except Exception as error:
         raise InputError(f"Constructing {name} failed with {describe_error(error)}") from error
 
 
-def _checked_own(
+def _accept_user_policy(
     policy: Backend, device: torch.device | None, dtype: torch.dtype | None
 ) -> Backend:
-    """A user's class places its own tensors, so a request for another placement cannot be met."""
+    """Check a user's policy object, and state in its spec any knobs that it lacks.
+
+    Such a policy places its own tensors, so a request for another device or dtype is refused.
+    """
     name = type(policy).__name__
     if not isinstance(getattr(policy, "spec", None), PolicySpec):
         raise InputError(f"{name} needs `spec = vlatune.PolicySpec(horizon, action_dim, s, N)`.")
@@ -115,4 +122,16 @@ def _checked_own(
             f"{name} runs in {dtype_name(policy.dtype)}. For another type, convert its weights "
             "and set its `dtype` attribute."
         )
+    if uses_predict(policy) and type(policy).predict is Backend.predict:
+        raise InputError(
+            f"{name} must define predict or draw_chunks. For a flow-matching policy, "
+            "subclass vlatune.FlowBackend instead."
+        )
+    _state_unsupported_knobs(policy)
     return policy
+
+
+def _state_unsupported_knobs(policy: Backend) -> None:
+    """Write into the spec of a `predict` policy the knobs that it lacks, so that none is swept."""
+    if uses_predict(policy):
+        policy.spec = dataclasses.replace(policy.spec, N=1, fixed=policy.unsupported_knobs())

@@ -11,11 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from vlatune.addresses import is_server
-from vlatune.backends.base import BLANK_OBSERVATION_HINTS, Backend, as_input_error
+from vlatune.backends.base import BLANK_OBSERVATION_HINTS, Backend, as_input_error, typical_prompt
 from vlatune.backends.batching import batch_size, sample_batch
 from vlatune.backends.latency import require_delay, time_setting
 from vlatune.backends.placement import dtype_name
-from vlatune.backends.staged import typical_prompt
 from vlatune.control.fingerprint import Fingerprint
 from vlatune.control.profile import Profile
 from vlatune.control.requests import dummy_request, observations_per_batch
@@ -28,8 +27,8 @@ from vlatune.envs.registry import canonical_name, find_env
 from vlatune.errors import InputError, RunError
 from vlatune.models.fingerprint import fingerprint_of
 from vlatune.models.loading import load
-from vlatune.models.vla.acceleration import MAX_GRAPHED_OBSERVATIONS
 from vlatune.models.vla.backend import VlaBackend
+from vlatune.models.vla.network import MAX_GRAPHED_OBSERVATIONS
 from vlatune.serve.options import ServeOptions
 from vlatune.spec import resolve_camera_alias
 

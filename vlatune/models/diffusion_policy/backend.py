@@ -1,4 +1,4 @@
-"""lerobot's Diffusion Policy, on lerobot's own network and diffusers' schedulers."""
+"""Run lerobot's Diffusion Policy, on lerobot's own network and diffusers' schedulers."""
 
 import functools
 import hashlib
@@ -20,132 +20,155 @@ from vlatune.models.small.heads.base import RTC_NEEDS_FLOW
 from vlatune.models.transforms.images import resize_bytes, to_device
 from vlatune.models.vla import lerobot
 from vlatune.models.vla.lerobot import ACTION, NORMALIZE, RENAME, STATE, UNNORMALIZE, Pipeline
-from vlatune.models.vla.recipe import name_cameras
+from vlatune.models.vla.processor_config import name_cameras
 from vlatune.plugins import require_package
 from vlatune.spec import Observation, PolicySpec
 
-WORLD = "observation.environment_state"  # it follows the robot's own numbers in the state
+ENV_STATE = "observation.environment_state"  # it follows the robot's own numbers in the state
 FIXED = {"solver": "its scheduler is its own solver, and N counts its steps", "rtc": RTC_NEEDS_FLOW}
 DDPM_FIXED = {"noise": "DDPM adds noise of its own at every step"}
 
 
 class LerobotDiffusion(Sampler):
+    """A Diffusion Policy, in which N is the number of denoising steps."""
+
     device: torch.device
 
     def __init__(
         self,
         folder: CheckpointFolder,
-        stated: Mapping[str, Any],
+        config_json: Mapping[str, Any],
         card: ModelCard,
         device: torch.device,
     ) -> None:
         card.allow("a Diffusion Policy", "cameras")
-        before = Pipeline(folder, lerobot.PREPROCESSOR_FILE, (RENAME, NORMALIZE))
-        after, inputs = (
-            Pipeline(folder, lerobot.POSTPROCESSOR_FILE, (UNNORMALIZE,)),
-            stated["input_features"],
-        )
-        views = lerobot.image_features(stated)
-        self._scalings = {
-            key: lerobot.read_normalizer(before[NORMALIZE], key, inputs[key]["type"], inputs).to(
-                device
+        self._folder = folder
+        self.device = device
+        pre = Pipeline(folder, lerobot.PREPROCESSOR_FILE, (RENAME, NORMALIZE))
+        post = Pipeline(folder, lerobot.POSTPROCESSOR_FILE, (UNNORMALIZE,))
+        features = config_json["input_features"]
+        image_keys = lerobot.image_features(config_json)
+        state_keys = [key for key in (STATE, ENV_STATE) if key in features]
+
+        self._input_normalizers = {}
+        for key in state_keys + image_keys:
+            normalizer = lerobot.read_normalizer(
+                pre[NORMALIZE], key, features[key]["type"], features
             )
-            for key in (STATE, WORLD, *views)
-            if key in inputs
-        }
-        self._actions = lerobot.read_normalizer(
-            after[UNNORMALIZE], ACTION, "ACTION", stated["output_features"]
-        )
-        self._actions.to(device)
-        self._folder, self.device, self._model = folder, device, _load_model(folder).to(device)
-        cameras = (
-            name_cameras(lerobot.observation_camera_names(views, before), card.cameras)
-            if views
-            else ()
-        )
-        self._views = dict(zip(views, cameras, strict=True))
-        self._config = config = self._model.config
-        self._schedulers = functools.cache(self._scheduler)
-        self._sizes = [self._scalings[key].size for key in (STATE, WORLD) if key in inputs]
+            self._input_normalizers[key] = normalizer.to(device)
+        self._action_normalizer = lerobot.read_normalizer(
+            post[UNNORMALIZE], ACTION, "ACTION", config_json["output_features"]
+        ).to(device)
+        self._state_sizes = [self._input_normalizers[key].size for key in state_keys]
+
+        self._model = _load_model(folder).to(device)
+        config = self._model.config
+        self._config = config
+        self._cached_scheduler = functools.cache(self._make_scheduler)
+        cameras: tuple[str, ...] = ()
+        if image_keys:
+            cameras = name_cameras(lerobot.observation_camera_names(image_keys, pre), card.cameras)
+        self._camera_by_key = dict(zip(image_keys, cameras, strict=True))
+
+        # The predicted window starts at the oldest observation, so its first rows are in the past.
+        history = config.n_obs_steps - 1
         self.spec = PolicySpec(
-            config.horizon - config.n_obs_steps + 1,  # its window starts at the oldest observation
-            *(self._actions.size, config.n_action_steps, self._model.num_inference_steps, cameras),
-            state_dim=sum(self._sizes),
-            latent_shape=(config.horizon, self._actions.size),
+            horizon=config.horizon - history,
+            action_dim=self._action_normalizer.size,
+            s=config.n_action_steps,
+            N=self._model.num_inference_steps,
+            cameras=cameras,
+            state_dim=sum(self._state_sizes),
+            latent_shape=(config.horizon, self._action_normalizer.size),
             large=True,
-            history=config.n_obs_steps - 1,
+            history=history,
             fixed=FIXED | (DDPM_FIXED if config.noise_scheduler_type == "DDPM" else {}),
         )
-        self.origins = dict.fromkeys("HsN", "config.json")
+        self.origins = dict.fromkeys(("H", "s", "N"), "config.json")
 
     def encode(self, obs: Observation) -> Tensor:
-        moments = [*(obs.past or [obs] * self.spec.history), obs]
+        """Return the U-Net's conditioning vector, from the present and the earlier observations."""
+        past = obs.past or [obs] * self.spec.history  # at an episode's start, repeat the present
+        window = [*past, obs]
         state = torch.stack(
-            [torch.tensor(then.state, device=self.device) for then in moments], dim=1
+            [torch.tensor(step.state, device=self.device) for step in window], dim=1
         )
-        parts = zip((STATE, WORLD), state.split(self._sizes, dim=2), strict=False)
-        batch = {key: self._scalings[key].normalise(part) for key, part in parts}
-        views = [self._view(key, moments) for key in self._views]
-        if views:
-            batch["observation.images"] = torch.stack(views, dim=2)
+        state_parts = state.split(self._state_sizes, dim=2)
+        batch = {
+            key: self._input_normalizers[key].normalise(part)
+            for key, part in zip((STATE, ENV_STATE), state_parts, strict=False)
+        }
+        images = [self._normalized_images(key, window) for key in self._camera_by_key]
+        if images:
+            batch["observation.images"] = torch.stack(images, dim=2)
         return self._model._prepare_global_conditioning(batch)
 
     def solve(
         self, context: Tensor, x: Tensor, solver_config: SolverConfig, guidance: GuidanceFn
     ) -> Tensor:
-        # DDPM draws more noise at each step. Seeding it by the first keeps an episode repeatable.
+        """Denoise x in N steps, and drop the rows that lie in the past."""
+        # DDPM draws more noise at each step. Seeding that from x keeps an episode repeatable.
         seeds = [zlib.crc32(row.tobytes()) for row in x.cpu().numpy()]
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        scheduler = self._schedulers(solver_config.N)
-        for level in scheduler.timesteps:
-            levels = torch.full(x.shape[:1], int(level), device=self.device)
-            predicted = self._model.unet(x, levels, global_cond=context)
-            x = scheduler.step(predicted, level, x, generator=generators).prev_sample
+        scheduler = self._cached_scheduler(solver_config.N)
+        for timestep in scheduler.timesteps:
+            timesteps = torch.full(x.shape[:1], int(timestep), device=self.device)
+            predicted = self._model.unet(x, timesteps, global_cond=context)
+            x = scheduler.step(predicted, timestep, x, generator=generators).prev_sample
         return x[:, self.spec.history :]
 
     def decode(self, context: Tensor, x: Tensor) -> Tensor:
-        return self._actions.unnormalize(x)
+        """Convert a chunk into the robot's units."""
+        return self._action_normalizer.unnormalize(x)
 
     def checkpoint_hash(self) -> str:
+        """Return the SHA-256 of the files that were read."""
         return hashlib.sha256(self._folder.digest()).hexdigest()
 
     def checkpoint_facts(self) -> dict[str, str]:
+        """Describe the checkpoint, by topic."""
         count = sum(weight.numel() for weight in self._model.parameters())
+        state_normalizer = self._input_normalizers[STATE]
         return {
             "kind": f"Diffusion Policy (lerobot), sampled by {self._config.noise_scheduler_type}",
             "tensors": f"all present: {count / 1e6:,.1f} M parameters",
-            "statistics": f"state: {self._scalings[STATE]}; actions: {self._actions}",
-            "history": f"It looks at {self._config.n_obs_steps} steps",
+            "statistics": f"state: {state_normalizer}; actions: {self._action_normalizer}",
+            "history": f"The policy looks at {self._config.n_obs_steps} steps",
         }
 
-    def _view(self, key: str, moments: list[Observation]) -> Tensor:
-        name, size = self._views[key], tuple(self._config.input_features[key].shape[1:])
-        frames = torch.stack([to_device(then.images[name], self.device) for then in moments], dim=1)
-        if (
-            frames.shape[3:] != size and self._config.resize_shape is None
-        ):  # or its crop would differ
-            flat = resize_bytes(frames.flatten(0, 1), size, "bilinear")
-            frames = flat.unflatten(0, frames.shape[:2])
-        return self._scalings[key].normalise(frames / 255)
+    def _normalized_images(self, key: str, window: list[Observation]) -> Tensor:
+        """Return one camera's frames as [B, steps, 3, height, width] in the model's units."""
+        camera = self._camera_by_key[key]
+        frames = torch.stack(
+            [to_device(step.images[camera], self.device) for step in window], dim=1
+        )
+        trained_size = tuple(self._config.input_features[key].shape[1:])
+        # Unless the model resizes frames itself, its crop would cover another part of the scene.
+        if frames.shape[3:] != trained_size and self._config.resize_shape is None:
+            resized = resize_bytes(frames.flatten(0, 1), trained_size, "bilinear")
+            frames = resized.unflatten(0, frames.shape[:2])
+        return self._input_normalizers[key].normalise(frames / 255)
 
-    def _scheduler(self, N: int) -> Any:
+    def _make_scheduler(self, N: int) -> Any:
+        """Return a copy of the checkpoint's noise scheduler, set to N steps."""
         if self._config.num_train_timesteps < N:
             raise InputError(f"This policy takes N up to {self._config.num_train_timesteps}.")
-        scheduler = type(self._model.noise_scheduler).from_config(
-            self._model.noise_scheduler.config
-        )
+        original = self._model.noise_scheduler
+        scheduler = type(original).from_config(original.config)
         scheduler.set_timesteps(N)
         return scheduler
 
 
 def _load_model(folder: CheckpointFolder) -> Any:
+    """Build lerobot's model, and fill it from the checkpoint with every tensor accounted for."""
     require_package("lerobot", "A Diffusion Policy checkpoint", "lerobot")
     from lerobot.configs import PreTrainedConfig
     from lerobot.policies.diffusion.modeling_diffusion import DiffusionModel
 
     config = PreTrainedConfig.from_pretrained(folder.path)
-    config.pretrained_backbone_weights, config.compile_model = None, False  # the file has them all
-    with torch.random.fork_rng(devices=[]):
+    config.pretrained_backbone_weights = None  # the checkpoint has them, so nothing need download
+    config.compile_model = False
+    with torch.random.fork_rng(devices=[]):  # loading must not advance the caller's generator
         model = DiffusionModel(config).eval()
     weights = Weights(folder.name, Weights.files_in(folder))
     for name, tensor in model.state_dict().items():

@@ -1,0 +1,1 @@
+"""The GR00T N1.7 family, as NVIDIA and lerobot save it."""

@@ -1,4 +1,4 @@
-"""GR00T N1.7, as NVIDIA saves it and as lerobot does."""
+"""Read the processing of a GR00T N1.7 checkpoint, as NVIDIA saves it and as lerobot does."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,36 +9,50 @@ from vlatune.errors import InputError, match_choice
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.groot.config import BACKBONE, read_shape, read_view
+from vlatune.models.groot.processor import GrootProcessorConfig
 from vlatune.models.groot.statistics import GroupStatistics
 from vlatune.models.transforms.actions import LiberoGripper
 from vlatune.models.transforms.normalization import Normalizer
 from vlatune.models.vla import lerobot
 from vlatune.models.vla.lerobot import ABSOLUTE, ACTION, IMAGES, RELATIVE, RENAME, STATE, Pipeline
-from vlatune.models.vla.recipe import GrootProcessorConfig, name_cameras
+from vlatune.models.vla.processor_config import Default, find_tokenizer, name_cameras
 
 FAMILY = "GR00T N1.7"
-LIBERO, LIBERO_S = "libero_sim", 8
-USUAL_EMBODIMENTS = {LIBERO: 2, "new_embodiment": 10, "oxe_droid_relative_eef_relative_joint": 24}
-PACK, ENCODE = "groot_n1_7_pack_inputs_v1", "groot_n1_7_vlm_encode_v1"
-BY_GROUP, AS_ONE = "groot_n1_7_action_decode_v1", "groot_action_unpack_unnormalize_v2"
-DEFAULT_IMAGES = {
+# An embodiment is GR00T's word for one kind of robot. It has a tag, and an id among the weights.
+LIBERO_TAG = "libero_sim"
+LIBERO_S = 8
+DEFAULT_EMBODIMENT_IDS = {
+    LIBERO_TAG: 2,
+    "new_embodiment": 10,
+    "oxe_droid_relative_eef_relative_joint": 24,
+}
+DEFAULT_IMAGE_SETTINGS = {
     "image_target_size": (256, 256),
     "image_crop_size": (230, 230),
     "shortest_image_edge": None,
     "crop_fraction": None,
 }
+# lerobot's names for the steps of its processors.
+PACK = "groot_n1_7_pack_inputs_v1"
+ENCODE = "groot_n1_7_vlm_encode_v1"
+DECODE_BY_GROUP = "groot_n1_7_action_decode_v1"
+DECODE_AS_ONE = "groot_action_unpack_unnormalize_v2"
 
 
 def read_native(
     folder: CheckpointFolder, config: Mapping[str, Any], card: ModelCard
 ) -> GrootProcessorConfig:
+    """Read a checkpoint in NVIDIA's layout. `config` is its config.json."""
     card.allow("this checkpoint", "cameras", "tokenizer", "embodiment")
-    inner = "processor/" if folder.has("processor") and not folder.has("statistics.json") else ""
-    settings = folder.json(f"{inner}processor_config.json")["processor_kwargs"]
-    statistics = folder.json(f"{inner}statistics.json")
-    has_numbers = folder.has(f"{inner}embodiment_id.json")
-    numbers = folder.json(f"{inner}embodiment_id.json") if has_numbers else USUAL_EMBODIMENTS
-    tag = _embodiment([tag for tag in settings["modality_configs"] if statistics.get(tag)], card)
+    has_subfolder = folder.has("processor") and not folder.has("statistics.json")
+    subfolder = "processor/" if has_subfolder else ""
+    settings = folder.json(f"{subfolder}processor_config.json")["processor_kwargs"]
+    statistics = folder.json(f"{subfolder}statistics.json")
+    ids_file = f"{subfolder}embodiment_id.json"
+    embodiment_ids = folder.json(ids_file) if folder.has(ids_file) else DEFAULT_EMBODIMENT_IDS
+
+    usable_tags = [tag for tag in settings["modality_configs"] if statistics.get(tag)]
+    tag = _choose_embodiment(usable_tags, card)
     modalities = settings["modality_configs"][tag]
     _refuse_other_encodings(settings, modalities)
     groups = GroupStatistics(
@@ -47,148 +61,178 @@ def read_native(
         bool(settings.get("use_percentiles")),
         bool(settings.get("use_relative_action")),
     )
-    shape = read_shape(folder, config, _number(numbers, tag))
+    shape = read_shape(folder, config, _embodiment_id(embodiment_ids, tag))
     H = min(shape.horizon, len(modalities["action"]["delta_indices"]))
-    processor = settings.get("model_name") or config.get("model_name", BACKBONE)
+    backbone = {"name": settings.get("model_name") or config.get("model_name", BACKBONE)}
+    image_settings = settings
+    if not settings.get("image_target_size"):
+        image_settings = settings | DEFAULT_IMAGE_SETTINGS
     return GrootProcessorConfig(
         family=FAMILY,
         layout=f"NVIDIA, embodiment {tag}",
-        knobs={
-            "H": (H, "the action's delta_indices in processor_config.json"),
+        defaults={
+            "H": Default(H, "the action's delta_indices in processor_config.json"),
             "s": _default_s(tag, H, "the whole chunk"),
             "N": _default_N(config, "config.json"),
         },
-        cameras=_cameras(modalities["video"]["modality_keys"], card),
-        view=read_view(
-            settings if settings.get("image_target_size") else settings | DEFAULT_IMAGES
-        ),
-        state=groups.state_scaling(settings.get("clip_outliers", True)),
-        actions=groups.action_scaling(H),
-        action_steps=groups.action_steps(libero_gripper=tag == LIBERO),
+        cameras=_name_all_cameras(modalities["video"]["modality_keys"], card),
+        resize=read_view(image_settings),
+        state_normalizer=groups.state_scaling(settings.get("clip_outliers", True)),
+        action_normalizer=groups.action_scaling(H),
+        action_transforms=groups.action_steps(libero_gripper=tag == LIBERO_TAG),
         gripper=groups.gripper(),
-        groups=groups.named(libero_gripper=tag == LIBERO),
-        tokenizer=CheckpointFolder(card.tokenizer) if card.tokenizer else folder.beside(processor),
+        groups=groups.named(libero_gripper=tag == LIBERO_TAG),
+        tokenizer_folder=find_tokenizer(folder, card, backbone, "name"),
         shape=shape,
-        formalise=settings.get("formalize_language", True),
-        frames=len(modalities["video"].get("delta_indices") or [0]),
+        formalize_prompt=settings.get("formalize_language", True),
+        frames_per_camera=len(modalities["video"].get("delta_indices") or [0]),
     )
 
 
 def read_lerobot(
     folder: CheckpointFolder, config: Mapping[str, Any], card: ModelCard
 ) -> GrootProcessorConfig:
+    """Read a fine-tune in lerobot's layout. `config` is its config.json."""
     card.allow("this checkpoint", "cameras", "tokenizer", "base")
-    before = Pipeline(folder, lerobot.PREPROCESSOR_FILE, (RENAME, RELATIVE, PACK, ENCODE))
-    after = Pipeline(folder, lerobot.POSTPROCESSOR_FILE, (BY_GROUP, ABSOLUTE), (AS_ONE, ABSOLUTE))
-    pack, encode = before[PACK].config, before[ENCODE].config
-    try:
-        base = (
-            CheckpointFolder(card.base) if card.base else folder.beside(config["base_model_path"])
-        )
-        architecture = base.json("config.json")
-    except InputError as error:
-        raise InputError(
-            f"Its architecture is in its base model's config.json. {error} "
-            "If the base has moved, name it with `base` in a card."
-        ) from error
+    pre = Pipeline(folder, lerobot.PREPROCESSOR_FILE, (RENAME, RELATIVE, PACK, ENCODE))
+    post = Pipeline(
+        folder, lerobot.POSTPROCESSOR_FILE, (DECODE_BY_GROUP, ABSOLUTE), (DECODE_AS_ONE, ABSOLUTE)
+    )
+    pack = pre[PACK].config
+    encode = pre[ENCODE].config
+    base, base_config = _read_base(folder, config, card)
     tag = pack["embodiment_tag"]
-    shape = read_shape(base, architecture, _number(pack["embodiment_mapping"], tag))
+    shape = read_shape(base, base_config, _embodiment_id(pack["embodiment_mapping"], tag))
     H = min(shape.horizon, pack["valid_action_horizon"], config["chunk_size"])
-
-    state = _range(before[PACK], STATE, pack["clip_outliers"], config["input_features"])
-    transform = config.get("action_decode_transform", "auto")
-    libero_gripper = transform == "libero" or (transform == "auto" and tag == LIBERO)
-    if BY_GROUP in after:
-        stated = after[BY_GROUP].config
-        keys = ("modality_config", "raw_stats", "use_percentiles", "use_relative_action")
-        groups = GroupStatistics(*(stated[key] for key in keys))
-        actions, gripper = groups.action_scaling(H), groups.gripper()
-        steps, named = groups.action_steps(libero_gripper), groups.named(libero_gripper)
+    horizon_origin = (
+        f"the lesser of chunk_size in config.json and {lerobot.PREPROCESSOR_FILE}'s valid horizon"
+    )
+    if config.get("num_inference_timesteps") is None:
+        default_N = _default_N(base_config, "the base model")
     else:
-        clip = after[AS_ONE].config.get("clip_normalized_action", False)
-        actions = _range(after[AS_ONE], ACTION, clip, config["output_features"])
+        default_N = _default_N(config, "config.json")
+
+    state = _range_normalizer(pre[PACK], STATE, pack["clip_outliers"], config["input_features"])
+    transform = config.get("action_decode_transform", "auto")
+    libero_gripper = transform == "libero" or (transform == "auto" and tag == LIBERO_TAG)
+    transforms: list[nn.Module]
+    if DECODE_BY_GROUP in post:
+        decode = post[DECODE_BY_GROUP].config
+        groups = GroupStatistics(
+            decode["modality_config"],
+            decode["raw_stats"],
+            decode["use_percentiles"],
+            decode["use_relative_action"],
+        )
+        actions = groups.action_scaling(H)
+        gripper = groups.gripper()
+        transforms = groups.action_steps(libero_gripper)
+        named_groups = groups.named(libero_gripper)
+    else:
+        clip = post[DECODE_AS_ONE].config.get("clip_normalized_action", False)
+        actions = _range_normalizer(post[DECODE_AS_ONE], ACTION, clip, config["output_features"])
         gripper = (actions.size - 1,) if libero_gripper and actions.size >= 7 else ()
-        steps, named = list[nn.Module](map(LiberoGripper, gripper)), None
+        transforms = [LiberoGripper(index) for index in gripper]
+        named_groups = None
     lerobot.require_action_size(config, actions.size)
 
-    slots = _trained_cameras(
-        lerobot.image_features(config), pack.get("video_modality_keys"), before
-    )
-    has_N = config.get("num_inference_timesteps") is not None
+    slots = _trained_cameras(lerobot.image_features(config), pack.get("video_modality_keys"), pre)
     return GrootProcessorConfig(
         family=FAMILY,
         layout=f"lerobot, embodiment {tag}",
-        knobs={
-            "H": (
-                H,
-                "the lesser of chunk_size in config.json and "
-                f"{lerobot.PREPROCESSOR_FILE}'s valid horizon",
-            ),
+        defaults={
+            "H": Default(H, horizon_origin),
             "s": _default_s(tag, min(config["n_action_steps"], H), "n_action_steps in config.json"),
-            "N": _default_N(
-                *((config, "config.json") if has_N else (architecture, "the base model"))
-            ),
+            "N": default_N,
         },
-        cameras=_cameras(lerobot.observation_camera_names(slots, before), card),
-        view=read_view(encode),
-        state=state,
-        actions=actions,
-        action_steps=steps + lerobot.relative_steps(before, after, actions.size, state.size),
+        cameras=_name_all_cameras(lerobot.observation_camera_names(slots, pre), card),
+        resize=read_view(encode),
+        state_normalizer=state,
+        action_normalizer=actions,
+        action_transforms=transforms + lerobot.relative_steps(pre, post, actions.size, state.size),
         gripper=gripper,
-        groups=named,
-        tokenizer=CheckpointFolder(card.tokenizer)
-        if card.tokenizer
-        else folder.beside(encode["model_name"]),
+        groups=named_groups,
+        tokenizer_folder=find_tokenizer(folder, card, encode, "model_name"),
         shape=shape,
-        formalise=pack["formalize_language"],
-        frames=pack.get("video_horizon") or 1,
+        formalize_prompt=pack["formalize_language"],
+        frames_per_camera=pack.get("video_horizon") or 1,
     )
 
 
-def _embodiment(tags: list[str], card: ModelCard) -> str:
+def _read_base(
+    folder: CheckpointFolder, config: Mapping[str, Any], card: ModelCard
+) -> tuple[CheckpointFolder, Mapping[str, Any]]:
+    """Return the model that a lerobot fine-tune started from, and that model's config.json."""
+    try:
+        if card.base:
+            base = CheckpointFolder(card.base)
+        else:
+            base = folder.beside(config["base_model_path"])
+        return base, base.json("config.json")
+    except InputError as error:
+        raise InputError(
+            f"The checkpoint's architecture is in its base model's config.json. {error} "
+            "If the base has moved, name it with `base` in a card."
+        ) from error
+
+
+def _choose_embodiment(tags: list[str], card: ModelCard) -> str:
+    """Return the card's embodiment, or else the only one, or else LIBERO's if that is safe."""
     if not tags:
         raise InputError("statistics.json has statistics for none of its embodiments.")
     if card.embodiment:
         return match_choice("embodiment", card.embodiment, tags)
-    if len(tags) > 1 and (LIBERO not in tags or "new_embodiment" in tags):
+    if len(tags) > 1 and (LIBERO_TAG not in tags or "new_embodiment" in tags):
         raise InputError(
-            f"It serves several robots. Set `embodiment` in a card to one of: {', '.join(tags)}."
+            "The checkpoint serves several robots. Set `embodiment` in a card to one of: "
+            f"{', '.join(tags)}."
         )
-    return LIBERO if LIBERO in tags else tags[0]
+    return LIBERO_TAG if LIBERO_TAG in tags else tags[0]
 
 
-def _number(numbers: Mapping[str, int], tag: str) -> int:
-    return int(numbers[match_choice("embodiment", tag, numbers)])
+def _embodiment_id(ids: Mapping[str, int], tag: str) -> int:
+    return int(ids[match_choice("embodiment", tag, ids)])
 
 
-def _default_s(tag: str, s: int, origin: str) -> tuple[int, str]:
-    return (LIBERO_S, "GR00T's LIBERO protocol") if tag == LIBERO and s > LIBERO_S else (s, origin)
+def _default_s(tag: str, s: int, origin: str) -> Default:
+    """Return `s`, capped on LIBERO at the value that GR00T's own evaluation uses."""
+    if tag == LIBERO_TAG and s > LIBERO_S:
+        return Default(LIBERO_S, "GR00T's LIBERO protocol")
+    return Default(s, origin)
 
 
-def _default_N(config: Mapping[str, Any], place: str) -> tuple[int, str]:
-    return config.get("num_inference_timesteps", 4), f"num_inference_timesteps in {place}"
+def _default_N(config: Mapping[str, Any], source: str) -> Default:
+    return Default(config.get("num_inference_timesteps", 4), f"num_inference_timesteps in {source}")
 
 
-def _cameras(slots: list[str], card: ModelCard) -> tuple[str, ...]:
+def _name_all_cameras(slots: list[str], card: ModelCard) -> tuple[str, ...]:
+    """Return the observation's name for every slot, since GR00T cannot leave one empty."""
     names = name_cameras(slots, card.cameras)
     if len(names) < len(slots):
         raise InputError(f"GR00T has no empty slots: the card must name all of {', '.join(slots)}.")
     return names
 
 
-def _trained_cameras(features: list[str], wanted: list[str] | None, before: Pipeline) -> list[str]:
-    """The cameras that lerobot fed it in training, in that order."""
-    renames = before.config(RENAME).get("rename_map", {})
-    present = [renames.get(feature, feature) for feature in features]
-    keys = [IMAGES + name for name in wanted or ()]
-    wrist = f"{IMAGES}wrist_image"
-    keys = [f"{IMAGES}image2" if key == wrist and key not in present else key for key in keys]
-    return [key for key in keys if key in present] or sorted(present)
+def _trained_cameras(
+    features: list[str], video_keys: list[str] | None, preprocessor: Pipeline
+) -> list[str]:
+    """Return the image features that lerobot fed the model in training, in that order."""
+    renames = preprocessor.config(RENAME).get("rename_map", {})
+    available = [renames.get(feature, feature) for feature in features]
+    cameras = []
+    for name in video_keys or ():
+        key = IMAGES + name
+        if name == "wrist_image" and key not in available:
+            key = f"{IMAGES}image2"  # lerobot's name for LIBERO's wrist camera
+        if key in available:
+            cameras.append(key)
+    return cameras or sorted(available)
 
 
-def _range(
+def _range_normalizer(
     step: lerobot.ProcessorStep, feature: str, clip: bool, features: Mapping[str, Any]
 ) -> Normalizer:
+    """Return the normalizer with which a lerobot step maps a feature's range to [−1, 1]."""
     if not step.config.get("normalize_min_max", True):
         return Normalizer.identity(features[feature]["shape"][0])
     low, high = step.statistics(feature, "min", "max")
@@ -197,13 +241,15 @@ def _range(
 
 
 def _refuse_other_encodings(settings: Mapping[str, Any], modalities: Mapping[str, Any]) -> None:
-    """NVIDIA's processor honours these; lerobot's, which vlatune is checked against, does not."""
-    stated = {key: settings.get(key) for key in ("use_mean_std", "exclude_state")}
+    """Refuse the options that NVIDIA's processor honors and lerobot's, the reference, does not."""
+    options = {key: settings.get(key) for key in ("use_mean_std", "exclude_state")}
     for modality in ("state", "action"):
-        stated[f"{modality} mean_std_embedding_keys"] = modalities[modality].get(
-            "mean_std_embedding_keys"
-        )
+        keys = modalities[modality].get("mean_std_embedding_keys")
+        options[f"{modality} mean_std_embedding_keys"] = keys
     if settings.get("apply_sincos_state_encoding"):
-        stated["sin_cos_embedding_keys"] = modalities["state"].get("sin_cos_embedding_keys")
-    if used := [key for key, value in stated.items() if value]:
-        raise InputError(f"processor_config.json sets {used[0]}, which vlatune does not reproduce.")
+        options["sin_cos_embedding_keys"] = modalities["state"].get("sin_cos_embedding_keys")
+    for option, value in options.items():
+        if value:
+            raise InputError(
+                f"processor_config.json sets {option}, which vlatune does not reproduce."
+            )

@@ -1,11 +1,15 @@
-"""GR00T N1.7."""
+"""The inputs and outputs of GR00T N1.7."""
 
 import functools
-from collections.abc import Callable, Sequence
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -13,137 +17,227 @@ from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError
 from vlatune.flow.solvers import MAX_N
 from vlatune.models.checkpoints.folder import CheckpointFolder
-from vlatune.models.groot.network import GrootLayout
+from vlatune.models.groot.network import GrootLayout, GrootShape
 from vlatune.models.groot.qwen import patch_grid
+from vlatune.models.groot.sizes import GrootSizes
 from vlatune.models.transforms.images import resize_bytes
 from vlatune.models.transforms.text import groot_text, pad_rows, require_length, require_vocabulary
-from vlatune.models.vla.backend import Inputs, VlaBackend
 from vlatune.models.vla.parts import patchify
-from vlatune.models.vla.recipe import GrootProcessorConfig
+from vlatune.models.vla.processor import Processor, prompts_of
+from vlatune.models.vla.processor_config import ProcessorConfig
+from vlatune.models.vla.serialize import (
+    PROCESSOR_CONFIG_KEYS,
+    TOKENIZER_FOLDER,
+    Filler,
+    StoredClass,
+    same_names,
+)
 from vlatune.spec import Array, Observation
 
 MAX_TEXT_TOKENS = 512
+MAX_CACHED_LAYOUTS = 64
+MAX_CACHED_PROMPTS = 1024
+IMAGE_SETTINGS_FILE = "preprocessor_config.json"  # in the tokenizer's folder
+PATCH_TABLE_FILE = "patches.safetensors"  # in an export
 
 
-class GrootBackend(VlaBackend):
-    recipe: GrootProcessorConfig
+@dataclass(frozen=True, kw_only=True)
+class GrootProcessorConfig(ProcessorConfig):
+    """The settings of a GR00T checkpoint."""
+
+    shape: GrootShape | None = None  # None in an export, whose graphs hold the architecture
+    formalize_prompt: bool  # whether the prompt is put in lower case, with no punctuation
+    frames_per_camera: int  # the present frame stands in for the past ones, as in lerobot
+
+
+def read_image_settings(tokenizer_folder: CheckpointFolder) -> Any:
+    """Return Qwen's image processor, of which only the settings are used."""
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+    try:
+        return Qwen2VLImageProcessorPil.from_pretrained(tokenizer_folder.path)
+    except OSError:
+        raise InputError(f"{tokenizer_folder.name} has no {IMAGE_SETTINGS_FILE}.") from None
+
+
+class GrootProcessor(Processor):
+    """Cuts the images into patches, and lays them out with the prompt in Qwen's chat format."""
+
+    STORED_CLASSES = (
+        StoredClass(
+            "GrootRecipe",
+            GrootProcessorConfig,
+            {
+                **PROCESSOR_CONFIG_KEYS,
+                "shape": Filler(None),
+                "formalise": "formalize_prompt",
+                "frames": "frames_per_camera",
+            },
+        ),
+        StoredClass(
+            "Sizes",
+            GrootSizes,
+            {
+                "horizon": "horizon",
+                "action_dim": "action_dim",
+                "vocabulary": "vocabulary_size",
+                "image_size": Filler(0),
+                "is_pi05": Filler(False),
+                **same_names("patch", "merge", "vision_heads", "image_token", "time_buckets"),
+            },
+        ),
+    )
+    # "real" is the attention mask.
+    PREFIX_INPUT_NAMES = ("patches", "tokens", "real", "state", "layout")
+
+    config: GrootProcessorConfig
+    sizes: GrootSizes
 
     def __init__(
         self,
-        recipe: GrootProcessorConfig,
-        build: Callable[[], Any],
-        sources: Sequence[CheckpointFolder],
+        config: GrootProcessorConfig,
+        tokenizer: Any,
+        sizes: GrootSizes,
+        patch_table: Tensor,
     ) -> None:
-        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import (
-            Qwen2VLImageProcessorPil,
-            smart_resize,
-        )
+        """`patch_table` is the vision tower's position embedding, on the network's device."""
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-        try:  # only for its settings
-            settings = Qwen2VLImageProcessorPil.from_pretrained(recipe.tokenizer.path)
-        except OSError:
-            raise InputError(f"{recipe.tokenizer.name} has no preprocessor_config.json.") from None
-        super().__init__(recipe, build, sources)
-        self._token_side = self.network.sizes.patch * self.network.sizes.merge  # in pixels
-        self._fit = functools.partial(
+        super().__init__(config, tokenizer, sizes, patch_table.device)
+        settings = read_image_settings(config.tokenizer_folder)
+        self._patch_table = patch_table
+        self._image_count = len(config.cameras) * config.frames_per_camera
+        self._token_side = sizes.patch * sizes.merge  # in pixels
+        self._size_in_whole_tokens = functools.partial(
             smart_resize,
             factor=self._token_side,
             min_pixels=settings.size["shortest_edge"],
             max_pixels=settings.size["longest_edge"],
         )
-        self._mean, self._std = (
-            torch.tensor(values, device=self.device).view(-1, 1, 1) / settings.rescale_factor
-            for values in (settings.image_mean, settings.image_std)
-        )
-        self._layout = functools.lru_cache(64)(self._lay_out)
-        self._tokens = functools.lru_cache(1024)(self._tokenize)  # a prompt recurs at every replan
+        # These two are on the images' own 0–255 scale.
+        mean = torch.tensor(settings.image_mean, device=self.device).view(-1, 1, 1)
+        std = torch.tensor(settings.image_std, device=self.device).view(-1, 1, 1)
+        self._mean = mean / settings.rescale_factor
+        self._std = std / settings.rescale_factor
+        self._cached_layout = functools.lru_cache(MAX_CACHED_LAYOUTS)(self._build_layout)
+        # The same prompt comes back at every replan.
+        self._cached_tokens = functools.lru_cache(MAX_CACHED_PROMPTS)(self._tokenize)
 
-    def views(self, obs: Observation) -> Tensor:
-        views = self.resized_frames(obs)
-        views = [resize_bytes(view, self._fit(*view.shape[2:]), "bicubic") for view in views]
-        if len({view.shape for view in views}) > 1:
+    def images(self, obs: Observation) -> Tensor:
+        """Return the cropped images, resized again to a whole number of tokens on each side."""
+        images = [
+            resize_bytes(image, self._size_in_whole_tokens(*image.shape[2:]), "bicubic")
+            for image in self.resize_cameras(obs)
+        ]
+        if len({image.shape for image in images}) > 1:
             raise InputError("This checkpoint's cameras must all have the same aspect ratio.")
-        return torch.stack(views, dim=1)
+        return torch.stack(images, dim=1)
+
+    def pixels(self, images: Tensor) -> Tensor:
+        """Return normalized patches. The present frame stands in for any earlier ones."""
+        patches = patchify((images - self._mean) / self._std, self.sizes.patch, self.sizes.merge)
+        if self.config.frames_per_camera > 1:
+            return patches.repeat(1, self.config.frames_per_camera, 1, 1)
+        return patches
 
     def texts(self, prompts: Sequence[str], state: Tensor) -> list[str]:
-        return [self._chat(prompt) for prompt in prompts]
+        """Return each prompt in the chat format."""
+        return [self._chat_text(prompt) for prompt in prompts]
 
-    def pixels(self, views: Tensor) -> Tensor:
-        """Normalised patches. The present frame stands in for any earlier ones."""
-        sizes = self.network.sizes
-        patches = patchify((views - self._mean) / self._std, sizes.patch, sizes.merge)
-        return patches.repeat(1, self.recipe.frames, 1, 1) if self.recipe.frames > 1 else patches
+    def text_and_state(
+        self, obs: Observation, images: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, GrootLayout]:
+        """Return the tokens [B, L], their attention mask, the normalized state and the layout."""
+        state = self.normalized_state(obs)
+        rows = images.shape[3] // self._token_side
+        columns = images.shape[4] // self._token_side
+        token_rows = [self._cached_tokens(prompt, rows * columns) for prompt in prompts_of(obs)]
+        tokens, attention_mask = pad_rows(token_rows, self.device)
+        # The images come before the prompt, so they lie at the same indices in every row.
+        image_indices = np.flatnonzero(token_rows[0] == self.sizes.image_token)
+        layout = self._cached_layout(image_indices.tobytes(), tokens.shape[1], rows, columns)
+        return tokens, attention_mask, to_tensor(state.numpy(), self.device), layout
 
-    def text_inputs(self, views: Tensor, prompts: Sequence[str], state: Tensor) -> Inputs:
-        sizes = self.network.sizes
-        rows, columns = (length // self._token_side for length in views.shape[3:])
-        texts = [self._tokens(prompt, rows * columns) for prompt in prompts]
-        tokens, real = pad_rows(texts, self.device)
-        # The images come before the prompt, so they lie at the same places in every row.
-        image_at = np.flatnonzero(texts[0] == sizes.image_token).tobytes()
-        layout = self._layout(image_at, tokens.shape[1], rows, columns)
-        return (tokens, real, to_tensor(state.numpy(), self.device)), {"layout": layout}
-
-    def clock(self, t: float) -> Tensor:
-        """GR00T's own time runs from 0 to 1, in whole buckets."""
-        # Rounding in 1 − t would sometimes land in the bucket below; the solver's fraction cannot.
+    def time_input(self, t: float) -> Tensor:
+        """Return the bucket of GR00T's own time, which runs from 0 (noise) to 1."""
+        # Rounding in 1 − t could land in the bucket below, so the solver's fraction is recovered.
         progress = float(Fraction(1 - t).limit_denominator(2 * MAX_N))
-        return torch.tensor(float(int(progress * self.network.sizes.time_buckets)))
+        return torch.tensor(float(int(progress * self.sizes.time_buckets)))
 
-    def checkpoint_facts(self) -> dict[str, str]:
-        facts = super().checkpoint_facts()
-        if self.recipe.frames > 1:
+    def facts(self) -> dict[str, str]:
+        """Add a note if the model was trained on past frames."""
+        facts = super().facts()
+        if self.config.frames_per_camera > 1:
             facts["history"] = (
-                f"It was trained on {self.recipe.frames} frames of each camera. As in lerobot, "
-                "the present frame stands in for the earlier ones."
+                f"The model was trained on {self.config.frames_per_camera} frames of each camera. "
+                "As in lerobot, the present frame stands in for the earlier ones."
             )
         return facts
 
-    @property
-    def _view_count(self) -> int:
-        return len(self.spec.cameras) * self.recipe.frames
+    def save_files(self, folder: Path) -> None:
+        """Write the tokenizer, the image settings and the patch table."""
+        super().save_files(folder)
+        image_settings = self.config.tokenizer_folder.file(IMAGE_SETTINGS_FILE)
+        shutil.copy(image_settings, folder / TOKENIZER_FOLDER)
+        table_bytes = safetensors.torch.save({"table": self._patch_table})
+        (folder / PATCH_TABLE_FILE).write_bytes(table_bytes)
 
-    def _lay_out(self, image_at: bytes, length: int, rows: int, columns: int) -> GrootLayout:
-        sizes, is_image = self.network.sizes, np.zeros(length, bool)
-        is_image[np.frombuffer(image_at, np.int64)] = True
-        grid = patch_grid(
-            self.network.patch_table, rows * sizes.merge, columns * sizes.merge, sizes
-        )
-        places = (
-            _positions(is_image, rows, columns)[:, None],
-            *map(np.flatnonzero, (is_image, ~is_image)),
-        )
-        return GrootLayout(grid, *(to_tensor(part, self.device) for part in places))
+    def _build_layout(
+        self, image_indices: bytes, length: int, rows: int, columns: int
+    ) -> GrootLayout:
+        """Lay out `length` tokens with images of `rows` × `columns` tokens each.
 
-    def _chat(self, prompt: str) -> str:
-        text = {"type": "text", "text": groot_text(prompt, self.recipe.formalise)}
-        turn = {
-            "role": "user",
-            "content": [*[{"type": "image", "image": ""}] * self._view_count, text],
-        }
+        The indices come as the bytes of an int64 array, so that they can be a cache key.
+        """
+        is_image = np.zeros(length, bool)
+        is_image[np.frombuffer(image_indices, np.int64)] = True
+        merge = self.sizes.merge
+        return GrootLayout(
+            grid=patch_grid(self._patch_table, rows * merge, columns * merge, self.sizes),
+            positions=to_tensor(_rope_positions(is_image, rows, columns)[:, None], self.device),
+            image_at=to_tensor(np.flatnonzero(is_image), self.device),
+            text_at=to_tensor(np.flatnonzero(~is_image), self.device),
+        )
+
+    def _chat_text(self, prompt: str) -> str:
+        """Return one user turn, with a placeholder for each image and then the prompt."""
+        content = [{"type": "image", "image": ""} for _ in range(self._image_count)]
+        content.append({"type": "text", "text": groot_text(prompt, self.config.formalize_prompt)})
+        turn = {"role": "user", "content": content}
         return self.tokenizer.apply_chat_template([turn], tokenize=False)
 
-    def _tokenize(self, prompt: str, tokens_a_view: int) -> Array:
-        row = self.tokenizer(self._chat(prompt), verbose=False)["input_ids"]
-        require_length(prompt, len(row), MAX_TEXT_TOKENS)
-        require_vocabulary([row], self.network.sizes.vocabulary)
-        is_image = np.equal(row, self.network.sizes.image_token)
-        if is_image.sum() != self._view_count:
+    def _tokenize(self, prompt: str, tokens_per_image: int) -> Array:
+        """Return the chat's token ids, with each image's placeholder repeated for its tokens."""
+        token_ids = self.tokenizer(self._chat_text(prompt), verbose=False)["input_ids"]
+        require_length(prompt, len(token_ids), MAX_TEXT_TOKENS)
+        require_vocabulary([token_ids], self.sizes.vocabulary_size)
+        is_image = np.equal(token_ids, self.sizes.image_token)
+        if is_image.sum() != self._image_count:
             raise InputError(
                 f"The prompt {prompt[:40]!r} comes to {is_image.sum()} image tokens for "
-                f"{self._view_count} views. It names that token itself, or the tokenizer is not "
-                "this backbone's."
+                f"{self._image_count} images. The prompt names that token itself, or the tokenizer "
+                "is not this backbone's."
             )
-        return np.repeat(row, np.where(is_image, tokens_a_view, 1))
+        return np.repeat(token_ids, np.where(is_image, tokens_per_image, 1))
 
 
-def _positions(is_image: Array, rows: int, columns: int) -> Array:
-    """Qwen's (time, row, column) [3, L]. Text counts along all three; a view fans out."""
+def _rope_positions(is_image: Array, rows: int, columns: int) -> Array:
+    """Return Qwen's rotary position (time, row, column) of each token, [3, L].
+
+    A text token advances all three by one. An image's tokens share a time, and add their row and
+    their column to the other two.
+    """
     positions = np.empty((3, len(is_image)), np.int64)
-    view = np.indices((1, rows, columns)).reshape(3, -1)
-    at = clock = 0
-    while at < len(is_image):
-        offsets, ticks = (view, max(rows, columns)) if is_image[at] else (np.zeros((3, 1)), 1)
-        positions[:, at : at + offsets.shape[1]] = clock + offsets
-        at, clock = at + offsets.shape[1], clock + ticks
+    image_offsets = np.indices((1, rows, columns)).reshape(3, -1)
+    index = 0
+    position = 0
+    while index < len(is_image):
+        if is_image[index]:
+            positions[:, index : index + rows * columns] = position + image_offsets
+            index += rows * columns
+            position += max(rows, columns)
+        else:
+            positions[:, index] = position
+            index += 1
+            position += 1
     return positions

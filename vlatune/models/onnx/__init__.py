@@ -1,0 +1,1 @@
+"""Write networks as ONNX graphs, and run the folders that `vlatune export` writes."""

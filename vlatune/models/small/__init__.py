@@ -1,0 +1,1 @@
+"""The family of small MLP policies that `vlatune train` writes."""

@@ -1,4 +1,4 @@
-"""The checkpoints that `vlatune train` writes. docs/training.md describes the format."""
+"""Run and save the checkpoints that `vlatune train` writes. docs/training.md has the format."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vlatune.actions import ActionKeys
 from vlatune.backends.base import ModelInput, require_finite
-from vlatune.backends.staged import Staged
+from vlatune.backends.sampler import Sampler
 from vlatune.config import one_of
 from vlatune.errors import InputError, unknown_name_error
 from vlatune.flow.guidance import GuidanceFn
@@ -28,21 +28,24 @@ from vlatune.ops.float8 import FLOAT8
 from vlatune.spec import Array, Observation, PolicySpec
 
 FORMAT = 1
-MANIFEST, WEIGHTS = "policy.json", "model.safetensors"
+MANIFEST = "policy.json"
+WEIGHTS = "model.safetensors"
 
 
 class Manifest(ActionKeys):
+    """The contents of policy.json."""
+
     format: int = FORMAT
-    family: Annotated[str, one_of("family", FAMILIES)]
+    family: Annotated[str, one_of("family", FAMILIES)]  # the action head, such as "flow" or "mse"
     network: MlpShape
     s: int
     N: int
     env: str | None = None
-    training: dict[str, Any] = {}  # how it was made  # noqa: RUF012
+    training: dict[str, Any] = {}  # how the policy was trained  # noqa: RUF012
 
 
 def save(folder: Path, manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
-    """The manifest goes last, so a folder that has one is whole."""
+    """Write a checkpoint. The manifest goes last, so a folder that has one is whole."""
     (folder / WEIGHTS).write_bytes(safetensors.torch.save(dict(tensors)))
     (folder / MANIFEST).write_text(
         manifest.model_dump_json(indent=2, exclude_none=True) + "\n", encoding="utf-8"
@@ -50,68 +53,137 @@ def save(folder: Path, manifest: Manifest, tensors: Mapping[str, Tensor]) -> Non
 
 
 def normalize_prompt(prompt: str) -> str:
+    """Return the prompt in lower case with single spaces, the form in which prompts are matched."""
     return " ".join(prompt.casefold().split())
 
 
 def network_inputs(
     shape: MlpShape, state: Array, frames: Mapping[str, Iterable[Array]], prompts: Sequence[str]
 ) -> NetworkInputs:
-    """The one way from observations to the network's input, in training and afterwards."""
-    views = np.empty((len(state), len(shape.cameras), SIDE, SIDE, 3), np.uint8)
+    """Convert observations into the network's input, for training and for inference alike."""
+    images = np.empty((len(state), len(shape.cameras), SIDE, SIDE, 3), np.uint8)
     for camera, name in enumerate(shape.cameras):
         for row, frame in enumerate(frames[name]):
-            views[row, camera] = thumbnail(frame, SIDE)
-    ids = np.zeros(len(state), np.int64)
-    if known := {prompt: number for number, prompt in enumerate(shape.prompts)}:
+            images[row, camera] = thumbnail(frame, SIDE)
+    prompt_ids = np.zeros(len(state), np.int64)
+    if shape.prompts:
+        known_ids = {prompt: index for index, prompt in enumerate(shape.prompts)}
         for row, prompt in enumerate(prompts):
-            if normalize_prompt(prompt) not in known:
-                raise unknown_name_error(
-                    "prompt", prompt, known, ". It was trained on no others; --prompt gives one"
-                )
-            ids[row] = known[normalize_prompt(prompt)]
-    return NetworkInputs(*map(torch.from_numpy, (state, views, ids)))
+            if normalize_prompt(prompt) not in known_ids:
+                hint = ". It was trained on no others; --prompt gives one"
+                raise unknown_name_error("prompt", prompt, known_ids, hint)
+            prompt_ids[row] = known_ids[normalize_prompt(prompt)]
+    return NetworkInputs(
+        torch.from_numpy(state), torch.from_numpy(images), torch.from_numpy(prompt_ids)
+    )
 
 
-class TrainedPolicy(Staged):
+class TrainedPolicy(Sampler):
+    """A small policy from `vlatune train`. Its action head decides how noise becomes a chunk."""
+
     def __init__(
         self, folder: CheckpointFolder, device: torch.device | None, dtype: torch.dtype | None
     ) -> None:
         if dtype == FLOAT8:
-            raise InputError("fp8 is for pi0, pi0.5 and GR00T. Choose fp32 or bf16.")
-        self._folder, self.device, self.dtype = folder, device or "cpu", dtype or torch.float32
-        self.manifest = manifest = Manifest.parse(
-            folder.versioned(MANIFEST, FORMAT), folder.path / MANIFEST
-        )
-        self.shape = shape = manifest.network
-        with torch.random.fork_rng(devices=[]):  # loading must not move the caller's generator
-            self.network = build_head(manifest.family, shape).eval()
+            raise InputError("fp8 is for pi0 and the other VLAs. Choose fp32 or bf16.")
+        self.device = device or "cpu"
+        self.dtype = dtype or torch.float32
+        manifest = Manifest.parse(folder.versioned(MANIFEST, FORMAT), folder.path / MANIFEST)
+        self.manifest = manifest
+        self.shape = manifest.network
+        self.family = manifest.family
+        self.training = manifest.training
+        with torch.random.fork_rng(devices=[]):  # loading must not advance the caller's generator
+            self.network = build_head(manifest.family, self.shape).eval()
         self.spec = PolicySpec(
-            **shape.model_dump(include={"horizon", "action_dim", "state_dim", "cameras"}),
+            **self.shape.model_dump(include={"horizon", "action_dim", "state_dim", "cameras"}),
             **manifest.model_dump(include={"s", "N", "env"}),
             **manifest.stated_actions(),
             past_actions=self.network.PAST_ACTIONS,
             fixed=dict(self.network.FIXED),
         )
-        self.origins = dict.fromkeys("HsN", MANIFEST)
-        self.family, self.training = manifest.family, manifest.training
+        self.origins = dict.fromkeys(("H", "s", "N"), MANIFEST)
         self.is_streaming = type(self.network).stream is not ActionHead.stream
         try:
-            weights = folder.file(WEIGHTS).read_bytes()
-            self._adopt(safetensors.torch.load(weights))
+            weight_bytes = folder.file(WEIGHTS).read_bytes()
+            self._load_tensors(safetensors.torch.load(weight_bytes))
         except (OSError, RuntimeError, safetensors.SafetensorError) as error:
             cause = " ".join(str(error).split())
             raise InputError(
                 f"Cannot load {folder.path / WEIGHTS}: {cause:.300} Restore the file."
             ) from None
-        # Defaults stay out of the hash, so that a later release with more fields gets the same.
-        stated = json.dumps(shape.model_dump(exclude_defaults=True), sort_keys=True)
-        self._hash = hashlib.sha256(stated.encode() + weights).hexdigest()
+        # Defaults stay out of the hash, so that a later release with more fields gets the same one.
+        shape_json = json.dumps(self.shape.model_dump(exclude_defaults=True), sort_keys=True)
+        self._hash = hashlib.sha256(shape_json.encode() + weight_bytes).hexdigest()
         self.network.to(self.device).set_precision(self.dtype)
 
+    def encode(self, obs: Observation) -> Context:
+        """Preprocess and encode. These are separate so that `vlatune bench` can time each."""
+        return self.encode_prefix(obs, self.preprocess(obs))
+
+    def preprocess(self, obs: Observation) -> NetworkInputs:
+        """Return the network's input, on its device."""
+        return NetworkInputs._make(tensor.to(self.device) for tensor in self._host_inputs(obs))
+
+    def encode_prefix(self, obs: Observation, inputs: NetworkInputs) -> Context:
+        """Run the encoder once, and put any past actions into the network's coordinates."""
+        past_shape = (len(obs), self.spec.past_actions, self.spec.action_dim)
+        past_actions = inputs.state.new_full(past_shape, np.nan)
+        if self.spec.past_actions and obs.past_actions is not None:
+            past_actions.copy_(torch.tensor(obs.past_actions))
+            past_actions = self.network.frame.to_local(inputs.state, past_actions)
+        return Context(inputs.state, self._run_encoder(inputs), past_actions)
+
+    def solve(
+        self, context: Context, x: Tensor, solver_config: SolverConfig, guidance: GuidanceFn
+    ) -> Tensor:
+        """Run the action head's own sampler."""
+        return self.network.sample(context, x, solver_config, guidance)
+
+    def decode(self, context: Context, x: Tensor) -> Tensor:
+        """Convert a chunk into the robot's units."""
+        return self.network.denormalise(context.state, x)
+
+    def normalize(self, context: Context, actions: Tensor) -> Tensor:
+        """Convert actions into the network's units."""
+        return self.network.normalise(context.state, actions)
+
+    def evaluations(self, solver_config: SolverConfig) -> int:
+        """Return the number of network evaluations per chunk."""
+        return self.network.evaluations(solver_config)
+
+    @torch.inference_mode()
+    def stream(
+        self, obs: Observation, N: int | None = None, *, noise: Array | Tensor | None = None
+    ) -> Iterator[Array]:
+        """Yield the actions one by one, each [B, A], as soon as the action head has computed it."""
+        if not self.is_streaming:
+            yield from super().stream(obs, N, noise=noise)
+            return
+        solver_config, draws = self.prepare(obs, N, "euler", noise, None)
+        context = self.encode(obs)
+        x = torch.tensor(draws[:, 0], device=self.device)
+        for index, action in enumerate(self.network.stream(context, x, solver_config) or ()):
+            # Each step of a chunk has its own statistics, so the action is decoded in its place.
+            chunk = self.decode(context, action[:, None].expand_as(x))
+            decoded = chunk[:, index].cpu().numpy()
+            require_finite(decoded, [solver_config] * len(obs))
+            yield decoded
+
+    def example_prompts(self) -> Sequence[str]:
+        """Return the prompts that the policy was trained on, since it accepts no others."""
+        return self.shape.prompts or [""]
+
+    def example(self, prompt: str = "", size: tuple[int, int] = (480, 640)) -> Observation:
+        """Return a made-up observation, by default with a prompt that the policy knows."""
+        return super().example(prompt or self.example_prompts()[0], size)
+
     def checkpoint_hash(self) -> str:
+        """Return the SHA-256 of the network's shape and weights."""
         return self._hash
 
     def checkpoint_facts(self) -> dict[str, str]:
+        """Describe the checkpoint, by topic."""
         count = sum(weight.numel() for weight in self.network.parameters())
         return {
             "kind": f"a policy from vlatune train, of the {self.family} family",
@@ -119,62 +191,17 @@ class TrainedPolicy(Staged):
             "statistics": "mean and std, stored with the weights",
         }
 
-    def preprocess(self, obs: Observation) -> tuple[NetworkInputs, Tensor]:
-        senses = NetworkInputs(*(part.to(self.device) for part in self._senses(obs)))
-        past = senses.state.new_full(
-            (len(obs), self.spec.past_actions, self.spec.action_dim), np.nan
-        )
-        if self.spec.past_actions and obs.past_actions is not None:
-            past = self.network.frame.to_local(
-                senses.state, past.copy_(torch.tensor(obs.past_actions))
-            )
-        return senses, past
-
-    def prefix(self, inputs: tuple[NetworkInputs, Tensor]) -> Context:
-        senses, past = inputs
-        return Context(senses.state, self.network.encode(senses), past)
-
-    def solve(
-        self, context: Context, x: Tensor, solver_config: SolverConfig, guidance: GuidanceFn
-    ) -> Tensor:
-        return self.network.sample(context, x, solver_config, guidance)
-
-    def decode(self, context: Context, x: Tensor) -> Tensor:
-        return self.network.denormalise(context.state, x)
-
-    def normalise(self, context: Context, actions: Tensor) -> Tensor:
-        return self.network.normalise(context.state, actions)
-
-    def evaluations(self, solver_config: SolverConfig) -> int:
-        return self.network.evaluations(solver_config)
-
-    @torch.inference_mode()
-    def stream(
-        self, obs: Observation, N: int | None = None, *, noise: Array | Tensor | None = None
-    ) -> Iterator[Array]:
-        if not self.is_streaming:
-            yield from super().stream(obs, N, noise=noise)
-            return
-        solver_config, draws = self.prepare(obs, N, "euler", noise, None)
-        context, x = self.encode(obs), torch.tensor(draws[:, 0], device=self.device)
-        for index, action in enumerate(self.network.stream(context, x, solver_config) or ()):
-            decoded = self.decode(context, action[:, None].expand_as(x))[:, index].cpu().numpy()
-            require_finite(decoded, [solver_config] * len(obs))
-            yield decoded
-
-    def prompts_to_try(self) -> Sequence[str]:
-        return self.shape.prompts or [""]
-
-    def example(self, prompt: str = "", size: tuple[int, int] = (480, 640)) -> Observation:
-        return super().example(prompt or self.prompts_to_try()[0], size)
-
     def model_input(self, obs: Observation) -> ModelInput:
-        _, views, prompt = self._senses(obs)
-        text = self.shape.prompts[int(prompt[0])] if self.shape.prompts else None
-        return ModelInput(dict(zip(self.shape.cameras, views[0].numpy(), strict=True)), text)
+        """Return the thumbnails and the matched prompt of the first observation."""
+        _state, images, prompt_ids = self._host_inputs(obs)
+        text = self.shape.prompts[int(prompt_ids[0])] if self.shape.prompts else None
+        return ModelInput(dict(zip(self.shape.cameras, images[0].numpy(), strict=True)), text)
 
-    def _adopt(self, tensors: Mapping[str, Tensor]) -> None:
+    def _load_tensors(self, tensors: Mapping[str, Tensor]) -> None:
         self.network.load_state_dict(tensors)
 
-    def _senses(self, obs: Observation) -> NetworkInputs:
+    def _run_encoder(self, inputs: NetworkInputs) -> Tensor:
+        return self.network.encode(inputs)
+
+    def _host_inputs(self, obs: Observation) -> NetworkInputs:
         return network_inputs(self.shape, obs.state, obs.images, obs.prompt or [""] * len(obs))

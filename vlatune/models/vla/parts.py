@@ -1,4 +1,4 @@
-"""Layers made straight from a checkpoint's tensors, so that nothing random is ever built.
+"""Build layers straight from a checkpoint's tensors, with no random initialization.
 
 Only the matrices of the big transformers take the low precision. Norms, residual streams, and the
 small layers at either end stay in float32.
@@ -7,7 +7,7 @@ small layers at either end stay in float32.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -16,65 +16,19 @@ from torch.nn import functional as F
 
 from vlatune.models.checkpoints.weights import Weights
 from vlatune.ops.float8 import FLOAT8, Float8Linear
-from vlatune.ops.plain import Matrix, Norm, PlainOps
+from vlatune.ops.plain import Matrix, Norm
 
-ALIGNMENT = 64  # bytes, as torch aligns its own
-
-
-class NetworkSizes(NamedTuple):
-    """What a VLA's preprocessing must know of its network."""
-
-    horizon: int  # of the noise
-    action_dim: int
-    vocabulary: int
-    image_size: int = 0  # pi's
-    is_pi05: bool = False
-    patch: int = 0  # GR00T's: a patch's side in pixels, and a token's in patches
-    merge: int = 0
-    vision_heads: int = 0
-    image_token: int = 0
-    time_buckets: int = 0
-
-
-class VlaNetwork(nn.Module):
-    """`see` and `encode` run once for each observation, and `velocity` at each solver step.
-
-    They take what is batch first by position, and the rest by keyword.
-    """
-
-    sizes: NetworkSizes
-    device: torch.device
-    dtype: torch.dtype
-    skipped: int  # tensors of the checkpoint
-    ops: PlainOps = PlainOps()  # on a GPU, the fused ones replace these once they are checked
-
-    @property
-    def engine(self) -> str:
-        return self.ops.name
-
-    def see(self, pixels: Tensor) -> Tensor:
-        """The part of the prefix that needs no text. A GPU runs it while the host tokenizes."""
-        return pixels
-
-    def whole_prefix(self, **inputs: Any) -> Any:
-        """`see` and `encode` as one function, for an export. The first input is the pixels."""
-        pixels, *others = inputs.values()
-        return self.encode(self.see(pixels), *others)  # type: ignore[operator]
-
-    def describe(self) -> str:
-        count = sum(weight.numel() for weight in self.parameters())
-        size = sum(weight.nbytes for weight in self.parameters())
-        return (
-            f"all present: {count / 1e6:,.1f} M parameters in {size / 1e9:.2f} GB, "
-            f"and {self.skipped} tensors skipped as unused"
-        )
+ALIGNMENT = 64  # bytes, as torch aligns its own tensors
+NetworkSizes: TypeAlias = Any  # each family has its own record of sizes
 
 
 def frozen_parameter(tensor: Tensor) -> nn.Parameter:
+    """Wrap a tensor as a parameter that takes no gradient."""
     return nn.Parameter(tensor, requires_grad=False)
 
 
 def linear_from(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
+    """Return a linear layer that holds `weight` [outputs, inputs] and `bias`."""
     layer = nn.Linear(1, 1, bias=bias is not None, device="meta")
     layer.out_features, layer.in_features = weight.shape
     layer.weight = frozen_parameter(weight.contiguous())
@@ -84,7 +38,7 @@ def linear_from(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
 
 
 def padded_mlp(up: nn.Linear, down: nn.Linear, multiple: int) -> tuple[nn.Linear, nn.Linear]:
-    """The same MLP, with hidden units of zero added up to a multiple."""
+    """Return the same MLP, with its hidden width padded by zeros to a multiple of `multiple`."""
     extra = -up.out_features % multiple
     return (
         linear_from(F.pad(up.weight, (0, 0, 0, extra)), F.pad(up.bias, (0, extra))),
@@ -93,7 +47,7 @@ def padded_mlp(up: nn.Linear, down: nn.Linear, multiple: int) -> tuple[nn.Linear
 
 
 def compose_linears(first: nn.Linear, second: nn.Linear) -> nn.Linear:
-    """One layer that equals two with no activation between them."""
+    """Return one layer that equals `first` followed by `second`, with no activation between."""
     weight = second.weight.double() @ first.weight.double()
     bias = second.weight.double() @ first.bias.double()
     if second.bias is not None:
@@ -102,13 +56,21 @@ def compose_linears(first: nn.Linear, second: nn.Linear) -> nn.Linear:
 
 
 def patchify(pixels: Tensor, patch: int, merge: int = 1) -> Tensor:
-    """[..., C, height, width] as [..., patches, C·patch²]. Those of one token lie together."""
-    parts = pixels.unflatten(-1, (-1, merge, patch)).unflatten(-4, (-1, merge, patch))
-    return parts.movedim((-6, -3, -5, -2), (-7, -6, -5, -4)).flatten(-3).flatten(-5, -2)
+    """Cut images [..., C, height, width] into flat square patches, [..., patches, C·patch²].
+
+    The `merge` × `merge` patches that later become one token are adjacent in the result.
+    """
+    # [..., C, token row, patch row, y, token column, patch column, x]
+    split = pixels.unflatten(-1, (-1, merge, patch)).unflatten(-4, (-1, merge, patch))
+    # [..., token row, token column, patch row, patch column, C, y, x]
+    ordered = split.movedim((-6, -3, -5, -2), (-7, -6, -5, -4))
+    return ordered.flatten(-3).flatten(-5, -2)
 
 
 @dataclass(frozen=True)
 class LayerLoader:
+    """Reads named tensors into layers on one device, checking each tensor's shape."""
+
     weights: Weights
     device: torch.device
     dtype: torch.dtype  # of the big matrices
@@ -118,60 +80,69 @@ class LayerLoader:
     def at_precision(
         cls, weights: Weights, device: torch.device, dtype: torch.dtype
     ) -> "LayerLoader":
-        """With FP8, all but the prefix's MLPs stay in bf16."""
+        """Return the loader for a `--dtype`. With FP8, all but the prefix's MLPs stay in bf16."""
         if dtype == FLOAT8:
             return cls(weights, device, torch.bfloat16, float8_prefix=True)
         return cls(weights, device, dtype)
 
     @property
     def precision(self) -> torch.dtype:
-        """What `--dtype` asked for."""
+        """The type that `--dtype` asked for."""
         return FLOAT8 if self.float8_prefix else self.dtype
 
     @property
     def exact(self) -> "LayerLoader":
+        """A loader of the same weights that keeps them in float32."""
         return LayerLoader(self.weights, self.device, torch.float32)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return self._stacked({name: shape[0]}, *shape[1:])
+        """Read one tensor, which must have this shape."""
+        return self._concatenated({name: shape[0]}, *shape[1:])
 
     def linear(self, name: str, inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+        """Read the linear layer whose tensors are `name`.weight and `name`.bias."""
         return self.fused({name: outputs}, inputs, bias)
 
     def fused(self, outputs: Mapping[str, int], inputs: int, bias: bool = True) -> nn.Linear:
-        """Several layers on one input as one layer, their outputs side by side."""
-        weight = self._stacked({f"{name}.weight": n for name, n in outputs.items()}, inputs)
-        biases = {f"{name}.bias": n for name, n in outputs.items()}
-        return linear_from(weight, self._stacked(biases) if bias else None)
+        """Read several layers that share an input as one layer, their outputs side by side.
+
+        `outputs` maps each layer's name to its number of outputs.
+        """
+        weights = {f"{name}.weight": count for name, count in outputs.items()}
+        biases = {f"{name}.bias": count for name, count in outputs.items()}
+        weight = self._concatenated(weights, inputs)
+        return linear_from(weight, self._concatenated(biases) if bias else None)
 
     def table(self, name: str, width: int) -> nn.Parameter:
-        """A word table. A look-up loses nothing, so one stored in 16 bits stays in them."""
-        words = self.weights.read(name, self.weights.shape(name)[0], width)
-        dtype = words.dtype if words.itemsize == 2 else self.dtype
-        return frozen_parameter(_empty(words.shape, dtype, self.device).copy_(words))
+        """Read a token embedding. A lookup loses nothing, so one stored in 16 bits stays so."""
+        embedding = self.weights.read(name, self.weights.shape(name)[0], width)
+        dtype = embedding.dtype if embedding.itemsize == 2 else self.dtype
+        return frozen_parameter(_allocate(embedding.shape, dtype, self.device).copy_(embedding))
 
     def mlp_matrix(self, outputs: Mapping[str, int], inputs: int) -> Matrix:
-        """Like `fused`, but with no bias, and in FP8 if that was asked for."""
+        """Read layers as `fused` does, but with no bias, and in FP8 if that was asked for."""
         layer = self.fused(outputs, inputs, bias=False)
         return Float8Linear(layer.weight) if self.float8_prefix else layer
 
     def layer_norm(self, name: str, width: int, eps: float) -> Norm:
+        """Read a LayerNorm, in float32."""
         scale = self.exact.tensor(f"{name}.weight", width)
         shift = self.exact.tensor(f"{name}.bias", width)
         return Norm(scale, shift, eps, centered=True)
 
-    def _stacked(self, rows: Mapping[str, int], *rest: int) -> Tensor:
-        """The named tensors, one under another, each converted straight into its place."""
-        whole = _empty((sum(rows.values()), *rest), self.dtype, self.device)
-        for name, place in zip(rows, whole.split(list(rows.values())), strict=True):
-            place.copy_(self.weights.read(name, *place.shape))
-        return whole
+    def _concatenated(self, rows: Mapping[str, int], *trailing_shape: int) -> Tensor:
+        """Read tensors with these numbers of rows into one, converting each straight into place."""
+        result = _allocate((sum(rows.values()), *trailing_shape), self.dtype, self.device)
+        for name, block in zip(rows, result.split(list(rows.values())), strict=True):
+            block.copy_(self.weights.read(name, *block.shape))
+        return result
 
 
-def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return an uninitialized tensor, as `torch.empty` does, but quicker to fill on a CPU."""
     if device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
-    # NumPy asks the kernel for huge pages and torch does not. Page faults are most of a load.
+    # NumPy asks the kernel for huge pages and torch does not. Page faults dominate a load.
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT

@@ -1,76 +1,142 @@
-"""A recipe as JSON. The names of these classes and their arguments are an export's format."""
+"""Write a processor's config to export.json, and read it back.
+
+Each class is stored under a fixed tag, with fixed keys. Tags and keys are a file format and never
+change, while the classes and attributes that they map to may be renamed freely.
+"""
 
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vlatune.errors import InputError
 from vlatune.models.checkpoints.folder import CheckpointFolder
-from vlatune.models.groot.network import GrootShape
 from vlatune.models.transforms.actions import AddState, ComposePose, LiberoGripper
 from vlatune.models.transforms.images import CenterCrop, Letterbox
 from vlatune.models.transforms.normalization import Normalizer
-from vlatune.models.transforms.text import PiPrompt
-from vlatune.models.vla.parts import NetworkSizes
-from vlatune.models.vla.recipe import GrootProcessorConfig, PiProcessorConfig
 from vlatune.spec import ModalityGroups
 
-KIND, TOKENIZER = "$", "tokenizer"
-# Each class has a fixed tag in export.json, so a class may be renamed and a tag may not.
-PARTS: dict[str, type] = {
-    "PiRecipe": PiProcessorConfig,
-    "GrootRecipe": GrootProcessorConfig,
-    "Sizes": NetworkSizes,
-    "Groups": ModalityGroups,
-    "Letterbox": Letterbox,
-    "CentreCrop": CenterCrop,
-    "PiPrompt": PiPrompt,
-    "Scaling": Normalizer,
-    "AddState": AddState,
-    "ComposePose": ComposePose,
-    "LiberoGripper": LiberoGripper,
+TAG_KEY = "$"
+TOKENIZER_FOLDER = "tokenizer"
+
+
+class Filler(NamedTuple):
+    """The value of a key that the format has and the class lacks. Reading ignores it."""
+
+    value: Any
+
+
+class StoredClass(NamedTuple):
+    """How one class appears in export.json."""
+
+    tag: str
+    cls: type
+    keys: Mapping[str, str | Filler]  # each key's attribute, which is also an __init__ argument
+
+    def fields_of(self, instance: Any) -> dict[str, Any]:
+        """Return the instance's values by their stored keys."""
+        return {
+            key: source.value if isinstance(source, Filler) else getattr(instance, source)
+            for key, source in self.keys.items()
+        }
+
+
+def same_names(*keys: str) -> dict[str, str]:
+    """Return a key table for keys that are spelled like their attributes."""
+    return {key: key for key in keys}
+
+
+# The keys of `ProcessorConfig`. A family's table starts with these.
+PROCESSOR_CONFIG_KEYS = {
+    "family": "family",
+    "layout": "layout",
+    "knobs": "defaults",
+    "cameras": "cameras",
+    "view": "resize",
+    "state": "state_normalizer",
+    "actions": "action_normalizer",
+    "action_steps": "action_transforms",
+    "gripper": "gripper",
+    "tokenizer": "tokenizer_folder",
+    "groups": "groups",
 }
-TAGS = {part: tag for tag, part in PARTS.items()}
+# The classes that any family may use. A family lists its own in `Processor.STORED_CLASSES`.
+SHARED_CLASSES = (
+    StoredClass("Groups", ModalityGroups, same_names("state", "action", "has_libero_gripper")),
+    StoredClass("Letterbox", Letterbox, same_names("side", "antialias")),
+    StoredClass(
+        "CentreCrop", CenterCrop, same_names("target", "edge", "fraction", "letterbox", "by_area")
+    ),
+    StoredClass("Scaling", Normalizer, same_names("mode", "offset", "unit", "shift", "clip")),
+    StoredClass("AddState", AddState, same_names("actions", "states", "state_dim")),
+    StoredClass("ComposePose", ComposePose, same_names("action_at", "state_at")),
+    StoredClass("LiberoGripper", LiberoGripper, same_names("index")),
+)
 
 
-def to_plain(value: Any) -> Any:
-    if type(value) in TAGS:
-        names = inspect.signature(type(value)).parameters
-        return {KIND: TAGS[type(value)]} | {n: to_plain(getattr(value, n)) for n in names}
-    if isinstance(value, Tensor):
-        values = value.tolist()
-        return {KIND: "Tensor", "values": values} if value.is_floating_point() else values
-    if isinstance(value, Mapping):
-        return {key: to_plain(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(to_plain, value))
-    if isinstance(value, CheckpointFolder):
-        return {KIND: "Tokenizer"}
-    return None if isinstance(value, GrootShape) else value  # that is in the graphs
+class Serializer:
+    """Converts between plain JSON data and the shared classes plus those of one family."""
 
+    def __init__(self, family_classes: Sequence[StoredClass]) -> None:
+        classes = [*SHARED_CLASSES, *family_classes]
+        self._by_type = {stored.cls: stored for stored in classes}
+        self._by_tag = {stored.tag: stored for stored in classes}
 
-def from_plain(value: Any, folder: CheckpointFolder) -> Any:
-    if isinstance(value, list):
-        return tuple(from_plain(part, folder) for part in value)
-    if not isinstance(value, dict):
+    def fields_of(self, instance: Any) -> dict[str, Any]:
+        """Return the values of a stored class's instance by their keys, without converting them."""
+        return self._by_type[type(instance)].fields_of(instance)
+
+    def to_plain(self, value: Any) -> Any:
+        """Return `value` as data that `json.dumps` takes."""
+        if type(value) in self._by_type:
+            stored = self._by_type[type(value)]
+            return {TAG_KEY: stored.tag, **self.to_plain(stored.fields_of(value))}
+        if isinstance(value, Tensor):
+            values = value.tolist()
+            return {TAG_KEY: "Tensor", "values": values} if value.is_floating_point() else values
+        if isinstance(value, Mapping):
+            return {key: self.to_plain(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.to_plain(item) for item in value]
+        if isinstance(value, CheckpointFolder):
+            return {TAG_KEY: "Tokenizer"}
         return value
-    fields = {key: from_plain(part, folder) for key, part in value.items()}
-    damaged = f"{folder.name} is a damaged export"
-    match fields.pop(KIND, None):
-        case None:
+
+    def from_plain(self, value: Any, folder: CheckpointFolder) -> Any:
+        """Undo `to_plain` for data from the export in `folder`. Lists come back as tuples."""
+        if isinstance(value, list):
+            return tuple(self.from_plain(item, folder) for item in value)
+        if not isinstance(value, dict):
+            return value
+        fields = {key: self.from_plain(item, folder) for key, item in value.items()}
+        tag = fields.pop(TAG_KEY, None)
+        if tag is None:
             return fields
-        case "Tensor":
+        if tag == "Tensor":
             return torch.tensor(value["values"], dtype=torch.float32)
-        case "Tokenizer":
-            return CheckpointFolder(str(folder.path / TOKENIZER))
-        case kind if str(kind) not in PARTS:
-            raise InputError(f"{damaged}: {kind!r:.40} is no part of a recipe. Export again.")
-        case kind:
-            try:
-                inspect.signature(PARTS[kind]).bind(**fields)
-            except TypeError as error:
-                raise InputError(f"{damaged}: in its {kind}, {error}. Export again.") from None
-            return PARTS[kind](**fields)
+        if tag == "Tokenizer":
+            return CheckpointFolder(str(folder.path / TOKENIZER_FOLDER))
+        return self._construct(str(tag), fields, folder)
+
+    def _construct(self, tag: str, fields: dict[str, Any], folder: CheckpointFolder) -> Any:
+        """Build the class that `tag` names from its stored fields."""
+        damaged = f"{folder.name} is a damaged export"
+        if tag not in self._by_tag:
+            raise InputError(f"{damaged}: the tag {tag!r:.40} is unknown. Export again.")
+        stored = self._by_tag[tag]
+        for key in fields:
+            if key not in stored.keys:
+                raise InputError(f"{damaged}: its {tag} has the unknown key {key!r}. Export again.")
+        arguments = {
+            attribute: fields[key]
+            for key, attribute in stored.keys.items()
+            if key in fields and not isinstance(attribute, Filler)
+        }
+        try:
+            inspect.signature(stored.cls).bind(**arguments)
+        except TypeError:
+            missing = ", ".join(key for key in stored.keys if key not in fields)
+            raise InputError(f"{damaged}: its {tag} is missing {missing}. Export again.") from None
+        return stored.cls(**arguments)

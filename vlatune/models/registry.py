@@ -1,0 +1,93 @@
+"""The list of model families, and the choice among them for a checkpoint folder."""
+
+import torch
+
+from vlatune.backends.base import Backend
+from vlatune.errors import InputError
+from vlatune.models.checkpoints import lora
+from vlatune.models.checkpoints.cards import ModelCard
+from vlatune.models.checkpoints.folder import CheckpointFolder
+from vlatune.models.diffusion_policy.family import DiffusionPolicyFamily
+from vlatune.models.family import ModelFamily, read_config, stated_model_type
+from vlatune.models.groot.family import GrootFamily
+from vlatune.models.onnx.family import OnnxExportFamily
+from vlatune.models.pi.family import PiFamily
+from vlatune.models.small.family import SmallFamily
+
+# The first family that recognizes a folder loads it. openpi writes no model type, so PiFamily takes
+# any model.safetensors without one: put a family that also has no type above it.
+FAMILIES: tuple[ModelFamily, ...] = (
+    OnnxExportFamily(),
+    SmallFamily(),
+    DiffusionPolicyFamily(),
+    GrootFamily(),
+    PiFamily(),
+)
+MAX_SUBFOLDERS_LISTED = 8
+
+
+def load_checkpoint(
+    folder: CheckpointFolder,
+    card: ModelCard,
+    device: torch.device | None,
+    dtype: torch.dtype | None,
+) -> Backend:
+    """Load the policy in a folder. Any InputError begins with the folder's name."""
+    try:
+        if folder.has(lora.CONFIG):
+            return _load_lora(folder, card, device, dtype)
+        return find_family(folder).load(folder, card, device, dtype)
+    except InputError as error:
+        if str(error).startswith(folder.name):
+            raise
+        raise InputError(f"{folder.name}: {error}") from error
+
+
+def find_family(folder: CheckpointFolder) -> ModelFamily:
+    """Return the family of a checkpoint, or raise an InputError that says what to do instead."""
+    for family in FAMILIES:
+        if family.recognizes(folder):
+            return family
+
+    model_type = stated_model_type(read_config(folder))
+    if model_type:
+        supported = ", ".join(family.name for family in reversed(FAMILIES))
+        raise InputError(
+            f"The checkpoint holds a model of type {model_type!r}. vlatune runs {supported}. "
+            "Wrap any other policy in a class of your own (file.py:Name)."
+        )
+    if folder.has("policy_preprocessor.json"):
+        folder.file("config.json")  # raises an error that names this file, if lerobot's is missing
+    subfolders = sorted(path.parent.name for path in folder.path.glob("*/config.json"))
+    if subfolders:
+        fix = f"Name one of its subfolders: {', '.join(subfolders[:MAX_SUBFOLDERS_LISTED])}"
+    else:
+        fix = "Give a checkpoint's own folder"
+    raise InputError(
+        f"This folder is not a checkpoint: it has no config.json or policy.json. {fix}."
+    )
+
+
+def _load_lora(
+    adapter: CheckpointFolder,
+    card: ModelCard,
+    device: torch.device | None,
+    dtype: torch.dtype | None,
+) -> Backend:
+    """Find an adapter's base model, and have their family merge the two."""
+    adapter_config = lora.read_config(adapter)
+    if card.base:
+        base = CheckpointFolder(card.base)
+    else:
+        base_name = adapter_config.get("base_model_name_or_path") or "(none)"
+        try:
+            base = adapter.beside(base_name, adapter_config.get("revision"))
+        except InputError as error:
+            raise InputError(
+                f"This folder is a LoRA adapter, and needs its base. {error} "
+                "If the base has moved, name it with `base` in a card."
+            ) from error
+    # The card's `base` named the adapter's base, so the family must not read it as anything else.
+    card = ModelCard.parse(card.model_dump(exclude={"base"}, exclude_unset=True))
+    family = find_family(adapter if adapter.has("config.json") else base)
+    return family.load_lora(adapter, base, card, device, dtype)
