@@ -71,7 +71,7 @@ class MergedWeights(Weights):
         return tensor.float().addmm_(lora_b, lora_a, alpha=self._scale(module, rank))
 
     def finish(self, unused: str = MATCH_NOTHING) -> int:
-        """Check the unread tensors of both the base and the adapter. See `Weights.finish`."""
+        """Check the unread tensors of both the base and the adapter, and return their number."""
         return super().finish(unused) + self._adapter.finish(unused)
 
     def _scale(self, module: str, rank: int) -> float:
