@@ -1,4 +1,4 @@
-"""A reflex and its recovery against franka-sim, which enforces the arm's own motion limits.
+"""Trip a reflex and recover from it, against franka-sim, which enforces the arm's limits.
 
 python -m venv sim && sim/bin/pip install franka-sim==1.1.7
 unshare -rn sh -c 'ip link set lo up && python benchmarks/franka_reflex.py sim/bin/python'
@@ -30,11 +30,13 @@ server.start()
 
 
 def main(python, folder):
+    """Act as the operator for two episodes, and trip a reflex during the first."""
     model = fr3()
     model.delete(model.body("hand"))
     model.meshdir = str(ASSETS / "meshes")
     (folder / "fr3.xml").write_text(model.to_xml())
-    robot, trace = folder / "arm.toml", folder / "trace.jsonl"
+    robot = folder / "arm.toml"
+    trace = folder / "trace.jsonl"
     text = shipped_files("robots")["franka-reach"].read_text()
     robot.write_text(f'address = "127.0.0.1"\nrealtime = false\n{text}')
     environment = os.environ | {"FR3_MJCF": str(folder / "fr3.xml")}
@@ -49,22 +51,23 @@ def main(python, folder):
         time.sleep(3)
         command = [sys.executable, "-m", "vlatune", "serve", *options.split()]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        with subprocess.Popen(command, stdin=terminal, **pipes) as driver:
+        with subprocess.Popen(command, stdin=terminal, **pipes) as server:
             questions = 0
-            for line in driver.stderr:
+            for line in server.stderr:
                 print(line, end="", flush=True)
-                questions += (is_question := line.startswith("Enter"))
-                if is_question and questions == 3:
+                if "Enter:" not in line:
+                    continue
+                questions += 1
+                if questions == 3:
                     before = commands()
                     time.sleep(2)
                     print(f"> commands in 2 s with no key: {commands() - before}")
-                if is_question:
-                    os.write(keyboard, b"\n" if questions < 5 else b"q")
-                if is_question and questions == 2:
+                os.write(keyboard, b"\n" if questions < 5 else b"q")
+                if questions == 2:
                     time.sleep(1)
                     simulator.send_signal(signal.SIGUSR1)
                     print("> reflex")
-            print([episode["ending"] for episode in json.load(driver.stdout)["episodes"]])
+            print([episode["ending"] for episode in json.load(server.stdout)["episodes"]])
     finally:
         simulator.kill()
 

@@ -29,7 +29,7 @@ STORED = TESTS / "fixtures/stored/0.1.0"
 POLICY = """
 import torch
 import vlatune
-from vlatune.robot.file import ACTIONS, GRIPPER
+from vlatune.robot.franka.file import ACTIONS, GRIPPER
 
 class Policy(vlatune.FlowBackend):
     spec = vlatune.PolicySpec(
@@ -96,10 +96,10 @@ def test_the_arm_feeds_the_policy_the_cameras_that_were_measured(crossed, monkey
     class ConnectingError(Exception):
         pass
 
-    def stop_here(setup, *_):
+    def stop_here(policy, setup, *_):
         raise ConnectingError(setup.cameras)
 
-    monkeypatch.setattr(robot, "ControlProcess", stop_here)
+    monkeypatch.setattr(robot, "connect_robot", stop_here)
     monkeypatch.setattr(robot, "warm_up", lambda *_: None)
     Path("arm.toml").write_text(ROBOT)
     with pytest.raises(ConnectingError) as caught:

@@ -6,14 +6,17 @@ from pathlib import Path
 import torch
 
 import vlatune
-from vlatune.robot.file import ACTIONS, GRIPPER
+from vlatune.robot.franka.file import ACTIONS, GRIPPER
 
 
 class Sway(vlatune.FlowBackend):
     """Turns the base one way and the other, and shuts the gripper. A file can make it misbehave."""
 
     spec = vlatune.PolicySpec(
-        *(8, 8, 2, 1),
+        horizon=8,
+        action_dim=8,
+        s=2,
+        N=1,
         state_dim=8,
         rate_hz=5,
         action_meaning=ACTIONS["joint_velocity"] + GRIPPER,
@@ -27,7 +30,8 @@ class Sway(vlatune.FlowBackend):
 
     def decode(self, context, x):
         actions = torch.zeros_like(x)
-        actions[..., 0], actions[..., 7] = 0.1 * (0.3 - context[:, :1]).sign(), 1
+        actions[..., 0] = 0.1 * (0.3 - context[:, :1]).sign()
+        actions[..., 7] = 1
         return actions * (torch.nan if Path("nan").exists() else 1)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 PREEMPTED = "libfranka: Move command preempted!"
 
 
-class FakeRobot:
+class FakeFranky:
     """Follows its velocity waypoints exactly. It also stands in for the `time` module."""
 
     model_urdf = "<robot/>"
@@ -36,8 +36,8 @@ class FakeRobot:
         monkeypatch.setattr(franky, "Robot", self._connect)
         monkeypatch.setattr(franky, "JointVelocityWaypoint", SimpleNamespace)
         monkeypatch.setattr(franky, "JointVelocityWaypointMotion", list)
-        for module in ("robot.arm", "robot.loop", "control.pilot"):
-            monkeypatch.setattr(f"vlatune.{module}.time", self, raising=False)
+        for module in ("robot.franka.arm", "robot.loop", "control.realtime"):
+            monkeypatch.setattr(f"vlatune.{module}.time", self)
         return self
 
     def _connect(self, address, default_torque_threshold=20, default_force_threshold=30, **_):

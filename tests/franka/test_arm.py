@@ -74,14 +74,14 @@ def test_the_shipped_policy_brings_the_arm_to_its_goal():
     data = mujoco.MjData(model)
     data.qpos[:7] = trace()[-1]["joints"]
     mujoco.mj_kinematics(model, data)
-    assert np.linalg.norm(data.executor("tip").xpos - [0.45, 0.25, 0.3]) < 0.03  # a tick earlier
+    assert np.linalg.norm(data.site("tip").xpos - [0.45, 0.25, 0.3]) < 0.03  # a tick earlier
 
 
 def test_a_shadow_says_what_it_would_do_and_moves_nothing():
     Path("arm.toml").write_text(ROBOT + "trial_s = 1.2")
     with running(*SERVE, "--model", f"{POLICIES}:Sway", "--shadow", "--delay", 2) as process:
         _, log = process.communicate(timeout=200)
-    assert log.count("It would move by") == 2
+    assert log.count("The arm would move by") == 2
     assert "gripper closed" in log
     assert [line["event"] for line in trace()] == ["would move"] * 6
     assert np.ptp([line["joints"] for line in trace()], axis=0).max() < 1e-3
@@ -111,7 +111,7 @@ def camera(path):
     threading.Thread(target=film, daemon=True).start()
 
 
-# Those that take a real process. The watchdogs that go by a clock are in test_watchdogs.py.
+# The faults that need a real process. Watchdogs that use a clock are in test_franka_driver.py.
 FAULTS = {
     "the simulator is killed": "clock has stopped|link to the arm is lost",
     "the policy is killed": "policy's process has gone",
@@ -159,7 +159,7 @@ def test_the_enter_after_a_stop_key_on_a_pipe_does_not_arm_again():
         assert "thresholds are 20 Nm and 30 N" in answer("\n")
         wait_for(lambda: Path("lockstep").read_bytes()[0])  # it is on its way home
         os.write(process.stdin.fileno(), b"x\n")
-        assert "It was halted" in answer("")
+        assert "The operator halted it" in answer("")
         assert "Enter: arm" in answer("q\n")
         assert "Enter:" not in process.stderr.read()
         assert process.wait() == 130

@@ -12,7 +12,9 @@ from vlatune.robot.messages import RobotSetup
 from vlatune.robot.process import ControlProcess
 
 ROBOT = vlatune.RobotFile.read("franka-reach")
-QUIET_S = getattr(operator, "QUIET_S", 0)
+QUIET_S = operator.QUIET_S
+
+pytestmark = pytest.mark.unit
 
 
 @pytest.fixture
@@ -29,7 +31,7 @@ def keyboard(request, monkeypatch):
         board.type(board.answers.pop(0))
 
     monkeypatch.setattr(operator, "STDIN", stdin)
-    monkeypatch.setattr(operator, "QUIET_S", 0.01, raising=False)
+    monkeypatch.setattr(operator, "QUIET_S", 0.01)
     monkeypatch.setattr(operator, "log", SimpleNamespace(warning=show))
     with operator.Operator() as board.operator:
         yield board

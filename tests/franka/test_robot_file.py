@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 
 import vlatune
-from vlatune.robot import file
+from vlatune.envs.registry import find_env
+from vlatune.robot.franka import surroundings
 from vlatune.robot.franka.collision_model import CollisionModel
-from vlatune.robot.franka.limits import JointLimits
+from vlatune.robot.franka.limits import franka_limits
 
 ROBOT = vlatune.RobotFile.read("franka-reach")
 OPEN = {"low": [-2, -2, -2], "high": [2, 2, 2]}
+
+pytestmark = pytest.mark.unit
 
 
 def changed(**keys):
@@ -54,15 +57,27 @@ def test_real_surroundings_are_accepted(keys):
 
 
 def test_the_stated_reach_is_the_arms():
-    low, high, *_ = JointLimits.of(ROBOT)
+    limits = franka_limits(ROBOT)
     body = CollisionModel(ROBOT)
-    tips = [body.tip(pose) for pose in np.random.default_rng(0).uniform(low, high, (3000, 7))]
-    furthest = np.linalg.norm(np.subtract(tips, file.SHOULDER), axis=1).max()
-    assert file.REACH - 0.02 < furthest < file.REACH
+    poses = np.random.default_rng(0).uniform(limits.low, limits.high, (3000, 7))
+    tips = [body.tip(pose) for pose in poses]
+    furthest = np.linalg.norm(np.subtract(tips, surroundings.SHOULDER), axis=1).max()
+    assert surroundings.REACH - 0.02 < furthest < surroundings.REACH
 
 
 def test_thresholds_join_a_runs_identity_only_where_they_differ_from_what_it_always_had():
     keys = ["model", "rate_hz", "home", "workspace", "gripper", "state", "trial_s", "goal"]
-    assert list(ROBOT.identity()) == [f"robot's {key}" for key in keys]
+    assert ROBOT.identity().keys() == {f"robot's {key}" for key in keys}
     assert changed(collision_torque=20, collision_force=[30] * 6).identity() == ROBOT.identity()
     assert changed(collision_force=10).identity() != ROBOT.identity()
+
+
+def test_a_robot_file_can_be_constructed_from_its_keys():
+    robot = vlatune.RobotFile(**ROBOT.model_dump())
+    assert robot == ROBOT
+    assert isinstance(robot, vlatune.RobotFile)
+
+
+def test_env_robot_and_env_franka_give_a_franka_the_same_protocol():
+    general = find_env("robot", robot="droid", sim=True)
+    assert general.protocol() == find_env("franka", robot="droid", sim=True).protocol()

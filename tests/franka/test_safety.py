@@ -7,17 +7,18 @@ from franka_dense import DenseCheck, fr3
 from franka_safety import Reckless, faults_of_run
 
 import vlatune
-from vlatune.robot.file import Obstacle, RobotFile
+from vlatune.robot.file import RobotFile
 from vlatune.robot.franka.collision_model import CAPSULES, LEVERS, CollisionModel
-from vlatune.robot.franka.limits import JointLimits
+from vlatune.robot.franka.limits import franka_limits
+from vlatune.robot.franka.surroundings import Obstacle
 
 ROBOT = RobotFile.read("franka-reach")
 HOME, SPACE = np.array(ROBOT.home), (ROBOT.workspace.low, ROBOT.workspace.high)
 
 
 def poses(count):
-    low, high, *_ = JointLimits.of(ROBOT)
-    return np.random.default_rng(0).uniform(low, high, (count, 7))
+    limits = franka_limits(ROBOT)
+    return np.random.default_rng(0).uniform(limits.low, limits.high, (count, 7))
 
 
 def test_the_capsules_enclose_the_meshes_in_any_pose():
@@ -25,7 +26,7 @@ def test_the_capsules_enclose_the_meshes_in_any_pose():
     for pose in poses(10):
         data.qpos[:] = *pose, 0.04, 0.04
         mujoco.mj_kinematics(model, data)
-        np.testing.assert_allclose(body.tip(pose), data.executor("tip").xpos, atol=1e-5)
+        np.testing.assert_allclose(body.tip(pose), data.site("tip").xpos, atol=1e-5)
         meshes = np.flatnonzero(model.geom_type == mujoco.mjtGeom.mjGEOM_MESH)
         assert len(meshes) >= 9
         for geom in meshes:
@@ -42,11 +43,12 @@ def test_the_capsules_enclose_the_meshes_in_any_pose():
             assert np.min(outside, axis=0).max() < 1e-4
 
 
+@pytest.mark.unit
 def test_no_part_moves_further_than_the_levers_allow():
     body = CollisionModel(ROBOT)
     for pose in poses(500):
         for turn, lever in zip(np.eye(7) * 1e-3, LEVERS, strict=True):
-            assert body.apart(pose, pose + turn) <= lever * 1e-3
+            assert body.distance_between(pose, pose + turn) <= lever * 1e-3
 
 
 def test_links_that_are_left_unchecked_never_meet():
@@ -113,6 +115,7 @@ def test_whatever_it_is_given_and_whenever_it_is_cut_short_the_motion_is_safe(ki
     assert not DenseCheck([(box.center, box.size)]).faults(HOME, targets, rate, speed, SPACE)
 
 
+@pytest.mark.unit
 def test_the_order_is_a_safe_candidate_then_a_prefix_then_a_stop():
     def turning(*speeds):
         return np.array([[[speed, 0, 0, 0, 0, 0, 0]] * 16 for speed in speeds], float)
@@ -127,6 +130,7 @@ def test_the_order_is_a_safe_candidate_then_a_prefix_then_a_stop():
     assert layer.choose(turning(-0.3), "joint_velocity") == (0, 16)  # it is not trapped
 
 
+@pytest.mark.unit
 def test_candidates_of_another_shape_or_kind_are_refused():
     layer = vlatune.SafetyLayer(ROBOT, HOME)
     for shape, kind in [
@@ -139,6 +143,7 @@ def test_candidates_of_another_shape_or_kind_are_refused():
             layer.choose(np.zeros(shape), kind)
 
 
+@pytest.mark.unit
 def test_a_cartesian_delta_moves_the_hand_by_that_much():
     layer = vlatune.SafetyLayer(ROBOT, HOME)
     layer.choose(np.tile([0.002, 0, 0.001, 0, 0, 0], (1, 20, 1)), "cartesian_delta")

@@ -3,7 +3,7 @@
 import importlib.metadata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,29 +18,29 @@ STARTS_PER_SEED = 1_000_000
 
 
 class Start(NamedTuple):
-    """One that a benchmark has vetted."""
+    """An initial state that the environment has checked and accepted. See `Environment.vet`."""
 
-    number: int  # among all candidates, refused ones included
+    number: int  # its index among all candidates, including those that were refused
     prompt: str
     notes: str = ""  # whatever else the environment needs at its reset
 
 
 class Episode(NamedTuple):
-    """One trial, fixed before anything runs and the same in every cell."""
+    """Identifies an episode. It is fixed before anything runs, and is the same in every cell."""
 
     task: str
-    index: int  # type: ignore[assignment]  # hides tuple.index
+    index: int  # type: ignore[assignment]  # it hides tuple.index
     seed: int
-    vetted: Start | None = None
+    vetted: Start | None = None  # set if the spec has `vets_starts`
 
     @property
     def start(self) -> int:
-        """The simulator's seed: `index` under seed 0, and never shared between seeds."""
+        """The seed for the simulator's reset. It is `index` under seed 0, and unique per seed."""
         return self.seed * STARTS_PER_SEED + self.index
 
 
 class Step(NamedTuple):
-    """The world after a reset or an action."""
+    """What an environment returns after a reset or an action."""
 
     state: Array  # [D]
     reward: float = 0.0
@@ -52,32 +52,33 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """What an environment offers, known without starting it."""
+    """The sizes, tasks and needs of an environment, which are known without starting it."""
 
     state_dim: int
     action_dim: int
-    max_steps: int
+    max_steps: int  # the time limit of an episode
     cameras: tuple[str, ...] = ()
-    shorter_states: tuple[int, ...] = ()  # a policy may take only so many of its first numbers
+    shorter_states: tuple[int, ...] = ()  # a policy may take only the first n numbers, for these n
     tasks: tuple[str, ...] = ("default",)
-    episodes: int = 100  # default, per task and cell
-    starts: int | None = None  # where a task has only so many, later episodes repeat them
-    vets_starts: bool = False  # see Environment.vet
+    episodes: int = 100  # the default number per task and setting
+    starts: int | None = None  # distinct initial states per task; episode k uses k mod `starts`
+    vets_starts: bool = False  # whether `Environment.vet` must accept each initial state
     action_meaning: str | None = None
-    rate_hz: float | None = None  # this and the next two stand in where a policy does not say
+    # The next three are used wherever the policy does not state its own.
+    rate_hz: float | None = None
     action_kind: str | None = None
     gripper: tuple[int, ...] = ()
-    packages: tuple[str, ...] = ()  # runs on other versions of these are never pooled
-    lanes: int = 1  # instances that one worker may keep open side by side
-    worker_gb: float = 0.3  # a worker's memory
-    worker_gpu_gb: float = 0.0  # and its GPU memory, if it renders there
-    most_workers: int = 256  # by default, on one machine
-    timeout_s: float = 120.0  # a worker silent for this long is replaced
+    packages: tuple[str, ...] = ()  # runs on different versions of these are never pooled
+    lanes: int = 1  # how many instances one worker may keep open at once
+    worker_gb: float = 0.3  # the memory that one worker needs
+    worker_gpu_gb: float = 0.0  # the GPU memory that one worker needs, if it renders on the GPU
+    most_workers: int = 256  # the cap on the default number of workers per machine
+    timeout_s: float = 120.0  # a worker that is silent for this long is replaced
 
     def __post_init__(self) -> None:
-        least = {"state_dim": 0, "action_dim": 1, "max_steps": 1, "episodes": 1, "lanes": 1}
-        for name, floor in least.items():
-            require_int_field(self, name, floor)
+        minimums = {"state_dim": 0, "action_dim": 1, "max_steps": 1, "episodes": 1, "lanes": 1}
+        for name, minimum in minimums.items():
+            require_int_field(self, name, minimum)
         for name in ("cameras", "tasks", "packages"):
             require_name_tuple(self, name)
         if not self.tasks:
@@ -90,12 +91,14 @@ class EnvSpec:
 
 
 class Environment(ABC):
-    """A simulator, constructed without arguments. An episode must not depend on earlier ones."""
+    """A simulator. A subclass sets `spec`, and is constructed without arguments.
+
+    An episode must not depend on the episodes that ran before it.
+    """
 
     spec: EnvSpec
-    safety_filter: SafetyFilter | None = (
-        None  # this episode's safety layer, through which every action passes
-    )
+    # The current episode's safety layer, if there is one. Every action passes through it.
+    safety_filter: SafetyFilter | None = None
 
     @abstractmethod
     def reset(self, episode: Episode, cameras: Sequence[str]) -> Step:
@@ -103,39 +106,44 @@ class Environment(ABC):
 
     @abstractmethod
     def step(self, action: Array, cameras: Sequence[str]) -> Step:
-        """Apply one action [A], and render `cameras`: none on most steps."""
+        """Apply one action [A], and render `cameras`, which is empty on most steps."""
 
     def run(self, actions: Array, cameras: Sequence[str]) -> list[Step]:
         """Apply actions [n, A] until the episode ends, rendering only after the last."""
         steps = []
         for count, action in enumerate(actions, start=1):
-            step = _as_step(self.step(action, cameras if count == len(actions) else ()), "step")
+            to_render = cameras if count == len(actions) else ()
+            step = _as_step(self.step(action, to_render), "step")
             steps.append(step)
             if step.success or step.failure:
                 break
         return steps
 
     def tallies(self) -> dict[str, float]:
-        """Counts and sums of the episode that has just ended, for the results."""
+        """Return counters for the episode that has just ended. The results add them up."""
         return {}
 
     def vet(self, task: str, seed: int, number: int) -> Start | str:
-        """With `spec.vets_starts`: candidate `number` as a start, or the reason to refuse it."""
+        """Return candidate initial state `number` as a `Start`, or the reason to refuse it.
+
+        This is called only if `spec.vets_starts` is true.
+        """
         raise NotImplementedError
 
-    def close(self) -> None:  # noqa: B027  most hold nothing that outlives their process
+    def close(self) -> None:  # noqa: B027  most simulators end with their process
         """Release the simulator. A sweep calls this once for each instance, as its worker ends."""
 
 
 def checked_copy(step: Step, spec: EnvSpec, cameras: Sequence[str]) -> Step:
-    """Checked, and copied: a simulator may write its next state and frames over these."""
+    """Validate `step` and copy its arrays, which a simulator may overwrite on its next step."""
     state = np.array(_as_step(step, "reset").state)
     if state.shape != (spec.state_dim,):
         raise InputError(
             f"The environment gave a state of shape {list(state.shape)}, and its spec's "
             f"state_dim is {spec.state_dim}."
         )
-    if absent := [camera for camera in cameras if camera not in step.images]:
+    absent = [camera for camera in cameras if camera not in step.images]
+    if absent:
         raise InputError(
             f"The environment was asked for the camera {absent[0]!r}, and gave no such frame. "
             "Return it in Step(..., images={name: frame})."
@@ -146,12 +154,13 @@ def checked_copy(step: Step, spec: EnvSpec, cameras: Sequence[str]) -> Step:
 
 
 def summarize_reset(step: Step) -> dict[str, Any]:
-    """Enough of a reset to tell later whether it has changed, and fit for JSON."""
-    shades = [frame.mean(axis=(0, 1)).tolist() for frame in step.images.values()]
-    return {"state": step.state.tolist(), "prompt": step.prompt, "shades": shades}
+    """Summarize a reset as JSON data, so that a later run can tell whether it has changed."""
+    mean_colors = [frame.mean(axis=(0, 1)).tolist() for frame in step.images.values()]
+    return {"state": step.state.tolist(), "prompt": step.prompt, "shades": mean_colors}
 
 
 def _as_step(value: Any, method: str) -> Step:
+    """Return `value`, which the environment's `method` returned, if it is a `Step`."""
     if not isinstance(value, Step):
         raise InputError(
             f"An environment's {method} must return a vlatune.Step, not a {type(value).__name__}. "
@@ -160,19 +169,46 @@ def _as_step(value: Any, method: str) -> Step:
     return value
 
 
-@dataclass(frozen=True)
 class NamedEnv:
-    """An environment as the driver holds it: described, and not yet started."""
+    """An environment as the main process holds it: described, but not started.
 
-    name: str
-    spec: EnvSpec
-    make: Callable[[], Environment]  # pickled, and called in a worker
-    identity: Mapping[str, Any] = field(default_factory=dict)
-    robot: RobotFile | None = None  # if it is an arm that runs on the real clock
-    robot_facts: Mapping[str, Any] = field(default_factory=dict)  # of any robot file that it has
+    Args:
+        name: The name under which its runs are stored.
+        spec: Its sizes, tasks and needs.
+        make: Starts a simulator. It is pickled, and called in a worker. A real robot has none.
+        identity: Anything else that its results depend on, such as a hash of its code.
+        robot: The robot file, if this is a real arm that runs on the real clock.
+        robot_facts: The fingerprint's entries for its robot file, whether it is real or simulated.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        spec: EnvSpec,
+        make: Callable[[], Environment] | None = None,
+        identity: Mapping[str, Any] | None = None,
+        robot: RobotFile | None = None,
+        robot_facts: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.name = name
+        self.spec = spec
+        self._make = make
+        self.identity = identity or {}
+        self.robot = robot
+        self.robot_facts = robot_facts or {}
+
+    @property
+    def make(self) -> Callable[[], Environment]:
+        """The function that starts the simulator."""
+        if self._make is None:
+            raise InputError(
+                f"{self.name} is not a simulator. A real arm runs only under an operator: use "
+                "grid, tune or serve."
+            )
+        return self._make
 
     def protocol(self) -> dict[str, Any]:
-        """What must be equal for two runs in this environment to be pooled."""
+        """Return what must be equal for two runs in this environment to be pooled."""
         return {
             "env": self.name,
             **self.identity,
@@ -182,6 +218,7 @@ class NamedEnv:
 
 
 def task_named(name: str, env: EnvSpec) -> str:
+    """Return the task that `name` means. It may be a task's name or its index."""
     if name not in env.tasks and name.isdecimal() and int(name[:30]) < len(env.tasks):
         return env.tasks[int(name)]
     return match_choice("task", name, env.tasks, f"; or an index up to {len(env.tasks) - 1}")

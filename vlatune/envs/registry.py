@@ -1,7 +1,8 @@
-"""From anything that `--env` takes to an environment."""
+"""Find the environment that an `--env` name means: a built-in one, or a user's own class."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from vlatune.envs.base import Environment, EnvSpec, NamedEnv
 from vlatune.envs.gym import GymEnvironment
@@ -10,7 +11,7 @@ from vlatune.envs.libero.setup import libero_env
 from vlatune.envs.options import EnvOptions
 from vlatune.envs.pusht.env import PushT
 from vlatune.envs.reach.env import reach_env
-from vlatune.envs.real_robot import franka_env
+from vlatune.envs.real_robot import franka_env, robot_env
 from vlatune.envs.robotwin.setup import robotwin_env
 from vlatune.errors import InputError, match_choice
 from vlatune.plugins import (
@@ -21,71 +22,127 @@ from vlatune.plugins import (
     source_hash,
 )
 
-BUILT_IN = (
-    "pusht",
-    *(f"libero:{suite}" for suite in (*SUITES, "all")),
-    "robotwin",
-    "franka-reach",
-    "franka",
-)
-KEYS_BY_BENCHMARK = {
-    "libero": ("protocol", "assets"),
-    "robotwin": ("protocol", "checkout", "python"),
-    "franka-reach": ("robot", "safety"),
-    "franka": ("robot", "sim"),
+
+class Benchmark(NamedTuple):
+    """A built-in environment, or a family of them whose names are `benchmark:variant`."""
+
+    describe: Callable[[str, EnvOptions], NamedEnv]  # takes the variant, or "", and the options
+    options: tuple[str, ...] = ()  # the fields of `EnvOptions` that it accepts
+    variants: tuple[str, ...] = ()
+    owns_prefix: bool = False  # `benchmark:anything` is never taken for a user's `module:Name`
+
+
+# A new built-in environment is one entry here.
+BENCHMARKS = {
+    "pusht": Benchmark(lambda _, options: NamedEnv("pusht", PushT.spec, PushT)),
+    "libero": Benchmark(
+        lambda suite, options: libero_env(suite, options.protocol, options.assets),
+        options=("protocol", "assets"),
+        variants=(*SUITES, "all"),
+        owns_prefix=True,
+    ),
+    "robotwin": Benchmark(
+        lambda _, options: robotwin_env(options.protocol, options.checkout, options.python),
+        options=("protocol", "checkout", "python"),
+        owns_prefix=True,
+    ),
+    "franka-reach": Benchmark(
+        lambda _, options: reach_env(options.robot, use_safety_layer=options.safety != "off"),
+        options=("robot", "safety"),
+    ),
+    "franka": Benchmark(
+        lambda _, options: franka_env(options.robot, bool(options.sim)),
+        options=("robot", "sim"),
+    ),
+    "robot": Benchmark(
+        lambda _, options: robot_env(options.robot, bool(options.sim)),
+        options=("robot", "sim"),
+    ),
 }
 
 
+def _built_in_names() -> tuple[str, ...]:
+    names: list[str] = []
+    for name, entry in BENCHMARKS.items():
+        if entry.variants:
+            names.extend(f"{name}:{variant}" for variant in entry.variants)
+        else:
+            names.append(name)
+    return tuple(names)
+
+
+BUILT_IN = _built_in_names()
+
+
 def canonical_name(name: str) -> str:
+    """Return a built-in name in its standard spelling, or a user's `file.py:Name` as it is."""
     name = name.strip()
-    is_own = is_code_ref(name) and not name.lower().startswith(("libero:", "robotwin:"))
-    return name if is_own else match_choice("environment", name, BUILT_IN, "; or give file.py:Name")
+    entry = BENCHMARKS.get(name.lower().partition(":")[0])
+    is_reserved = entry is not None and entry.owns_prefix
+    if is_code_ref(name) and not is_reserved:
+        return name
+    return match_choice("environment", name, BUILT_IN, "; or give file.py:Name")
 
 
 def benchmark(name: str) -> str:
+    """Return the part of an environment's name before any colon, such as "libero"."""
     return canonical_name(name).partition(":")[0]
 
 
 def find_env(name: str, **options: Any) -> NamedEnv:
-    """`options` are those of `EnvOptions`."""
-    name, asked = canonical_name(name), EnvOptions.parse(options)
-    for key in asked.model_dump(exclude_none=True):
-        if key not in KEYS_BY_BENCHMARK.get(benchmark(name), ()):
-            owners = [owner for owner, keys in KEYS_BY_BENCHMARK.items() if key in keys]
-            raise InputError(f"--{key} is for {' and '.join(owners)}, and not for {name}.")
-    if benchmark(name) == "libero":
-        return libero_env(name.removeprefix("libero:"), asked.protocol, asked.assets)
-    if name == "robotwin":
-        return robotwin_env(asked.protocol, asked.checkout, asked.python)
-    if name == "franka-reach":
-        return reach_env(asked.robot, asked.safety != "off")
-    if name == "franka":
-        return franka_env(asked.robot, bool(asked.sim))
-    if name == "pusht":
-        return NamedEnv(name, PushT.spec, PushT)
-    own = import_class(name, Environment)
-    if not isinstance(getattr(own, "spec", None), EnvSpec):
-        raise InputError(
-            f"{name} needs `spec = vlatune.EnvSpec(state_dim, action_dim, max_steps)`."
-        )
-    for package in own.spec.packages:
-        if installed_version(package) == "none":
-            raise InputError(f"{name}'s packages has {package!r}, which pip knows by no such name.")
-    identity = {"env": f"{own.__name__} {source_hash(own)}"}  # by its text, wherever it lies
-    if issubclass(own, GymEnvironment):
-        identity["gymnasium"] = installed_version("gymnasium")
-    return NamedEnv(name, own.spec, functools.partial(_make_own, absolute_code_ref(name)), identity)
+    """Describe an environment without starting it. `options` are the fields of `EnvOptions`."""
+    name = canonical_name(name)
+    env_options = EnvOptions.parse(options)
+    if name not in BUILT_IN:
+        _refuse_other_options(name, env_options, accepted=())
+        return _own_env(name)
+    benchmark_name, _, variant = name.partition(":")
+    entry = BENCHMARKS[benchmark_name]
+    _refuse_other_options(name, env_options, entry.options)
+    return entry.describe(variant, env_options)
 
 
 def make_env(name: str, **options: Any) -> Environment:
-    """Anything that `--env` takes, started in this process. `options` are as a grid's."""
+    """Start an environment in this process.
+
+    Args:
+        name: Any simulator that `--env` takes.
+        **options: The environment's options, as `vlatune.grid` takes them, such as `protocol`.
+    """
     return find_env(name, **options).make()
 
 
+def _refuse_other_options(name: str, options: EnvOptions, accepted: tuple[str, ...]) -> None:
+    for key in options.model_dump(exclude_none=True):
+        if key not in accepted:
+            owners = [owner for owner, entry in BENCHMARKS.items() if key in entry.options]
+            raise InputError(f"--{key} is for {' and '.join(owners)}, and not for {name}.")
+
+
+def _own_env(name: str) -> NamedEnv:
+    """Describe the user's `Environment` subclass that `file.py:Name` or `module:Name` names."""
+    env_class = import_class(name, Environment)
+    if not isinstance(getattr(env_class, "spec", None), EnvSpec):
+        raise InputError(
+            f"{name} needs `spec = vlatune.EnvSpec(state_dim, action_dim, max_steps)`."
+        )
+    for package in env_class.spec.packages:
+        if installed_version(package) == "none":
+            raise InputError(f"{name}'s packages has {package!r}, which pip knows by no such name.")
+    # The class is identified by its source code, so that a run still resumes if its file moves.
+    identity = {"env": f"{env_class.__name__} {source_hash(env_class)}"}
+    if issubclass(env_class, GymEnvironment):
+        identity["gymnasium"] = installed_version("gymnasium")
+    make = functools.partial(_make_own, absolute_code_ref(name))
+    return NamedEnv(name=name, spec=env_class.spec, make=make, identity=identity)
+
+
 def _make_own(name: str) -> Environment:
+    """Construct a user's environment in a worker, which is sent only its name."""
     return _own_class(name)()
 
 
 @functools.cache
 def _own_class(name: str) -> type[Environment]:
+    """Import a user's environment class, once per process."""
     return import_class(name, Environment)

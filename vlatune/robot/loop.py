@@ -1,10 +1,12 @@
-"""The control loop and its watchdogs.
+"""The control loop, which sends one command per tick, and the watchdogs that end it.
 
-Every command carries its own certified stop. So to halt the arm, the loop only stops sending, and
-the arm halts just the same if this process freezes.
+Every command comes to rest if no other follows. So the arm is safe as soon as the loop stops
+sending, even if the reason is that this process has frozen.
 """
 
+import contextlib
 import json
+import math
 import os
 import threading
 import time
@@ -14,37 +16,57 @@ from typing import TextIO
 import numpy as np
 
 from vlatune.errors import RunError
+from vlatune.robot.base import JointCommand, Robot, RobotState
 from vlatune.robot.cameras import CameraReader
-from vlatune.robot.franka.arm import FrankaArm
-from vlatune.robot.paths import Motion, braking
+from vlatune.robot.motion import Motion, braking_steps
 from vlatune.robot.safety import SafetyLayer
-from vlatune.robot.state import RobotState
 from vlatune.spec import Array
 
-SILENT_TICKS = 1.5  # of the driver's heart or the arm's clock; that ends commands within three
-STALE_TICKS, LEAST_STALE_S = 2, 0.1  # of a frame
-LEAD = 0.5  # of a tick, by which the next target is worked out ahead of its sending
-GAIN, MOST_CORRECTION = 3.0, 0.03  # against drift: per second, and in rad/s
-POLL_S = 0.002
+# The watchdog timeout for the main process's heartbeat and for the arm's clock. With this value,
+# commands end within 3 ticks of the fault.
+MAX_SILENT_TICKS = 1.5
+# A camera has frozen when its newest image is older than both of these.
+STALE_IMAGE_TICKS = 2
+STALE_IMAGE_S = 0.1
+LEAD_TICKS = 0.5  # each target is computed this long before it is sent
+POLL_S = 0.002  # this close to a deadline, the loop polls the arm as fast as it can
 
 
-class Halted(Exception):  # noqa: N818  the operator's wish is no error
-    pass
+class Halted(Exception):  # noqa: N818  a request to stop is not an error
+    """The operator pressed a key while the arm was moving."""
 
 
 class ControlLoop:
+    """Sends a safety layer's targets to a robot, and checks every watchdog while it waits.
+
+    Args:
+        robot: A connected driver.
+        cameras: The cameras that the policy uses, by name.
+        heartbeat_fd: A pipe that the main process writes to for as long as it is alive.
+        dt: The length of a tick, in seconds.
+        trace: A file that gets one line of JSON per command.
+        halt: The event that is set when the operator presses a key.
+    """
+
     def __init__(
         self,
-        arm: FrankaArm,
-        feeds: Mapping[str, CameraReader],
-        heart: int,
+        robot: Robot,
+        cameras: Mapping[str, CameraReader],
+        heartbeat_fd: int,
         dt: float,
         trace: TextIO | None,
         halt: threading.Event,
     ) -> None:
-        self._arm, self._feeds, self._heart, self._dt, self._trace = arm, feeds, heart, dt, trace
+        self._robot = robot
+        self._cameras = cameras
+        self._heartbeat_fd = heartbeat_fd
+        self._dt = dt
+        self._trace = trace
         self._halt = halt
-        os.set_blocking(heart, False)
+        self._clock_s = -math.inf  # the arm's clock at the latest reading
+        self._clock_changed_at = 0.0  # on this machine's clock, as is the next
+        self._heartbeat_at = 0.0
+        os.set_blocking(heartbeat_fd, False)
 
     def run(
         self,
@@ -52,79 +74,136 @@ class ControlLoop:
         next_target: Callable[[RobotState], Array | None],
         is_live: bool = True,
     ) -> None:
-        """Until `next_target`, which advances `layer`, gives None. The arm is then at rest.
+        """Send one command per tick until `next_target` returns None, and leave the arm at rest.
 
-        Ticks go by the arm's own clock.
+        `next_target` must advance `layer` by one tick and return that target. Unless `is_live`, the
+        robot is only read. A watchdog or a key stops the arm and raises an exception.
         """
-        self._heard = self._ticked = time.monotonic()
-        self._clock_s, due = -1.0, None
         try:
-            while True:
-                before, reading = (
-                    layer.motion,
-                    self._wait_until(due - LEAD * self._dt if due else 0),
-                )
-                if (target := next_target(reading)) is None:
-                    break
-                if due is None:  # the arm was at rest for however long the first target took
-                    self._ticked = time.monotonic()
-                    due = self._arm.read().clock_s
-                reading = self._wait_until(due)
-                if is_live:
-                    self._send(layer, before, reading, reading.clock_s - due)
-                    self._arm.grip(target[-1])
-                self._note("move" if is_live else "would move", reading, target)
-                due += self._dt
-        except Exception as error:
-            self._arm.halt_hand()
-            self._note(f"stop: {error}" if str(error) else "stop", None, None)
-            if not isinstance(error, ConnectionError):
-                self._arm.settle()
+            self._run_ticks(layer, next_target, is_live)
+        except ConnectionError as error:
+            if is_live:
+                with contextlib.suppress(ConnectionError, RunError):  # the link is probably dead
+                    self._robot.stop()
+            self._write_trace(f"stop: {error}")
             raise
-        self._arm.settle()
+        except Exception as error:
+            if is_live:
+                self._robot.stop()
+            self._write_trace(f"stop: {error}" if str(error) else "stop")
+            self._robot.wait_until_still()
+            raise
+        self._robot.wait_until_still()
 
-    def _send(self, layer: SafetyLayer, before: Motion, reading: RobotState, late_s: float) -> None:
+    def _run_ticks(
+        self, layer: SafetyLayer, next_target: Callable[[RobotState], Array | None], is_live: bool
+    ) -> None:
+        """Compute each target half a tick early, and send it when it is due."""
+        self._clock_s = -math.inf
+        self._heartbeat_at = time.monotonic()
+        due_s: float | None = None  # when the next command is due, on the arm's clock
+        while True:
+            previous = layer.motion
+            if due_s is None:
+                state = self._read_and_check()
+            else:
+                state = self._wait_until(due_s - LEAD_TICKS * self._dt)
+            target = next_target(state)
+            if target is None:
+                return
+            if due_s is None:
+                # The first target may take any time, since the arm is at rest. Ticks start now.
+                self._clock_changed_at = time.monotonic()
+                due_s = _clock_of(self._robot.read())
+            state = self._wait_until(due_s)
+            if is_live:
+                self._send(layer, previous, state, late_s=self._clock_s - due_s)
+            self._write_trace("move" if is_live else "would move", state, target)
+            due_s += self._dt
+
+    def _send(self, layer: SafetyLayer, previous: Motion, state: RobotState, late_s: float) -> None:
+        """Send the layer's latest target, unless the loop is late or the arm is off its path."""
         if late_s > self._dt:
             raise RunError(f"The control loop fell {late_s * 1000:.0f} ms behind.")
-        planned = before.target + before.step * (late_s / self._dt - 0.5)
-        if (gap := layer.body.apart(planned, reading.joints)) > layer.robot.clearance / 2:
-            raise RunError(f"The arm is {gap * 100:.1f} cm from its certified path.")
+        # The planned path trails the targets by half a tick.
+        planned = previous.target + previous.step * (late_s / self._dt - 0.5)
+        if fault := layer.arm.tracking_fault(planned, state.joints):
+            raise RunError(fault)
         step = layer.motion.step
-        velocities = np.vstack([step, braking(step, layer.limits)]) / self._dt
-        velocities[0] += (GAIN * (planned - reading.joints)).clip(-MOST_CORRECTION, MOST_CORRECTION)
-        self._arm.ramp_through(velocities)
+        steps_to_rest = np.vstack([step, braking_steps(step, layer.limits)])
+        command = JointCommand(
+            positions=layer.motion.target,
+            velocities=steps_to_rest / self._dt,
+            tracking_error=planned - state.joints,
+            gripper=layer.gripper,
+        )
+        self._robot.send(command)
 
     def _wait_until(self, clock_s: float) -> RobotState:
-        while (reading := self._watch()).clock_s < clock_s:
-            time.sleep(min(max(clock_s - reading.clock_s - POLL_S, POLL_S / 2), self._dt / 4))
-        return reading
+        """Check the watchdogs until the arm's clock reaches `clock_s`, and return its state."""
+        while True:
+            state = self._read_and_check()
+            remaining_s = clock_s - self._clock_s
+            if remaining_s <= 0:
+                return state
+            sleep_s = max(remaining_s - POLL_S, POLL_S / 2)
+            time.sleep(min(sleep_s, self._dt / 4))
 
-    def _watch(self) -> RobotState:
-        """The arm's state, if all is well."""
-        reading, now = self._arm.read(), time.monotonic()
+    def _read_and_check(self) -> RobotState:
+        """Return the arm's state, or raise if the operator or any watchdog calls for a stop."""
+        state = self._robot.read()
+        now = time.monotonic()
         if self._halt.is_set():
             raise Halted
-        try:
-            if not os.read(self._heart, 65_536):
-                raise RunError("The policy's process has gone.")
-            self._heard = now
-        except BlockingIOError:
-            if now - self._heard > SILENT_TICKS * self._dt:
-                raise RunError("The policy's process has frozen.") from None
-        if reading.clock_s != self._clock_s:  # for a second after the link dies, only this shows it
-            self._clock_s, self._ticked = reading.clock_s, now
-        elif now - self._ticked > SILENT_TICKS * self._dt:
-            raise ConnectionError("The arm's clock has stopped.")
-        if not np.isfinite([*reading.joints, *reading.velocities, reading.gripper]).all():
+        self._check_heartbeat(now)
+        self._check_clock(_clock_of(state), now)
+        if not _is_finite(state):
             raise RunError("The arm's state is NaN, or the gripper has failed.")
-        for name, feed in self._feeds.items():
-            if feed.age_s > max(STALE_TICKS * self._dt, LEAST_STALE_S):
+        max_age_s = max(STALE_IMAGE_TICKS * self._dt, STALE_IMAGE_S)
+        for name, camera in self._cameras.items():
+            if camera.age_s > max_age_s:
                 raise RunError(f"The camera {name!r} has frozen.")
-        return reading
+        return state
 
-    def _note(self, event: str, reading: RobotState | None, target: Array | None) -> None:
-        if self._trace:
-            line: dict[str, object] = {"time": time.time(), "event": event}
-            if reading is not None and target is not None:
-                line |= {"joints": reading.joints.tolist(), "target": target.tolist()}
-            print(json.dumps(line), file=self._trace, flush=True)
+    def _check_heartbeat(self, now: float) -> None:
+        """Raise if the main process has exited, or has been silent for too long."""
+        try:
+            beats = os.read(self._heartbeat_fd, 65_536)
+        except BlockingIOError:
+            if now - self._heartbeat_at > MAX_SILENT_TICKS * self._dt:
+                raise RunError("The policy's process has frozen.") from None
+            return
+        if not beats:
+            raise RunError("The policy's process has gone.")
+        self._heartbeat_at = now
+
+    def _check_clock(self, clock_s: float, now: float) -> None:
+        """Raise if the arm's clock stands still, which can be the first sign of a dead link."""
+        if clock_s > self._clock_s:
+            self._clock_s = clock_s
+            self._clock_changed_at = now
+        elif now - self._clock_changed_at > MAX_SILENT_TICKS * self._dt:
+            raise ConnectionError("The arm's clock has stopped.")
+
+    def _write_trace(
+        self, event: str, state: RobotState | None = None, target: Array | None = None
+    ) -> None:
+        if self._trace is None:
+            return
+        line: dict[str, object] = {"time": time.time(), "event": event}
+        if state is not None and target is not None:
+            line["joints"] = state.joints.tolist()
+            line["target"] = target.tolist()
+        print(json.dumps(line), file=self._trace, flush=True)
+
+
+def _clock_of(state: RobotState) -> float:
+    """Return the arm's clock in seconds, or this machine's if the arm has none."""
+    return time.monotonic() if state.clock_s is None else state.clock_s
+
+
+def _is_finite(state: RobotState) -> bool:
+    numbers = [*state.joints, state.gripper, _clock_of(state)]
+    if state.velocities is not None:
+        numbers.extend(state.velocities)
+    return bool(np.isfinite(numbers).all())

@@ -1,4 +1,4 @@
-"""What the driver and the control process tell each other."""
+"""The records that the main process and the control process send each other."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,28 +7,35 @@ from vlatune.control.setting import Setting
 from vlatune.robot.file import RobotFile
 from vlatune.spec import Array, PolicySpec
 
-BEATS_A_TICK = 4  # of the driver's heart
-TICK_SHARE_WITH_NO_DELAY = 0.3  # within which a chunk must then come, to run on the same tick
+HEARTBEATS_PER_TICK = 4  # sent by the main process
+# With no delay, a chunk must arrive within this fraction of a tick to run on the same tick.
+TICK_SHARE_WITH_NO_DELAY = 0.3
 
 
 class RobotSetup(NamedTuple):
+    """Everything that the control process needs to connect to the arm and its cameras."""
+
     robot: RobotFile
     policy: PolicySpec
-    cameras: Mapping[str, str]  # the policy's name for each, and the robot file's
-    is_rehearsal: bool = False
-    trace: str | None = None  # a file that gets a line for each command
+    cameras: Mapping[str, str]  # from the policy's camera names to the robot file's
+    use_sim: bool = False  # the --sim option
+    trace: str | None = None  # the path of a file that gets one line of JSON per command
 
 
 class Trial(NamedTuple):
+    """A request to run one episode on the arm."""
+
     setting: Setting
-    episode: tuple[int, str, int]  # as a scheduler takes it
+    episode: tuple[int, str, int]  # the seed, the task and the index, which decide the noise
     prompt: str
-    is_shadow: bool = False
+    is_shadow: bool = False  # plan every command, and send none
 
 
 class TrialOutcome(NamedTuple):
-    ending: str
-    is_fault: bool  # a watchdog or a reflex ended it
-    targets: Array  # [ticks, 7 or 8], as sent
+    """What happened in a trial. The operator judges whether it was a success."""
+
+    ending: str  # a sentence that says why it ended
+    is_fault: bool  # a watchdog or the arm itself ended it
+    targets: Array  # [ticks, J], or [ticks, J + 1] with a separate gripper
     replans: int
-    tallies: dict[str, float]
+    tallies: dict[str, float]  # the episode's counters

@@ -1,4 +1,4 @@
-"""The driver's handle on the control process, which it serves with chunks and a heartbeat."""
+"""Start the control process from the main process, and serve it chunks and a heartbeat."""
 
 import contextlib
 import gc
@@ -13,40 +13,56 @@ from typing import Any, Self
 
 from vlatune.control.requests import InferenceRequest
 from vlatune.errors import RunError
-from vlatune.plugins import require_package
 from vlatune.processes import start_python
-from vlatune.robot.messages import BEATS_A_TICK, RobotSetup, Trial, TrialOutcome
+from vlatune.robot.messages import HEARTBEATS_PER_TICK, RobotSetup, Trial, TrialOutcome
 from vlatune.robot.operator import ENTER, STDIN, Operator
 from vlatune.spec import Array, Observation
 
-SECONDS_TO_REST = 10
+EXIT_TIMEOUT_S = 10  # for the control process to bring the arm to rest, before it is killed
 
 log = logging.getLogger("vlatune")
 
 
 class ControlProcess:
-    """Leaving the `with` block, or dying, brings the arm to rest."""
+    """The main process's handle on the control process.
+
+    Entering the `with` block connects to the arm, and moves nothing. The arm comes to rest when the
+    block ends, and also if the main process dies.
+
+    Args:
+        setup: The robot file, the policy's spec and the cameras to open.
+        sample: Runs the policy on a request, and returns its candidate chunks [1, K, H, A].
+        operator: The person who arms the robot, and whose keys stop it.
+    """
 
     def __init__(
-        self, setup: RobotSetup, answer: Callable[[InferenceRequest], Array], operator: Operator
+        self, setup: RobotSetup, sample: Callable[[InferenceRequest], Array], operator: Operator
     ) -> None:
-        require_package("franky-control", "A Franka", "franka")
-        self._setup, self._answer, self._operator = setup, answer, operator
+        setup.robot.require_packages()
         self.robot = setup.robot
+        self.operator = operator
+        self._setup = setup
+        self._sample = sample
         self._is_closed = threading.Event()
 
     def __enter__(self) -> Self:
-        self._link, theirs = Pipe()
-        their_heart, heart = os.pipe()
-        with theirs, os.fdopen(their_heart, "rb"):
-            self._process = start_python("vlatune.robot.process_main", theirs.fileno(), their_heart)
-        threading.Thread(target=self._beat, args=(heart,), daemon=True).start()
+        self._link, child_link = Pipe()
+        heartbeat_reader, heartbeat_writer = os.pipe()
+        # The child gets its own copies of these two, so close them here once it has started.
+        with child_link, os.fdopen(heartbeat_reader, "rb"):
+            self._process = start_python(
+                "vlatune.robot.process_main", child_link.fileno(), heartbeat_reader
+            )
+        threading.Thread(
+            target=self._send_heartbeats, args=(heartbeat_writer,), daemon=True
+        ).start()
         try:
-            self._order("connect", self._setup)
+            self._call("connect", self._setup)
         except BaseException:
             self.__exit__()
             raise
-        if not self._operator.is_present:  # connecting sets the thresholds, though nobody arms it
+        if not self.operator.is_present:
+            # No arming question will show these, and connecting may have changed the arm's own.
             log.info("%s", self.robot.safeguards)
         return self
 
@@ -54,59 +70,73 @@ class ControlProcess:
         self._is_closed.set()
         self._link.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(SECONDS_TO_REST)
+            self._process.wait(EXIT_TIMEOUT_S)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 
-    @property
-    def arming_question(self) -> str:
-        return f"{self.robot.safeguards} Enter: arm the robot, open its gripper and move it home."
-
     def look(self, prompt: str) -> tuple[Observation, str]:
-        return self._order("look", prompt)[0]
+        """Return an observation and a description of the arm's clearance, without moving it."""
+        result, _ = self._call("look", prompt)
+        return result
 
     def home(self) -> bool:
-        """Ask the operator to arm it, until it has got home; False if they would rather stop."""
-        while self._operator.ask(f"{self.arming_question} q: stop here.", ENTER):
+        """Ask the operator to arm the robot until it is home. Return False if they quit."""
+        while self.operator.ask(f"{self.robot.arming_question} q: stop here.", ENTER):
             if self.try_home():
                 return True
         return False
 
     def try_home(self) -> bool:
-        if obstacle := self._order("home", moves=True)[0]:
-            log.warning("The arm is not home. %s If need be, guide it clear by hand.", obstacle)
-        return not obstacle
+        """Move the arm home without asking, and return whether it got there."""
+        reason, _ = self._call("home", moves=True)
+        if reason:
+            log.warning("The arm is not home. %s If need be, guide it clear by hand.", reason)
+        return not reason
 
     def run(self, trial: Trial) -> tuple[TrialOutcome, str | None]:
-        """Also gives the key that stopped it, if one did."""
-        gc.freeze()  # a collection of all that was imported would look like a frozen policy
-        return self._order("run", trial, moves=True)
+        """Run one trial. Return its outcome, and the key that stopped it if there was one."""
+        # A full garbage collection would pause the heartbeat for long enough to trip its watchdog.
+        gc.freeze()
+        return self._call("run", trial, moves=True)
 
-    def _order(self, *order: Any, moves: bool = False) -> tuple[Any, str | None]:
+    def _call(self, method: str, *arguments: Any, moves: bool = False) -> tuple[Any, str | None]:
+        """Call a method of the control process's `Controller`, and serve it until that returns.
+
+        If the method `moves` the arm, any key halts it. Return the result and that key.
+        """
         key = None
         try:
-            self._link.send(order)
+            self._link.send((method, *arguments))
             while True:
-                listens = moves and key is None and self._operator.is_present
-                if STDIN in wait([self._link, *[STDIN] * listens]):
-                    key = self._operator.read()
+                sources: list[Any] = [self._link]
+                if moves and key is None and self.operator.is_present:
+                    sources.append(STDIN)
+                if STDIN in wait(sources):
+                    key = self.operator.read()
                     self._link.send(("halt",))
                     continue
                 kind, content = self._link.recv()
-                if kind == "ask":
-                    self._link.send(("chunks", self._answer(content)))
-                elif kind == "note":
+                if kind == "sample":
+                    self._link.send(("chunks", self._sample(content)))
+                elif kind == "log":
                     log.info("%s", content)
                 elif isinstance(content, Exception):
                     raise content
                 else:
                     return content, key
         except (EOFError, BrokenPipeError, ConnectionResetError):
-            raise RunError("The control process died. The arm's own reflex will stop it.") from None
+            raise RunError(
+                "The control process died. The arm gets no more commands, so it comes to rest."
+            ) from None
 
-    def _beat(self, heart: int) -> None:
-        os.set_blocking(heart, False)
-        with contextlib.suppress(BrokenPipeError), os.fdopen(heart, "wb", buffering=0) as pipe:
-            while not self._is_closed.wait(1 / self._setup.robot.rate_hz / BEATS_A_TICK):
-                pipe.write(b".")  # dropped if it is full, as it is while nothing moves
+    def _send_heartbeats(self, heartbeat_fd: int) -> None:
+        period_s = 1 / self.robot.rate_hz / HEARTBEATS_PER_TICK
+        # Nothing reads the pipe between trials. Once it is full, writes are dropped.
+        os.set_blocking(heartbeat_fd, False)
+        with (
+            contextlib.suppress(BrokenPipeError),
+            os.fdopen(heartbeat_fd, "wb", buffering=0) as pipe,
+        ):
+            while not self._is_closed.wait(period_s):
+                pipe.write(b".")

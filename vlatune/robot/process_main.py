@@ -1,7 +1,10 @@
-"""The control process. It alone talks to the arm, and it loads neither torch nor the policy."""
+"""The entry point of the control process, the only process that talks to the arm.
+
+It loads neither torch nor the policy. It runs the main process's calls on a `Controller`, and sends
+back their results, requests for chunks and lines to log.
+"""
 
 import contextlib
-import gc
 import os
 import pickle
 import queue
@@ -11,178 +14,88 @@ import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from vlatune.control.realtime import RealTimeScheduler
 from vlatune.control.requests import InferenceRequest
-from vlatune.control.scheduler import Hooks, Scheduler
-from vlatune.control.tallies import episode_tallies
 from vlatune.errors import InputError, RunError, describe_error
-from vlatune.robot.cameras import CameraReader
-from vlatune.robot.franka import sim
-from vlatune.robot.franka.arm import FrankaArm
-from vlatune.robot.franka.collision_model import CollisionModel
-from vlatune.robot.loop import ControlLoop, Halted
-from vlatune.robot.messages import RobotSetup, Trial, TrialOutcome
-from vlatune.robot.paths import Motion, straight
-from vlatune.robot.safety import SafetyLayer
-from vlatune.robot.shadow import Shadow
-from vlatune.robot.state import REACHED, RobotState, state_of
-from vlatune.spec import Array, Observation
-
-FIRST_CHUNK_S = 60  # the arm is at rest meanwhile
-LATE_TICKS = 1  # that any other chunk may be
+from vlatune.robot.controller import Controller
+from vlatune.spec import Array
 
 
-class Control:
-    """Its public methods are the driver's orders."""
+class ControlServer:
+    """The control process's end of the link to the main process."""
 
-    def __init__(self, link: Connection, heart: int) -> None:
-        self._link, self._heart = link, heart
-        self._sender = ThreadPoolExecutor(1)  # a frozen driver must not block the loop
-        self._awaited = deque[Future[Array]]()
-        self._orders = queue.SimpleQueue[tuple[Any, ...] | None]()
+    def __init__(self, link: Connection, heartbeat_fd: int) -> None:
+        self._link = link
+        # Sending from another thread keeps a frozen main process from blocking the control loop.
+        self._sender = ThreadPoolExecutor(1)
+        self._awaited_chunks: deque[Future[Array]] = deque()
+        # Each call is a method's name and its arguments. None means that the link has closed.
+        self._calls: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
         self._halt = threading.Event()
+        self._controller = Controller(self._request_chunks, self._log, heartbeat_fd, self._halt)
 
-    def obey(self, stack: contextlib.ExitStack) -> None:
-        self._stack = stack
-        threading.Thread(target=self._listen, daemon=True).start()
-        while order := self._orders.get():
-            try:
-                result = getattr(self, order[0])(*order[1:])
-            except (InputError, RunError) as error:
-                result = (InputError if isinstance(error, InputError) else RunError)(str(error))
-            except ConnectionError as error:
-                result = RunError(str(error))
-            except Exception as error:
-                result = RunError(f"The control process failed with {describe_error(error)}")
-            self._tell("done", result)
+    def serve(self) -> None:
+        """Run calls one at a time until the link closes, and then release the robot."""
+        threading.Thread(target=self._receive, daemon=True).start()
+        with contextlib.closing(self._controller):
+            while call := self._calls.get():
+                method, *arguments = call
+                self._send("result", self._result_of(method, arguments))
 
-    def connect(self, setup: RobotSetup) -> None:
-        self._setup, robot = setup, setup.robot
-        trace = None
-        if setup.trace:
-            try:
-                trace = self._stack.enter_context(Path(setup.trace).expanduser().open("a"))
-            except OSError as error:
-                raise InputError(f"Cannot write {setup.trace}: {error.strerror}.") from None
-        self._feeds = {
-            name: CameraReader(name, robot.cameras[name]) for name in set(setup.cameras.values())
-        }
-        address = self._stack.enter_context(sim.started()) if setup.is_rehearsal else robot.address
-        self._arm = FrankaArm(robot, address or "", robot.realtime and not setup.is_rehearsal)
-        self._body = CollisionModel(robot)
-        self._loop = ControlLoop(
-            self._arm, self._feeds, self._heart, 1 / robot.rate_hz, trace, self._halt
-        )
-        gc.freeze()
-
-    def look(self, prompt: str) -> tuple[Observation, str]:
-        """With no motion. Also says what is nearest."""
-        reading = self._arm.read()
-        obs = self._observe(reading, Motion(reading.joints, np.zeros(7)), prompt)
-        return obs, self._body.nearest(reading.joints)
-
-    def home(self) -> str | None:
-        """Recover from any reflex, and go home with the gripper open. Gives what prevented that."""
-        robot = self._setup.robot
+    def _result_of(self, method: str, arguments: list[Any]) -> Any:
+        """Return the method's result, or its error in a form that the main process can unpickle."""
         try:
-            self._arm.recover()
-            layer = SafetyLayer(robot, self._arm.read().joints)
-            path = straight(layer.motion.target, np.array(robot.home), layer.limits)
-            opened = np.pad(path, ((0, 0), (0, int(robot.gripper))))
-            _, ticks = layer.choose(opened[None], "joint_position")
-            if ticks < len(path):
-                return f"The straight way home is not safe: {layer.body.nearest(path[ticks])}."
-            left = iter(range(ticks + 2))
-            self._loop.run(
-                layer, lambda _: None if next(left, None) is None else layer.advance(1)[0]
-            )
-        except (InputError, RunError) as error:
-            return str(error)
-        except Halted:
-            return "It was halted."
-        return None
+            return getattr(self._controller, method)(*arguments)
+        except InputError as error:
+            return InputError(str(error))
+        except (RunError, ConnectionError) as error:
+            return RunError(str(error))
+        except Exception as error:
+            return RunError(f"The control process failed with {describe_error(error)}")
 
-    def run(self, trial: Trial) -> TrialOutcome:
-        """Each trial has its own scheduler and safety layer, so nothing queued outlives it."""
-        robot, reading = self._setup.robot, self._arm.read()
-        layer = SafetyLayer(robot, reading.joints, gripper=reading.gripper)
-        if trial.is_shadow:
-            layer = Shadow(robot, reading.joints, lambda words: self._tell("note", words))
-        scheduler = Scheduler(
-            trial.setting, self._setup.policy, trial.episode, Hooks.of(trial.setting), layer
-        )
-        realtime, targets = (
-            RealTimeScheduler(scheduler, self._ask, 1 / robot.rate_hz, FIRST_CHUNK_S),
-            list[Array](),
-        )
-        ending, is_fault = "The time is up.", False
+    def _request_chunks(self, request: InferenceRequest, timeout_s: float) -> Future[Array]:
+        chunks: Future[Array] = Future()
+        self._awaited_chunks.append(chunks)
+        self._send("sample", request)
+        return chunks
 
-        def next_target(reading: RobotState) -> Array | None:
-            nonlocal ending
-            tip = self._body.tip(reading.joints)
-            if targets and robot.goal and np.linalg.norm(tip - robot.goal) < REACHED:
-                ending = "The arm reached its goal."
-                return None
-            if len(targets) >= robot.trial_s * robot.rate_hz:
-                return None
-            if isinstance(layer, Shadow):
-                layer.motion = Motion(reading.joints, np.zeros(7))
-            targets.append(realtime.step(self._observe(reading, layer.motion, trial.prompt)))
-            realtime.timeout_s = LATE_TICKS / robot.rate_hz
-            return targets[-1]
+    def _log(self, text: str) -> None:
+        self._send("log", text)
 
-        try:
-            self._loop.run(layer, next_target, not trial.is_shadow)
-        except Halted:
-            ending = "The operator stopped it."
-        except (InputError, RunError) as error:
-            ending, is_fault = str(error), True
-        sent = np.array(targets, np.float32)
-        tallies = episode_tallies(scheduler, sent) if targets else {}
-        tallies |= {"late ticks": realtime.late_ticks, "watchdog stops": is_fault * 1}
-        return TrialOutcome(ending, is_fault, sent, scheduler.replans.total(), tallies)
+    def _send(self, kind: str, content: Any) -> None:
+        # Pickle on this thread, since the caller may reuse the arrays in `content`.
+        self._sender.submit(self._link.send_bytes, pickle.dumps((kind, content)))
 
-    def _observe(self, reading: RobotState, motion: Motion, prompt: str) -> Observation:
-        images = {ours: self._feeds[name].frame[None] for ours, name in self._setup.cameras.items()}
-        state = state_of(self._setup.robot, self._body, reading, motion)
-        return Observation(state[None], images, [prompt])
-
-    def _ask(self, request: InferenceRequest, seconds: float) -> Future[Array]:
-        self._awaited.append(answer := Future[Array]())
-        self._tell("ask", request)
-        return answer
-
-    def _tell(self, *message: Any) -> None:
-        self._sender.submit(self._link.send_bytes, pickle.dumps(message))
-
-    def _listen(self) -> None:
+    def _receive(self) -> None:
+        """Read the link on a thread of its own, so that chunks and halts arrive during a call."""
         with contextlib.suppress(EOFError, OSError):
             while True:
                 match self._link.recv():
                     case ("chunks", chunks):
-                        self._awaited.popleft().set_result(chunks)
+                        self._awaited_chunks.popleft().set_result(chunks)
                     case ("halt",):
                         self._halt.set()
-                    case order:
+                    case call:
                         self._halt.clear()
-                        self._orders.put(order)
-        for answer in self._awaited:
-            answer.set_exception(RunError("The policy's process has gone."))
-        self._orders.put(None)
+                        self._calls.put(call)
+        for awaited in self._awaited_chunks:
+            awaited.set_exception(RunError("The policy's process has gone."))
+        self._calls.put(None)
 
 
-def main(link: int, heart: int) -> None:
-    for descriptor in (link, heart):
-        os.set_inheritable(descriptor, False)
-    with contextlib.ExitStack() as stack:
-        Control(Connection(link), heart).obey(stack)
-    os.killpg(0, signal.SIGKILL)  # the arm is at rest, and franky's threads may never end
+def main(link_fd: int, heartbeat_fd: int) -> None:
+    """Serve the main process, and then end this process and any that it started."""
+    os.set_inheritable(link_fd, False)
+    os.set_inheritable(heartbeat_fd, False)
+    try:
+        ControlServer(Connection(link_fd), heartbeat_fd).serve()
+    except Exception as error:  # the link has closed, so the error can only be printed
+        print(f"Closing the robot failed with {describe_error(error)}", file=sys.stderr)
+    sys.stdout.flush()  # what a driver printed
+    # The arm is at rest. A normal exit could wait forever for a robot library's threads.
+    os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(link_fd=int(sys.argv[1]), heartbeat_fd=int(sys.argv[2]))

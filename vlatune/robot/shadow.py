@@ -1,4 +1,4 @@
-"""The safety layer of a run that moves nothing."""
+"""The safety layer of a shadow run, in which the policy sees the real robot but nothing moves."""
 
 from collections.abc import Callable
 
@@ -7,20 +7,20 @@ from vlatune.robot.safety import SafetyLayer
 from vlatune.spec import Array
 
 
-class Shadow(SafetyLayer):
-    """It says what each chunk would do. Its caller keeps its `motion` where the arm stands."""
+class ShadowLayer(SafetyLayer):
+    """Reports what each chunk would do. On every tick, its caller resets `motion` to the arm's."""
 
-    def __init__(self, robot: RobotFile, joints: Array, say: Callable[[str], None]) -> None:
+    def __init__(self, robot: RobotFile, joints: Array, report: Callable[[str], None]) -> None:
         super().__init__(robot, joints)
-        self._say = say
+        self._report = report
 
     def choose(self, candidates: Array, kind: str | None = None) -> tuple[int, int]:
+        """Choose as usual, and report where the chosen chunk would end."""
         best, ticks = super().choose(candidates, kind)
-        joints, closure = self.plan_end()
-        x, y, z = (self.body.tip(joints) - self.body.tip(self.motion.target)) * 100
-        hand = f", gripper {'closed' if closure > 0.5 else 'open'}" * self.robot.gripper
-        self._say(
-            f"It would move by x {x:+.1f}, y {y:+.1f}, z {z:+.1f} cm{hand}; "
-            f"{ticks} of {candidates.shape[1]} ticks are safe"
+        end, gripper = self.plan_end()
+        move = self.arm.describe_move(self.motion.target, end, gripper)
+        self._report(
+            f"The arm would move by {move}; {ticks} of {candidates.shape[1]} ticks "
+            "pass the safety layer"
         )
         return best, ticks

@@ -1,7 +1,6 @@
-"""A run's episodes on a real arm: in a hidden order, each judged by the operator."""
+"""Run a sweep's episodes on a real arm, in a hidden order, with the operator judging each."""
 
 import contextlib
-import itertools
 import logging
 import random
 from collections import deque
@@ -9,13 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from vlatune.backends.batching import sample_batch, single_robot_batching
 from vlatune.backends.latency import require_delay, time_setting
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
 from vlatune.envs.real_robot import check_open_loop_time
+from vlatune.envs.robot_startup import connect_robot
 from vlatune.robot.messages import TICK_SHARE_WITH_NO_DELAY, RobotSetup, Trial, TrialOutcome
-from vlatune.robot.operator import Operator
+from vlatune.robot.operator import ENTER, Operator
 from vlatune.robot.process import ControlProcess
 from vlatune.runs.episodes import EpisodeJob, EpisodeResult
 from vlatune.runs.store import Store
@@ -23,94 +22,129 @@ from vlatune.spec import Array, Observation
 from vlatune.sweep.probe import CalibrationSet
 from vlatune.sweep.setup import EvalSetup
 
+# The operator's keys.
+SUCCESS = "s"
+FAILURE = "f"
+VOID = "v"
+UNDO = "u"
+
 log = logging.getLogger("vlatune")
 
 
 @contextlib.contextmanager
 def open_robot_evaluator(setup: EvalSetup, store: Store) -> Iterator["RobotEvaluator"]:
-    with (
-        single_robot_batching(setup.policy),
-        Operator() as operator,
-        start_control_process(setup, operator) as bridge,
-    ):
-        yield RobotEvaluator(setup, store, bridge, operator)
+    """Connect to the robot, and yield an evaluator that runs episodes on it."""
+    with start_control_process(setup, Operator()) as arm:
+        yield RobotEvaluator(setup, store, arm)
 
 
-def start_control_process(setup: EvalSetup, operator: Operator) -> ControlProcess:
-    policy, robot = setup.policy, setup.env.robot
-    assert robot is not None
+def start_control_process(
+    setup: EvalSetup, operator: Operator
+) -> contextlib.AbstractContextManager[ControlProcess]:
+    """Connect the setup's policy to its robot for the length of a `with` block."""
+    assert setup.env.robot is not None
     robot_setup = RobotSetup(
-        robot, policy.spec, setup.cameras, bool(setup.env_arguments.get("sim"))
+        robot=setup.env.robot,
+        policy=setup.policy.spec,
+        cameras=setup.cameras,
+        use_sim=bool(setup.env_arguments.get("sim")),
     )
-    return ControlProcess(
-        robot_setup, lambda request: sample_batch(policy, [request])[0].actions, operator
-    )
+    return connect_robot(setup.policy, robot_setup, operator)
 
 
 class RobotEvaluator:
-    """A `Player`."""
+    """Runs episodes as trials on a real arm. It implements the session's `Evaluator`."""
 
-    partial_progress = 0.0
+    partial_progress = 0.0  # a trial counts only once it is judged
 
-    def __init__(
-        self, setup: EvalSetup, store: Store, bridge: ControlProcess, operator: Operator
-    ) -> None:
-        self._setup, self._robot, self._store = setup, bridge.robot, store
-        self._bridge, self._operator, self._seed = bridge, operator, store.fact("protocol")["seed"]
+    def __init__(self, setup: EvalSetup, store: Store, arm: ControlProcess) -> None:
+        self._setup = setup
+        self._store = store
+        self._arm = arm
+        self._robot = arm.robot
+        self._seed = store.fact("protocol")["seed"]
 
     def gather(self, task: str) -> tuple[Observation, Array]:
-        """What the arm sees where it stands: nothing moves unless it counts."""
-        return self._bridge.look(self._prompt(task))[0], np.zeros(3)
+        """Return one observation for calibration, and a simulation cost of zero.
+
+        It is taken where the arm stands, because the arm moves only for a trial that counts.
+        """
+        obs, _ = self._arm.look(self._prompt(task))
+        return obs, np.zeros(3)
 
     def prepare(self, task: str, count: int) -> None:
-        pass
+        """Do nothing: the operator sets up each initial state by hand."""
 
     def episode(self, task: str, index: int) -> Episode:
+        """Return episode `index` of `task`."""
         return Episode(task, index, self._seed)
 
     def validate(self, probe: CalibrationSet, cell: Setting) -> None:
+        """Refuse a setting that runs open loop for too long, or is too slow for its delay."""
         check_open_loop_time(self._robot, cell)
-        if not cell.is_measured:  # timed again, one on a tick's edge would fail its own delay
+        # Do not time a measured delay again: jitter could push it past a tick and reject it.
+        if not cell.is_measured:
             timings = time_setting(self._setup.policy, probe.obs, cell)
             require_delay(cell, self._robot.rate_hz, timings, TICK_SHARE_WITH_NO_DELAY)
 
     def log_eta(self, probe: CalibrationSet, task: str, counts: Mapping[Setting, int]) -> None:
-        log.info(
-            "%s trials to run, of up to %g s each", f"{sum(counts.values()):,}", self._robot.trial_s
-        )
+        """Log how many trials there are to run, and the time limit of each."""
+        total = sum(counts.values())
+        log.info("%s trials to run, of up to %g s each", f"{total:,}", self._robot.trial_s)
 
     def run(self, jobs: Iterable[EpisodeJob]) -> Iterator[list[EpisodeResult]]:
-        """A break raises KeyboardInterrupt, and the same command resumes."""
-        waiting, judged = deque(_interleaved(jobs)), list[EpisodeJob]()
+        """Run each job under the operator, and yield its result as soon as it is judged.
+
+        If the operator takes a break, this raises KeyboardInterrupt. The same command resumes.
+        """
+        waiting = deque(_in_blind_order(jobs))
+        judged: list[EpisodeJob] = []
         while True:
-            step = self._bridge.arming_question if waiting else "Enter: go on."
-            undo = "u: undo the last trial. " * bool(judged)
-            if self._ask(f"{step} {undo}q: take a break.", "\n" + "u" * bool(judged)) == "u":
+            if self._ask_between_trials(has_next=bool(waiting), can_undo=bool(judged)) == UNDO:
                 self._store.remove(judged[-1])
                 waiting.appendleft(judged.pop())
-                log.warning("It is struck out, and will run again.")
+                log.warning("The last trial is struck out, and will run again.")
             elif not waiting:
                 return
-            elif self._bridge.try_home() and (record := self._try(waiting[0])):
-                judged.append(waiting.popleft())
-                yield [record]
+            elif self._arm.try_home():
+                result = self._run_trial(waiting[0])
+                if result is not None:
+                    judged.append(waiting.popleft())
+                    yield [result]
 
-    def _try(self, job: EpisodeJob) -> EpisodeResult | None:
-        """None if it is void."""
-        task, index, seed, _ = job.episode
-        self._ask(f"Set up start {index + 1} of {task}. Enter: go. Then s, f or v stops it.", "\n")
-        outcome, key = self._bridge.run(Trial(job.setting, (seed, task, index), self._prompt(task)))
+    def _ask_between_trials(self, has_next: bool, can_undo: bool) -> str:
+        """Ask the operator to arm the robot or to finish, and return their key."""
+        question = self._robot.arming_question if has_next else "Enter: go on."
+        keys = ENTER
+        if can_undo:
+            question += " u: undo the last trial."
+            keys += UNDO
+        return self._ask(f"{question} q: take a break.", keys)
+
+    def _run_trial(self, job: EpisodeJob) -> EpisodeResult | None:
+        """Run one trial from home, and have it judged. Return None if it is void."""
+        episode = job.episode
+        self._ask(
+            f"Set up start {episode.index + 1} of {episode.task}. Enter: go. Then s, f or v stops "
+            "it.",
+            ENTER,
+        )
+        noise_key = (episode.seed, episode.task, episode.index)
+        outcome, key = self._arm.run(Trial(job.setting, noise_key, self._prompt(episode.task)))
         if not len(outcome.targets):
-            log.warning("%s Nothing moved, so it is void.", outcome.ending)
+            log.warning("%s Nothing moved, so the trial is void.", outcome.ending)
             return None
-        if key not in ("s", "f", "v") or outcome.is_fault:
-            key = self._ask(
-                f"{outcome.ending} s: success. f: failure. v: void, and run it again.", "sfv"
-            )
-        return None if key == "v" else _record(job, outcome, key == "s")
+        if key not in (SUCCESS, FAILURE, VOID) or outcome.is_fault:
+            question = f"{outcome.ending} s: success. f: failure. v: void, and run it again."
+            key = self._ask(question, SUCCESS + FAILURE + VOID)
+        if key == VOID:
+            return None
+        return _episode_result(job, outcome, success=key == SUCCESS)
 
     def _ask(self, question: str, keys: str) -> str:
-        if (key := self._operator.ask(question, keys)) is None:
+        """Return the operator's key, or raise KeyboardInterrupt if they take a break."""
+        key = self._arm.operator.ask(question, keys)
+        if key is None:
             raise KeyboardInterrupt
         return key
 
@@ -118,20 +152,35 @@ class RobotEvaluator:
         return self._robot.tasks.get(task) or self._setup.prompt
 
 
-def _interleaved(jobs: Iterable[EpisodeJob]) -> Iterator[EpisodeJob]:
-    """Start by start, so that drift touches all cells alike, in an order that nobody can know."""
-    by_start: dict[Episode, list[EpisodeJob]] = {}
+def _in_blind_order(jobs: Iterable[EpisodeJob]) -> list[EpisodeJob]:
+    """Order the jobs by initial state, and shuffle the settings within each.
+
+    Drift over time then affects all settings alike. The shuffle has no seed, so that the operator
+    cannot know which setting is running.
+    """
+    jobs_by_episode: dict[Episode, list[EpisodeJob]] = {}
     for job in jobs:
-        by_start.setdefault(job.episode, []).append(job)
-    tasks = list(dict.fromkeys(episode.task for episode in by_start))
-    starts = sorted(by_start, key=lambda episode: (tasks.index(episode.task), episode.index))
-    shuffled = (random.SystemRandom().sample(by_start[one], len(by_start[one])) for one in starts)
-    return itertools.chain.from_iterable(shuffled)
+        jobs_by_episode.setdefault(job.episode, []).append(job)
+    tasks = list(dict.fromkeys(episode.task for episode in jobs_by_episode))
+    episodes = sorted(jobs_by_episode, key=lambda each: (tasks.index(each.task), each.index))
+    ordered: list[EpisodeJob] = []
+    for episode in episodes:
+        random.SystemRandom().shuffle(jobs_by_episode[episode])
+        ordered.extend(jobs_by_episode[episode])
+    return ordered
 
 
-def _record(job: EpisodeJob, outcome: TrialOutcome, success: bool) -> EpisodeResult:
+def _episode_result(job: EpisodeJob, outcome: TrialOutcome, success: bool) -> EpisodeResult:
+    """Build the record to store. The operator's verdict is the last step's reward."""
     rewards = np.zeros(len(outcome.targets))
     rewards[-1] = success
     return EpisodeResult(
-        job, success, outcome.replans, outcome.targets, rewards, outcome.tallies, 0.0, None
+        job=job,
+        success=success,
+        replans=outcome.replans,
+        actions=outcome.targets,
+        rewards=rewards,
+        tallies=outcome.tallies,
+        seconds=0.0,
+        observations=None,
     )

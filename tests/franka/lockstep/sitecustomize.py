@@ -1,7 +1,7 @@
 """Keeps the machine's load out of the tests that drive franky-sim. Python runs it at start-up.
 
 The simulator waits for the control loop, the loop waits for each chunk, and the watchdogs that go
-by this machine's clock are patient. test_watchdogs.py tests them on a clock of its own.
+by this machine's clock are patient. test_franka_driver.py tests them on a fake clock.
 """
 
 import mmap
@@ -12,6 +12,7 @@ from pathlib import Path
 LEAD = 0.4  # of a tick, that the simulator may run past the loop's last look at it
 CRAWL_S = 0.05  # a step, after that; libfranka gives up on a simulator that stands still
 PATIENCE_TICKS = 150
+PATIENCE_S = 60
 
 
 def shared_count():
@@ -23,12 +24,12 @@ def shared_count():
 
 def patch_control_process():
     from vlatune.control.realtime import RealTimeScheduler
-    from vlatune.robot import loop
-    from vlatune.robot.franka import arm
+    from vlatune.robot import cameras, loop
+    from vlatune.robot.franka import arm, gripper
 
     count = shared_count()
-    watch = loop.ControlLoop._watch
-    settle = arm.FrankaArm.settle
+    watch = loop.ControlLoop._read_and_check
+    settle = arm.FrankaArm.wait_until_still
 
     def counted_watch(self):
         count[1] = round(LEAD * self._dt * 1000)
@@ -39,18 +40,23 @@ def patch_control_process():
         count[0] = 0
         settle(self)
 
-    loop.ControlLoop._watch = counted_watch
-    arm.FrankaArm.settle = free_settle
-    loop.SILENT_TICKS = PATIENCE_TICKS
-    loop.STALE_TICKS = PATIENCE_TICKS
-    RealTimeScheduler.timeout_s = property(lambda self: 60, lambda self, seconds: None)
+    loop.ControlLoop._read_and_check = counted_watch
+    arm.FrankaArm.wait_until_still = free_settle
+    loop.MAX_SILENT_TICKS = PATIENCE_TICKS
+    loop.STALE_IMAGE_TICKS = PATIENCE_TICKS
+    cameras.OPEN_TIMEOUT_S = PATIENCE_S
+    gripper.STALE_S = PATIENCE_S
+    arm.MAX_SILENT_S = PATIENCE_S
+    RealTimeScheduler.timeout_s = property(lambda self: PATIENCE_S, lambda self, seconds: None)
     RealTimeScheduler._period_s = RealTimeScheduler.timeout_s
 
 
-def patch_driver():
-    from vlatune.robot import messages
+def patch_main_process():
+    from vlatune.backends import latency
+    from vlatune.robot import process
 
-    messages.TICK_SHARE_WITH_NO_DELAY = PATIENCE_TICKS
+    latency.require_delay = lambda *arguments, **keywords: None  # no policy is too slow
+    process.EXIT_TIMEOUT_S = PATIENCE_S
 
 
 def patch_simulator():
@@ -75,6 +81,6 @@ def patch_simulator():
 if "vlatune.robot.process_main" in sys.orig_argv:
     patch_control_process()
 elif "vlatune" in sys.orig_argv:
-    patch_driver()
+    patch_main_process()
 elif any("franky_sim.run_server" in word for word in sys.orig_argv):
     patch_simulator()

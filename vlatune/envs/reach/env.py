@@ -7,142 +7,115 @@ import functools
 import math
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from vlatune.envs.base import Environment, EnvSpec, Episode, NamedEnv, Step
 from vlatune.envs.reach import planner
-from vlatune.envs.real_robot import spec_for
+from vlatune.envs.reach.scene import draw_scene
+from vlatune.envs.real_robot import robot_spec
 from vlatune.errors import InputError
 from vlatune.plugins import require_package
-from vlatune.robot.file import Obstacle, RobotFile
+from vlatune.robot.file import RobotFile
 from vlatune.robot.franka.collision_model import CollisionModel
-from vlatune.robot.franka.limits import JointLimits
-from vlatune.robot.paths import Motion
+from vlatune.robot.franka.file import FrankaFile
+from vlatune.robot.franka.state import GOAL_TOLERANCE, reach_state
+from vlatune.robot.motion import Motion
 from vlatune.robot.safety import SafetyLayer
-from vlatune.robot.state import REACHED, reach_state
 from vlatune.spec import Array
 
 TASKS = ("free", "obstacle", "turntable")
-TIME_ALLOWED = 1.5  # times the planner's
-NEAR = 0.05  # metres: a miss by less is told apart
-TABLE_CENTRE, TABLE_RADIUS, TABLE_RPM = np.array([0.5, 0, 0.15]), 0.15, 5
-MOST_DRAWS = 500
-
-
-class ReachScene(NamedTuple):
-    start: Array  # joints
-    goal: Array  # at first
-    obstacles: tuple[Obstacle, ...]  # besides the robot file's
-    turn: float  # radians a tick, of the goal about the turntable's centre
-    path: Array  # the planner's targets
-
-    def goal_at(self, tick: int) -> Array:
-        (x, y, z), angle = self.goal - TABLE_CENTRE, self.turn * tick
-        cos, sin = math.cos(angle), math.sin(angle)
-        return TABLE_CENTRE + np.array([cos * x - sin * y, sin * x + cos * y, z])
-
-
-def draw_scene(robot: RobotFile, task: str, generator: np.random.Generator) -> ReachScene:
-    """One that the planner solves."""
-
-    def anywhere() -> Array:
-        out, angle, up = generator.uniform((0.35, -1, 0.12), (0.65, 1, 0.5))
-        return np.array([out * math.cos(angle), out * math.sin(angle), up])
-
-    limits, bare = JointLimits.of(robot), _bare_body(robot.model_dump_json())
-    for _ in range(MOST_DRAWS):
-        start = planner.posture(anywhere()) + generator.normal(0, 0.05, 7)
-        scene = ReachScene(start, anywhere(), (), 0.0, start[None])
-        if task == "turntable":
-            on_rim = TABLE_CENTRE + np.array([TABLE_RADIUS, 0, 0])
-            goal = scene._replace(goal=on_rim, turn=generator.uniform(0, math.tau)).goal_at(1)
-            scene = scene._replace(goal=goal, turn=TABLE_RPM / 60 * math.tau * limits.dt)
-        if np.linalg.norm(bare.tip(start) - scene.goal) < (0.5 if task == "obstacle" else 0.2):
-            continue
-        body, ends = bare, np.array([start, planner.posture(scene.goal)])
-        if task == "obstacle":
-            centre, radius = bare.tip(ends.mean(axis=0)).tolist(), generator.uniform(0.04, 0.08)
-            scene = scene._replace(obstacles=(Obstacle(center=centre, radius=radius),))
-            body = CollisionModel(robot, scene.obstacles)
-        if body.clearances(ends).min() < max(planner.CLEARANCE, 2 * robot.clearance):
-            continue
-        path: Array | None = scene.path
-        for _ in range(3 if scene.turn else 1):  # aim where the goal will be by then
-            if path is not None:
-                path = planner.plan(
-                    body, limits, Motion(start, np.zeros(7)), scene.goal_at(len(path))
-                )
-        if path is not None:
-            return scene._replace(path=path)
-    raise InputError(f"The robot file's workspace and obstacles leave no room for the {task} task.")
+TIME_ALLOWED = 1.5  # times the planner's time
+NARROW_MISS = 0.05  # metres: a failure that ends closer to the goal is counted separately
 
 
 class Reach(Environment):
-    def __init__(self, spec: EnvSpec, robot: RobotFile, is_guarded: bool) -> None:
-        self.spec, self.robot, self._is_guarded = spec, robot, is_guarded
+    """A Franka that takes joint targets [7], and observes the state of `reach_state` [21]."""
+
+    def __init__(self, spec: EnvSpec, robot: FrankaFile, use_safety_layer: bool) -> None:
+        self.spec = spec
+        self.robot = robot
+        self._use_safety_layer = use_safety_layer
 
     def reset(self, episode: Episode, cameras: Sequence[str]) -> Step:
+        """Draw the episode's scene, and put the arm at its start."""
         generator = np.random.default_rng([zlib.crc32(episode.task.encode()), episode.start])
-        self.scene = scene = draw_scene(self.robot, episode.task, generator)
-        self._layer = SafetyLayer(self.robot, scene.start, scene.obstacles)
-        self.safety_filter = self._layer if self._is_guarded else None
-        self._motion, self._tick, self._travel = self._layer.motion, 0, 0.0
-        self._first_gap = np.linalg.norm(self._layer.body.tip(scene.start) - scene.goal)
+        self.scene = draw_scene(self.robot, episode.task, generator)
+        self._layer = SafetyLayer(self.robot, self.scene.start, self.scene.obstacles)
+        self.safety_filter = self._layer if self._use_safety_layer else None
+        self._body: CollisionModel = self._layer.body
+        self._motion = self._layer.motion
+        self._tick = 0
+        self._max_ticks = min(int(TIME_ALLOWED * len(self.scene.path)), self.spec.max_steps)
+        self._travel = 0.0  # in joint space
+        self._start_distance = np.linalg.norm(self._body.tip(self.scene.start) - self.scene.goal)
         self._ending = "ran out of time"
         return Step(self._state())
 
     def step(self, action: Array, cameras: Sequence[str]) -> Step:
-        body, limits, target = self._layer.body, self._layer.limits, action.astype(np.float64)
-        self._motion = Motion(target, step := target - self._motion.target)
+        """Move to the next target. A collision, or exceeding the rated speed, is a failure."""
+        target = action.astype(np.float64)
+        step = target - self._motion.target
+        self._motion = Motion(target, step)
         self._tick += 1
         self._travel += math.hypot(*step)
-        joints = target - step / 2
-        gap = np.linalg.norm(body.tip(joints) - self.scene.goal_at(self._tick))
-        has_collided = body.clearances(joints[None])[0] < 0
-        is_late = self._tick >= min(TIME_ALLOWED * len(self.scene.path) // 1, self.spec.max_steps)
-        if has_collided or (np.abs(step) > limits.step / self.robot.speed).any():
+        joints = target - step / 2  # the arm trails its targets by half a tick
+        distance = np.linalg.norm(self._body.tip(joints) - self.scene.goal_at(self._tick))
+        has_collided = self._body.clearances(joints[None])[0] < 0
+        rated_step = self._layer.limits.max_step / self.robot.speed
+        if has_collided or (np.abs(step) > rated_step).any():
             self._ending = "collided" if has_collided else "went too fast"
             return Step(self._state(), failure=True)
-        self._ending = (
-            "reached" if gap < REACHED else "missed narrowly" if gap < NEAR else "fell short"
-        )
-        if self._layer.tallies["stops"] and self._ending != "reached":
+        has_reached = bool(distance < GOAL_TOLERANCE)
+        if has_reached:
+            self._ending = "reached"
+        elif self._layer.tallies["stops"]:
             self._ending = "was stopped"
-        reward = 1.0 if gap < REACHED else float(1 - gap / self._first_gap)
-        return Step(self._state(), reward, bool(gap < REACHED), is_late)
+        elif distance < NARROW_MISS:
+            self._ending = "missed narrowly"
+        else:
+            self._ending = "fell short"
+        return Step(
+            state=self._state(),
+            reward=1.0 if has_reached else float(1 - distance / self._start_distance),
+            success=has_reached,
+            failure=self._tick >= self._max_ticks,
+        )
 
     def tallies(self) -> dict[str, float]:
-        found: dict[str, float] = {f"episodes that {self._ending}": 1}
+        """Count how the episode ended. For a success, add its path length and the planner's."""
+        counters: dict[str, float] = {f"episodes that {self._ending}": 1}
         if self._ending == "reached":
-            planned = planner.length(np.vstack([self.scene.start, self.scene.path]))
-            found |= {"travel": self._travel, "planner's travel": planned}
-        return found
+            planned_path = np.vstack([self.scene.start, self.scene.path])
+            counters["travel"] = self._travel
+            counters["planner's travel"] = planner.path_length(planned_path)
+        return counters
 
     def _state(self) -> Array:
-        goal, obstacles = (
-            self.scene.goal_at(self._tick),
-            (*self.robot.obstacles, *self.scene.obstacles),
-        )
-        return reach_state(self._layer.body, self._motion, goal, obstacles)
+        obstacles = self.robot.obstacles + self.scene.obstacles
+        return reach_state(self._body, self._motion, self.scene.goal_at(self._tick), obstacles)
 
 
-def reach_env(file: str | None, is_guarded: bool) -> NamedEnv:
+def reach_env(path: str | None, use_safety_layer: bool) -> NamedEnv:
+    """Describe franka-reach for the robot file at `path`, or for the one that ships."""
     require_package("mujoco", "franka-reach", "franka")
-    robot = RobotFile.read(file or "franka-reach")
-    if (robot.actions, robot.gripper, robot.state) != ("joint_position", False, ("reach",)):
+    robot = RobotFile.read(path or "franka-reach")
+    if (
+        not isinstance(robot, FrankaFile)
+        or robot.actions != "joint_position"
+        or robot.gripper
+        or robot.state != ("reach",)
+    ):
         raise InputError(
-            f'{file}: franka-reach needs actions = "joint_position", gripper = false and '
-            'state = ["reach"].'
+            f'{path}: franka-reach needs a Franka with actions = "joint_position", gripper = false '
+            'and state = ["reach"].'
         )
-    steps = math.ceil(robot.rate_hz * 2 / robot.speed)  # past what any scene allows
-    spec = spec_for(robot, max_steps=steps, tasks=TASKS, lanes=64, packages=("mujoco",))
-    identity = robot.identity() | {"safety": "on" if is_guarded else "off"}
-    make = functools.partial(Reach, spec, robot, is_guarded)
-    return NamedEnv("franka-reach", spec, make, identity, robot_facts=robot.facts())
-
-
-@functools.cache
-def _bare_body(robot: str) -> CollisionModel:
-    return CollisionModel(RobotFile.model_validate_json(robot))
+    max_steps = math.ceil(robot.rate_hz * 2 / robot.speed)  # more than any scene allows
+    spec = robot_spec(robot, max_steps=max_steps, tasks=TASKS, lanes=64, packages=("mujoco",))
+    return NamedEnv(
+        name="franka-reach",
+        spec=spec,
+        make=functools.partial(Reach, spec, robot, use_safety_layer),
+        identity=robot.identity() | {"safety": "on" if use_safety_layer else "off"},
+        robot_facts=robot.facts(),
+    )

@@ -1,79 +1,120 @@
-"""The planner that franka-reach is timed against, and that its policy learns from."""
+"""The planner that sets franka-reach's time limit, and whose paths its policy learns from."""
 
 import itertools
 import math
 
 import numpy as np
 
+from vlatune.robot.franka.actions import follow_actions
 from vlatune.robot.franka.collision_model import CollisionModel
-from vlatune.robot.franka.limits import JointLimits
-from vlatune.robot.paths import Motion, follow
+from vlatune.robot.motion import JointLimits, Motion
 from vlatune.spec import Array
 
 CLEARANCE = 0.05  # metres
-CRUISE, RAMP = 0.85, 0.6  # shares of the limits on speed and on its change
-DETOURS = np.array(  # upward and outward, in metres
+CRUISE_SPEED = 0.85  # as a fraction of the velocity limit
+ACCELERATION = 0.6  # as a fraction of the acceleration limit
+DETOURS = np.array(  # offsets of a path's middle, upward and outward, in metres
     [
         (size * math.cos(angle), size * math.sin(angle))
         for size, angle in itertools.product(np.arange(0.06, 0.37, 0.05), np.linspace(-1.6, 1.6, 5))
     ]
 )
-U = np.linspace(0, 1, 25)[:, None]
+PROGRESS = np.linspace(0, 1, 25)[:, None]  # where a path is sampled
+
+# The Franka's dimensions, in metres.
+SHOULDER_HEIGHT = 0.333
+UPPER_ARM = 0.316
+FOREARM = 0.384
+ELBOW_OFFSET = 0.0825
+WRIST_OFFSET = 0.088
+HAND_LENGTH = 0.2104  # from the wrist down to the fingertips
 
 
 def posture(tip: Array) -> Array:
-    """The joints that put the tip there, with the arm in one plane and the hand pointing down."""
-    out, up = math.hypot(tip[0], tip[1]) - 0.088, tip[2] + 0.2104 - 0.333  # shoulder to wrist
-    upper, fore, span = math.hypot(0.316, 0.0825), math.hypot(0.384, 0.0825), math.hypot(out, up)
+    """Return joint angles [7] that put the fingertips at `tip` [3].
 
-    def off_line(own: float, other: float) -> float:
-        return math.acos(min(max((own**2 + span**2 - other**2) / (2 * own * span), -1), 1))
+    The arm lies in one vertical plane, and the hand points down.
+    """
+    x, y, z = tip
+    # The shoulder, the elbow and the wrist form a triangle.
+    wrist_out = math.hypot(x, y) - WRIST_OFFSET
+    wrist_up = z + HAND_LENGTH - SHOULDER_HEIGHT
+    upper_side = math.hypot(UPPER_ARM, ELBOW_OFFSET)
+    lower_side = math.hypot(FOREARM, ELBOW_OFFSET)
+    span = math.hypot(wrist_out, wrist_up)
 
-    turn, lean = math.atan2(tip[1], tip[0]), math.atan2(out, up)
-    shoulder = lean - off_line(upper, fore) - math.atan2(0.0825, 0.316)
-    wrist = lean + off_line(fore, upper) + math.atan2(0.0825, 0.384)
-    return np.array([turn, shoulder, 0, shoulder - wrist, 0, wrist, turn + math.pi / 4])
+    def angle_to_span(side: float, opposite: float) -> float:
+        cosine = (side**2 + span**2 - opposite**2) / (2 * side * span)
+        return math.acos(min(max(cosine, -1), 1))
+
+    heading = math.atan2(y, x)
+    lean = math.atan2(wrist_out, wrist_up)
+    shoulder = lean - angle_to_span(upper_side, lower_side) - math.atan2(ELBOW_OFFSET, UPPER_ARM)
+    wrist = lean + angle_to_span(lower_side, upper_side) + math.atan2(ELBOW_OFFSET, FOREARM)
+    return np.array([heading, shoulder, 0, shoulder - wrist, 0, wrist, heading + math.pi / 4])
 
 
 def plan(body: CollisionModel, limits: JointLimits, start: Motion, goal: Array) -> Array | None:
-    """Targets [n, 7] to rest at `goal`: straight in joint space, or by the least detour."""
-    first, last = start.target, posture(goal)
-    wanted = min(CLEARANCE, *body.clearances(np.array([first, last])) - 0.002)
+    """Return targets [n, 7] that bring the fingertips to rest at `goal` [3], or None.
+
+    The path is straight in joint space if that is clear, and otherwise the shortest clear detour.
+    """
+    first = start.target
+    last = posture(goal)
+    # An end that is already close to something lowers the clearance that the path must keep.
+    end_clearance = body.clearances(np.array([first, last])).min()
+    clearance = min(CLEARANCE, end_clearance - 0.002)
 
     def is_clear(path: Array) -> bool:
-        is_within = bool(((limits.low < path) & (path < limits.high)).all())
-        return is_within and all(body.clearances(path[k::4]).min() >= wanted for k in (0, 2, 1, 3))
+        if not ((limits.low < path) & (path < limits.high)).all():
+            return False
+        # Check every fourth pose first, so that a blocked path is rejected early.
+        return all(body.clearances(path[offset::4]).min() >= clearance for offset in (0, 2, 1, 3))
 
-    path, middle = first + U * (last - first), (first + last) / 2
+    path = first + PROGRESS * (last - first)
     if not is_clear(path):
-        centre = body.tip(middle)
-        ways = np.array([[0, 0, 1], [*centre[:2] / np.linalg.norm(centre[:2]), 0]])
-        bulges = [posture(centre + detour @ ways) - posture(centre) for detour in DETOURS]
-        paths = sorted((path + 4 * U * (1 - U) * bulge for bulge in bulges), key=length)
-        if (found := next(filter(is_clear, paths), None)) is None:
+        middle = body.tip((first + last) / 2)
+        outward = middle[:2] / np.linalg.norm(middle[:2])
+        directions = np.array([[0, 0, 1], [*outward, 0]])
+        bulges = [posture(middle + detour @ directions) - posture(middle) for detour in DETOURS]
+        detours = [path + 4 * PROGRESS * (1 - PROGRESS) * bulge for bulge in bulges]
+        shortest = next(filter(is_clear, sorted(detours, key=path_length)), None)
+        if shortest is None:
             return None
-        path = found
-    steps, _ = follow(start, _timed(path, start.step, limits)[None], "joint_position", limits, body)
+        path = shortest
+    targets = _targets_along(path, start.step, limits)
+    steps, _ = follow_actions(start, targets[None], "joint_position", limits, body)
     return first + steps[0].cumsum(axis=0)
 
 
-def length(path: Array) -> float:
-    """In joint space."""
+def path_length(path: Array) -> float:
+    """Return the length of `path` [n, 7] in joint space, in radians."""
     return float(np.linalg.norm(np.diff(path, axis=0), axis=1).sum())
 
 
-def _timed(path: Array, step: Array, limits: JointLimits) -> Array:
-    """A trapezoid of speed along `path`, which takes over from `step`."""
-    ticks = np.append(0, (np.abs(np.diff(path, axis=0)) / limits.step).max(axis=1).cumsum())
-    ahead = (path[1] - path[0]) / max(ticks[1], 1e-9)  # one tick at full speed
-    ramp = RAMP * float(np.max(limits.change / limits.step))
-    speed = float(np.clip(step @ ahead / max(ahead @ ahead, 1e-12), 0, CRUISE))
-    drift, done = step - speed * ahead, [0.0]
-    while (left := ticks[-1] - done[-1]) > 1e-9 or len(done) < 4:
-        speed = min(
-            CRUISE, speed + ramp, math.sqrt(2 * ramp * max(left, 0) + ramp**2 / 4) - ramp / 2
-        )
-        done.append(done[-1] + min(max(speed, ramp), left))
-    along = np.transpose([np.interp(done[1:], ticks, joint) for joint in path.T])
-    count = np.arange(1, len(along) + 1)[:, None]
-    return along + drift * 1.5 * (1 - 0.6**count) * (1 - count / len(along))  # it dies away
+def _targets_along(path: Array, step: Array, limits: JointLimits) -> Array:
+    """Return one target per tick [n, 7] along `path`, with a trapezoidal speed profile.
+
+    The arm is already moving by `step` [7] per tick. Distances here are in ticks at full speed.
+    """
+    segment_ticks = (np.abs(np.diff(path, axis=0)) / limits.max_step).max(axis=1)
+    distances = np.append(0, segment_ticks.cumsum())
+    full_step = (path[1] - path[0]) / max(distances[1], 1e-9)
+    acceleration = ACCELERATION * float(np.max(limits.max_step_change / limits.max_step))
+    speed = float(np.clip(step @ full_step / max(full_step @ full_step, 1e-12), 0, CRUISE_SPEED))
+    sideways_step = step - speed * full_step
+
+    covered = [0.0]
+    while True:
+        remaining = distances[-1] - covered[-1]
+        if remaining <= 1e-9 and len(covered) >= 4:
+            break
+        braking_term = 2 * acceleration * max(remaining, 0) + acceleration**2 / 4
+        stoppable_speed = math.sqrt(braking_term) - acceleration / 2
+        speed = min(CRUISE_SPEED, speed + acceleration, stoppable_speed)
+        covered.append(covered[-1] + min(max(speed, acceleration), remaining))
+    targets = np.transpose([np.interp(covered[1:], distances, joint) for joint in path.T])
+
+    # The part of `step` that is not along the path carries the arm off it, and then fades out.
+    tick = np.arange(1, len(targets) + 1)[:, None]
+    return targets + sideways_step * 1.5 * (1 - 0.6**tick) * (1 - tick / len(targets))

@@ -1,4 +1,4 @@
-"""franky-sim on loopback, which a real libfranka client drives over the real protocol."""
+"""Run franky-sim, a simulated FR3 that speaks libfranka's real protocol, on loopback."""
 
 import contextlib
 import socket
@@ -10,17 +10,18 @@ from collections.abc import Iterator
 from vlatune.errors import InputError, RunError
 from vlatune.plugins import require_package
 
-ADDRESS, PORT = "127.0.0.1", 1337  # libfranka's port is fixed
-READY = "Press Ctrl+C"
+ADDRESS = "127.0.0.1"
+PORT = 1337  # libfranka's port is fixed
+READY = "Press Ctrl+C"  # how the line begins that franky-sim prints once it has started
 
 
 @contextlib.contextmanager
-def started() -> Iterator[str]:
-    """Yields its address."""
+def run_simulator() -> Iterator[str]:
+    """Start franky-sim, yield its address, and kill it when the block ends."""
     require_package("franky-sim", "--sim", "franka")
     try:
         socket.create_server((ADDRESS, PORT)).close()
-    except OSError:  # it could even be a tunnel to a real arm
+    except OSError:  # whatever holds the port could be a tunnel to a real arm
         raise InputError(
             f"Something else listens on {ADDRESS}:{PORT}, which --sim needs."
         ) from None
@@ -30,7 +31,7 @@ def started() -> Iterator[str]:
         try:
             if not any(line.startswith(READY) for line in process.stdout or ()):
                 raise RunError("franky-sim did not start. Its own messages are above.")
-            time.sleep(0.2)  # it says so just before its loop begins
+            time.sleep(0.2)  # it prints that line just before its loop begins
             yield ADDRESS
         finally:
             process.kill()

@@ -1,22 +1,23 @@
-"""The control process's own code, against a fake arm and a fake clock."""
+"""The Franka's driver under the control loop, against a fake franky and a fake clock."""
 
 import contextlib
 import os
+import threading
+import time
 from concurrent.futures import Future
 from types import SimpleNamespace
 
 import franky
 import numpy as np
 import pytest
-from fake_franky import FakeGripper, FakeRobot
+from fake_franky import FakeFranky, FakeGripper
 from helpers import wait_for
 
 import vlatune
 from vlatune.control.setting import Setting
-from vlatune.robot import cameras
+from vlatune.robot.controller import Controller
 from vlatune.robot.franka.gripper import FrankaGripper
 from vlatune.robot.messages import RobotSetup, Trial
-from vlatune.robot.process_main import Control
 
 TICK_S = 1 / 15
 SPEC = vlatune.PolicySpec(8, 7, 2, 1, cameras=("wrist",), action_kind="delta")
@@ -34,12 +35,14 @@ ROBOT = {
     "trial_s": 1,
 }
 
+pytestmark = pytest.mark.unit
+
 
 class Rig:
-    """A connected `Control`, whose policy turns the base. Its driver and its camera are sound."""
+    """A connected `Controller`, with a heartbeat, a camera and a policy that turns the base."""
 
     def __init__(self, monkeypatch, stack, **keys):
-        self.arm = FakeRobot(ROBOT["home"]).install(monkeypatch)
+        self.arm = FakeFranky(ROBOT["home"]).install(monkeypatch)
         self.arm.meanwhile = self._meanwhile
         self.feed = SimpleNamespace(frame=np.zeros((2, 2, 3), np.uint8), age_s=0.0)
         self.beats = self.films = self.answers = True
@@ -49,10 +52,10 @@ class Rig:
         theirs, self._heart = os.pipe()
         stack.callback(os.close, theirs)
         stack.callback(os.close, self._heart)
-        monkeypatch.setattr("vlatune.robot.process_main.CameraReader", lambda *_: self.feed)
+        monkeypatch.setattr("vlatune.robot.controller.CameraReader", lambda *_: self.feed)
         monkeypatch.setattr("gc.freeze", lambda: None)
-        self.control = Control(None, theirs)
-        self.control._ask = self._ask
+        self.halt = threading.Event()
+        self.control = Controller(self._ask, print, theirs, self.halt)
         robot = vlatune.RobotFile.parse(ROBOT | keys)
         self.control.connect(RobotSetup(robot, SPEC, {"wrist": "wrist"}))
 
@@ -141,7 +144,7 @@ def test_our_own_forced_stop_never_passes_for_a_reflex(pace, ending, connect):
     def stick(rig):
         rig.arm.is_stuck = True
         rig.arm.pace = pace
-        rig.control._halt.set()
+        rig.halt.set()
 
     rig = connect()
     assert ending in rig.run(stick).ending
@@ -161,17 +164,37 @@ def test_the_arm_gets_the_robot_files_collision_thresholds(keys, torques, forces
     assert connect(**keys).arm.thresholds == (torques, forces)
 
 
-def test_one_failed_gripper_read_is_retried():
+@pytest.fixture
+def gripper_clock(monkeypatch):
+    """Give the gripper a clock that stands still, so that a busy machine cannot make it stale."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, sleep=time.sleep)
+    monkeypatch.setattr("vlatune.robot.franka.gripper.time", clock)
+    monkeypatch.setattr("vlatune.robot.franka.gripper.STALE_S", 600)
+    return clock
+
+
+def test_a_gripper_that_gives_no_reading_goes_stale(gripper_clock, monkeypatch):
+    monkeypatch.setattr(FrankaGripper, "_read_forever", lambda self: None)
+    hand = FrankaGripper(FakeGripper())
+    gripper_clock.now = 599
+    assert hand.closure == 0.5
+    gripper_clock.now = 601
+    assert np.isnan(hand.closure)
+
+
+def test_one_failed_gripper_read_is_retried(gripper_clock):
     gripper = FakeGripper()
     hand = FrankaGripper(gripper)
     gripper.failures = 1
     wait_for(lambda: not gripper.failures)
     reads = gripper.reads
-    wait_for(lambda: gripper.reads > reads, 20)
+    wait_for(lambda: gripper.reads > reads)
     assert hand.closure == 0.5
 
 
-def test_a_gripper_that_keeps_failing_stays_failed_until_it_answers_and_is_recovered(monkeypatch):
+def test_a_failed_gripper_stays_failed_until_it_answers_and_is_recovered(
+    gripper_clock, monkeypatch
+):
     gripper = FakeGripper()
     hand = FrankaGripper(gripper)
     gripper.failures = np.inf
@@ -181,23 +204,7 @@ def test_a_gripper_that_keeps_failing_stays_failed_until_it_answers_and_is_recov
         hand.recover()
     reads = gripper.reads
     gripper.failures = 0
-    wait_for(lambda: gripper.reads > reads + 1, 20)
+    wait_for(lambda: gripper.reads > reads + 1)
     assert np.isnan(hand.closure)
     hand.recover()
     assert hand.closure == 0.5
-
-
-def test_a_camera_that_repeats_its_frame_ages(monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: clock.now, now=0)
-    shown = []
-
-    def frames(camera):
-        for clock.now, value in enumerate([1, 2, 3, 3, 3]):
-            yield np.full((2, 2, 3), value, np.uint8)
-        shown.append(True)
-
-    monkeypatch.setattr(cameras, "time", clock)
-    monkeypatch.setattr(cameras, "_opencv", frames)
-    feed = cameras.CameraReader("wrist", vlatune.RobotFile.parse(ROBOT).cameras["wrist"])
-    wait_for(lambda: shown)
-    assert feed.age_s == 2

@@ -1,0 +1,147 @@
+"""The example driver, end to end through the real control process."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from helpers import ROOT, run_cli, stored_episodes
+
+import vlatune
+from vlatune.robot import operator
+from vlatune.serve import robot as serve_robot
+from vlatune.serve.options import ServeOptions
+
+EXAMPLES = ROOT / "examples"
+POLICY = f"{EXAMPLES}/own_robot_policy.py:GoToPose"
+OPTIONS = {"model": POLICY, "robot": "arm.toml", "s": 4, "N": 1, "delay": 0}
+
+
+def calls():
+    """Return the driver's log, which is empty until it connects."""
+    path = Path("calls.jsonl")
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def names(log):
+    return [entry["call"] for entry in log]
+
+
+def write_robot_file(trial_s):
+    text = (EXAMPLES / "own_robot.toml").read_text()
+    text = text.replace("own_robot.py:SimulatedArm", "logged_arm.py:LoggedArm")
+    Path("arm.toml").write_text(text.replace("trial_s = 5", f"trial_s = {trial_s}"))
+
+
+def serve(**options):
+    return serve_robot.drive(ServeOptions.parse(options))
+
+
+@pytest.fixture
+def keyboard(monkeypatch):
+    """Install the logged arm, and an operator who answers each question from `answers`."""
+    shutil.copy(EXAMPLES / "own_robot.py", ".")
+    shutil.copy(Path(__file__).with_name("logged_arm.py"), ".")
+    write_robot_file(trial_s=0.8)
+    stdin, keys = os.pipe()
+    board = SimpleNamespace(answers=[], asked=[], type=lambda text: os.write(keys, text.encode()))
+
+    def show(_, question):
+        board.asked.append((question, names(calls())))
+        board.type(board.answers.pop(0).strip() + "\n")
+
+    monkeypatch.setattr(operator, "log", SimpleNamespace(warning=show))
+    monkeypatch.setattr(operator, "QUIET_S", 0)
+    monkeypatch.setattr(operator, "STDIN", stdin)
+    monkeypatch.setattr("vlatune.robot.process.STDIN", stdin)
+    monkeypatch.setattr("vlatune.robot.process.EXIT_TIMEOUT_S", 600)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    # On a busy machine, no call is too slow.
+    monkeypatch.setattr("vlatune.sweep.on_robot.TICK_SHARE_WITH_NO_DELAY", 1e4)
+    monkeypatch.setattr(serve_robot, "TICK_SHARE_WITH_NO_DELAY", 1e4)
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "own_robot", raising=False)
+    yield board
+    os.close(stdin)
+    os.close(keys)
+
+
+def test_check_reads_the_shipped_example():
+    robot = EXAMPLES / "own_robot.toml"
+    done = run_cli("check", "--model", POLICY, "--env", "robot", "--robot", robot)
+    assert done.returncode == 0, done.stderr
+    assert "no collision check" in done.stdout + done.stderr
+
+
+def test_a_grid_moves_the_arm_only_once_it_is_armed(keyboard):
+    keyboard.answers += "\n\ns\n\nf\n"
+    result = vlatune.grid(**OPTIONS | {"s": "2,4"}, env="robot", episodes=1, out="run")
+    question, calls_before = keyboard.asked[0]
+    assert "There is no collision check without a model of the arm" in question
+    assert calls_before == ["connect"]
+    assert calls()[0]["has_torch"] is False
+    assert names(calls())[-2:] == ["send", "close"]
+    assert sorted(cell.successes for cell in result.cells) == [0, 1]
+    assert len(stored_episodes("run")) == 2
+    # From home, the goal is far enough away that every joint starts at its speed limit.
+    last_trial = [entry["targets"] for entry in calls()[-9:-1]]
+    np.testing.assert_allclose(last_trial[0], [4, 27, 48], atol=0.2)
+    assert (np.abs(np.diff(last_trial, axis=0)) <= np.array([4, 3, 3]) + 1e-9).all()
+
+
+def test_a_tuned_profile_runs_on_its_own_robot_only(keyboard):
+    keyboard.answers += "\n\ns\n"
+    profile = vlatune.tune(**OPTIONS | {"N": 2}, env="robot", budget=5, out="run").profile
+    keyboard.answers += "\n\nq"
+    (episode,) = serve(profile=profile, robot="arm.toml")
+    assert (episode["ending"], episode["ticks"]) == ("The time is up.", 8)
+    Path("arm.toml").write_text(Path("arm.toml").read_text().replace("[40, 30, 30]", "90"))
+    with pytest.raises(vlatune.InputError, match="robot's max_speed was"):
+        serve(profile=profile, robot="arm.toml")
+
+
+def test_a_shadow_run_only_reads_the_arm(keyboard, caplog):
+    caplog.set_level("INFO", "vlatune")
+    (episode,) = serve(**OPTIONS, shadow=True)
+    assert episode["ticks"] == 8
+    assert caplog.text.count("The arm would move by base +") == 2
+    assert names(calls()) == ["connect", "close"]
+
+
+def during_third_chunk(monkeypatch, action):
+    """Call `action` in the main process, while the control process waits for its third chunk."""
+    connect_robot = serve_robot.connect_robot
+    chunks = []
+
+    def on_chunk(obs, chunk):
+        chunks.append(chunk)
+        if len(chunks) == 3:
+            action()
+
+    monkeypatch.setattr(
+        serve_robot,
+        "connect_robot",
+        lambda policy, setup, person, _: connect_robot(policy, setup, person, on_chunk),
+    )
+    write_robot_file(trial_s=600)
+
+
+def test_a_key_holds_the_arm(keyboard, monkeypatch):
+    during_third_chunk(monkeypatch, lambda: keyboard.type("x\n"))
+    keyboard.answers += "\n\nq"
+    (episode,) = serve(**OPTIONS)
+    assert episode["ending"] == "The operator stopped it."
+    assert names(calls())[-3:] == ["send", "stop", "close"]
+
+
+def test_ctrl_c_holds_the_arm(keyboard, monkeypatch):
+    during_third_chunk(monkeypatch, lambda: signal.default_int_handler(signal.SIGINT, None))
+    keyboard.answers += "\n\n"
+    with pytest.raises(KeyboardInterrupt):
+        serve(**OPTIONS)
+    assert names(calls())[-3:] == ["send", "stop", "close"]

@@ -1,0 +1,34 @@
+"""Connect a loaded policy to a real robot. `check`, `grid`, `tune` and `serve` all start here."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from vlatune.backends.base import Backend
+from vlatune.backends.batching import sample_batch, single_robot_batching
+from vlatune.control.requests import InferenceRequest
+from vlatune.robot.messages import RobotSetup
+from vlatune.robot.operator import Operator
+from vlatune.robot.process import ControlProcess
+from vlatune.spec import Array, Observation
+
+
+@contextlib.contextmanager
+def connect_robot(
+    policy: Backend,
+    setup: RobotSetup,
+    operator: Operator,
+    on_chunk: Callable[[Observation, Array], None] | None = None,
+) -> Iterator[ControlProcess]:
+    """Start a control process whose chunks come from `policy`. Nothing moves until it is armed.
+
+    `on_chunk` receives each observation, and the first candidate chunk [1, H, A] sampled for it.
+    """
+
+    def sample(request: InferenceRequest) -> Array:
+        (answer,) = sample_batch(policy, [request])
+        if on_chunk:
+            on_chunk(request.obs, answer.actions[:, 0])
+        return answer.actions
+
+    with single_robot_batching(policy), operator, ControlProcess(setup, sample, operator) as arm:
+        yield arm

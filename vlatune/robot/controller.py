@@ -1,0 +1,175 @@
+"""What the control process does with an arm: connect, observe, move home and run trials."""
+
+import contextlib
+import gc
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+
+from vlatune.control.realtime import RealTimeScheduler, RequestFn
+from vlatune.control.scheduler import Hooks, Scheduler
+from vlatune.control.tallies import episode_tallies
+from vlatune.errors import InputError, RunError
+from vlatune.robot.base import RobotState
+from vlatune.robot.cameras import CameraReader
+from vlatune.robot.loop import ControlLoop, Halted
+from vlatune.robot.messages import RobotSetup, Trial, TrialOutcome
+from vlatune.robot.model import JOINT_POSITION
+from vlatune.robot.motion import Motion, straight_path
+from vlatune.robot.safety import SafetyLayer
+from vlatune.robot.shadow import ShadowLayer
+from vlatune.spec import Array, Observation
+
+FIRST_CHUNK_TIMEOUT_S = 60  # generous, because the arm is still at rest
+MAX_LATE_TICKS = 1  # for every later chunk
+HOME_SETTLING_TICKS = 2  # for which the last target is held at home
+
+
+class Controller:
+    """Owns the robot and its cameras. The main process calls its public methods by name.
+
+    Args:
+        request_chunks: Asks the main process to run the policy, and returns a future.
+        report: Shows a line of text to the operator.
+        heartbeat_fd: A pipe that the main process writes to for as long as it is alive.
+        halt: The event that is set when the operator presses a key.
+    """
+
+    def __init__(
+        self,
+        request_chunks: RequestFn,
+        report: Callable[[str], None],
+        heartbeat_fd: int,
+        halt: threading.Event,
+    ) -> None:
+        self._request_chunks = request_chunks
+        self._report = report
+        self._heartbeat_fd = heartbeat_fd
+        self._halt = halt
+        self._resources = contextlib.ExitStack()
+
+    def connect(self, setup: RobotSetup) -> None:
+        """Open the trace file, the cameras and the robot. Nothing moves."""
+        self._setup = setup
+        file = setup.robot
+        trace = self._open_trace(setup.trace) if setup.trace else None
+        self._cameras = {
+            name: CameraReader(name, file.cameras[name]) for name in set(setup.cameras.values())
+        }
+        self._robot = file.make_robot(setup.use_sim)
+        self._robot.connect()
+        self._resources.callback(self._robot.close)
+        self._arm = file.arm_model()
+        self._loop = ControlLoop(
+            robot=self._robot,
+            cameras=self._cameras,
+            heartbeat_fd=self._heartbeat_fd,
+            dt=1 / file.rate_hz,
+            trace=trace,
+            halt=self._halt,
+        )
+        gc.freeze()  # a full garbage collection would make a tick late
+
+    def close(self) -> None:
+        """Release whatever `connect` opened."""
+        self._resources.close()
+
+    def look(self, prompt: str) -> tuple[Observation, str]:
+        """Return an observation and a description of the arm's clearance, without moving it."""
+        state = self._robot.read()
+        obs = self._observe(state, Motion.at_rest(state.joints), prompt)
+        return obs, self._arm.describe_clearance(state.joints)
+
+    def home(self) -> str | None:
+        """Clear any fault and move the arm home. Return None, or the reason why it is not home."""
+        file = self._setup.robot
+        try:
+            self._robot.recover()
+            layer = SafetyLayer(file, self._robot.read().joints)
+            path = straight_path(layer.motion.target, np.array(file.home), layer.limits)
+            actions = path
+            if layer.arm.has_hand:  # a column of zeros opens the gripper
+                actions = np.pad(path, ((0, 0), (0, 1)))
+            _, safe_ticks = layer.choose(actions[None], JOINT_POSITION)
+            if safe_ticks < len(path):
+                clearance = layer.arm.describe_clearance(path[safe_ticks])
+                return f"The straight way home is not safe: {clearance}."
+            # The generator advances the layer only when the loop asks for the next target.
+            targets = (layer.advance(1)[0] for _ in range(safe_ticks + HOME_SETTLING_TICKS))
+            self._loop.run(layer, lambda _: next(targets, None))
+        except (InputError, RunError) as error:
+            return str(error)
+        except Halted:
+            return "The operator halted it."
+        return None
+
+    def run(self, trial: Trial) -> TrialOutcome:
+        """Run a trial with its own scheduler and safety layer, so nothing queued outlives it."""
+        file = self._setup.robot
+        layer = self._safety_layer(trial)
+        scheduler = Scheduler(
+            trial.setting, self._setup.policy, trial.episode, Hooks.of(trial.setting), layer
+        )
+        realtime = RealTimeScheduler(
+            scheduler, self._request_chunks, 1 / file.rate_hz, FIRST_CHUNK_TIMEOUT_S
+        )
+        targets: list[Array] = []
+        ending = "The time is up."
+        is_fault = False
+
+        def next_target(state: RobotState) -> Array | None:
+            """Return this tick's target, or None once the trial is over."""
+            nonlocal ending
+            if targets and self._arm.is_at_goal(state.joints):
+                ending = "The arm reached its goal."
+                return None
+            if len(targets) >= file.trial_s * file.rate_hz:
+                return None
+            if trial.is_shadow:
+                layer.motion = Motion.at_rest(state.joints)
+            targets.append(realtime.step(self._observe(state, layer.motion, trial.prompt)))
+            realtime.timeout_s = MAX_LATE_TICKS / file.rate_hz
+            return targets[-1]
+
+        try:
+            self._loop.run(layer, next_target, is_live=not trial.is_shadow)
+        except Halted:
+            ending = "The operator stopped it."
+        except (InputError, RunError) as error:
+            ending = str(error)
+            is_fault = True
+        executed = np.array(targets, np.float32)
+        tallies = episode_tallies(scheduler, executed) if targets else {}
+        tallies["late ticks"] = realtime.late_ticks
+        tallies["watchdog stops"] = int(is_fault)
+        return TrialOutcome(
+            ending=ending,
+            is_fault=is_fault,
+            targets=executed,
+            replans=scheduler.replans.total(),
+            tallies=tallies,
+        )
+
+    def _safety_layer(self, trial: Trial) -> SafetyLayer:
+        """Return a new safety layer that starts where the arm stands."""
+        state = self._robot.read()
+        if trial.is_shadow:
+            return ShadowLayer(self._setup.robot, state.joints, self._report)
+        return SafetyLayer(self._setup.robot, state.joints, gripper=state.gripper)
+
+    def _observe(self, state: RobotState, motion: Motion, prompt: str) -> Observation:
+        """Build the policy's observation, as a batch of one."""
+        images = {
+            policy_name: self._cameras[robot_name].frame[None]
+            for policy_name, robot_name in self._setup.cameras.items()
+        }
+        return Observation(self._arm.policy_state(state, motion)[None], images, [prompt])
+
+    def _open_trace(self, path: str) -> TextIO:
+        try:
+            return self._resources.enter_context(Path(path).expanduser().open("a"))
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}.") from None

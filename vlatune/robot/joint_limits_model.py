@@ -1,0 +1,83 @@
+"""The safety rules for an arm whose shape is unknown: joint ranges and speeds only."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from vlatune.robot.base import Joint
+from vlatune.robot.model import ArmModel, SafePlan
+from vlatune.robot.motion import JointLimits, Motion
+from vlatune.spec import Array
+
+CLIP_TOLERANCE = 1e-6  # of a joint's range: a smaller change is rounding, and is not counted
+
+
+class JointLimitsModel(ArmModel):
+    """Clips every target to its joint's range, and limits its speed. It checks no collisions."""
+
+    def __init__(
+        self, joints: Sequence[Joint], max_speed: Array, max_tracking_error: Array, rate_hz: float
+    ) -> None:
+        """Take `max_speed` [J] in units per second, and `max_tracking_error` [J] in units."""
+        self._joints = joints
+        self._max_tracking_error = max_tracking_error
+        self.limits = JointLimits(
+            low=np.array([joint.low for joint in joints], float),
+            high=np.array([joint.high for joint in joints], float),
+            max_step=max_speed / rate_hz,
+            max_step_change=np.full(len(joints), np.inf),
+            dt=1 / rate_hz,
+        )
+
+    def action_size(self, kind: str) -> int:
+        """Return the number of joints, since an action is one target per joint."""
+        return len(self._joints)
+
+    def plan(self, start: Motion, candidates: Array, is_usable: Array, kind: str) -> SafePlan:
+        """Follow the first usable candidate as closely as the ranges and speeds allow."""
+        limits = self.limits
+        if not is_usable.any():
+            return SafePlan(0, np.empty((0, len(self._joints))), np.empty(0, bool))
+        best = int(is_usable.argmax())
+        actions = candidates[best]
+        steps = np.empty_like(actions)
+        was_clipped = np.empty(len(actions), bool)
+        tolerance = CLIP_TOLERANCE * (limits.high - limits.low)
+        target = start.target
+        for tick, action in enumerate(actions):
+            gap = action.clip(limits.low, limits.high) - target
+            steps[tick] = gap.clip(-limits.max_step, limits.max_step)
+            target = target + steps[tick]
+            was_clipped[tick] = (np.abs(target - action) > tolerance).any()
+        return SafePlan(best, steps, was_clipped)
+
+    def pose_fault(self, joints: Array) -> str | None:
+        """Name a joint that is outside its range by more than it can travel in one tick.
+
+        An arm often rests just past the end of a range. From within one step, its first target is
+        both in range and within the speed limit.
+        """
+        for joint, position, slack in zip(self._joints, joints, self.limits.max_step, strict=True):
+            if not joint.low - slack <= position <= joint.high + slack:
+                return f"{joint.name} is at {position:g}, outside {joint.low:g} to {joint.high:g}"
+        return None
+
+    def tracking_fault(self, planned: Array, measured: Array) -> str | None:
+        """Name a joint that has fallen behind its targets, and so would jump if it came free."""
+        errors = np.abs(planned - measured)
+        for joint, error, limit in zip(self._joints, errors, self._max_tracking_error, strict=True):
+            if error > limit and not joint.is_gripper:
+                return (
+                    f"The joint {joint.name} is {error:.3g} from its target, and "
+                    f"max_tracking_error is {limit:g}. Check whether something blocks it."
+                )
+        return None
+
+    def describe_clearance(self, joints: Array) -> str:
+        """Say that the clearance is unknown."""
+        return "there is no collision check without a model of the arm"
+
+    def describe_move(self, start: Array, end: Array, gripper: float) -> str:
+        """List the change in each joint."""
+        changes = zip(self._joints, end - start, strict=True)
+        return ", ".join(f"{joint.name} {change:+.3g}" for joint, change in changes)
