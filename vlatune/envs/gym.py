@@ -68,14 +68,14 @@ class GymEnvironment(Environment):
         if matches or self._suggests_misnamed_camera(list(images)):
             how_many = "several images" if matches else "no picture"
             raise InputError(
-                f"{type(self).__name__}'s observation has {how_many} for the camera {camera!r}. "
-                f"Its images are: {available}. {CAMERA_FIX}"
+                f"{type(self).__name__}'s observation has {how_many} for the camera {camera!r}: "
+                f"it has {available}. {CAMERA_FIX}"
             )
         if self._rendered_camera not in (None, camera):
             raise InputError(
                 f"The cameras {self._rendered_camera!r} and {camera!r} would both get render()'s "
-                f"one image, since {type(self).__name__}'s observation has neither. "
-                f"Its images are: {available}. {CAMERA_FIX}"
+                f"one image, since {type(self).__name__}'s observation has neither: "
+                f"it has {available}. {CAMERA_FIX}"
             )
         self._rendered_camera = camera
         frame = self.env.render()
