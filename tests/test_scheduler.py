@@ -11,6 +11,8 @@ from vlatune.control.scheduler import Hooks, Scheduler
 from vlatune.control.setting import Setting
 from vlatune.control.tallies import motion_tallies, reversal_rate, seam_jump
 
+pytestmark = pytest.mark.unit
+
 SPEC = vlatune.PolicySpec(horizon=6, action_dim=2, s=3, N=2, action_kind="position", gripper=(1,))
 
 
@@ -36,7 +38,6 @@ def run(setting, ticks, spec=SPEC, policy=numbered, hooks=None, lateness=lambda 
     return np.array(actions), replans
 
 
-@pytest.mark.unit
 @pytest.mark.parametrize(
     ("knobs", "expected", "observed_at"),
     [
@@ -54,27 +55,23 @@ def test_each_way_of_joining(knobs, expected, observed_at):
     assert (actions[:, 0].tolist(), list(replans)) == (expected, observed_at)
 
 
-@pytest.mark.unit
 def test_a_late_chunk_is_spliced_by_what_really_ran():
     actions, _ = run(Setting(3, 2, delay=1), 8, lateness=lambda n: n == 2)
     assert actions[:, 0].tolist() == [100, 101, 102, 103, 104, 202, 203, 301]
 
 
-@pytest.mark.unit
 def test_changes_are_held_by_zeros_with_the_gripper_as_it_was():
     delta = dataclasses.replace(SPEC, action_kind="delta")
     actions, _ = run(Setting(2, 2, delay=2, join="wait"), 5, delta)
     assert actions[1:].tolist() == [[101, 101], [0, 101], [0, 101], [200, 200]]
 
 
-@pytest.mark.unit
 def test_blending_fades_the_arm_and_never_averages_the_gripper():
     actions, _ = run(Setting(3, 2, join="blend"), 6)
     assert actions[3:, 0] == pytest.approx(np.array([200, 201, 202]) - 97 * np.array([2, 1, 0]) / 3)
     assert actions[3:, 1].tolist() == [200, 201, 202]
 
 
-@pytest.mark.unit
 def test_rtc_is_guided_toward_what_is_left_of_the_old_chunk():
     _, replans = run(Setting(2, 2, delay=1, join="rtc"), 3)
     assert not replans[0].rtc_target.weights.any()
@@ -84,7 +81,6 @@ def test_rtc_is_guided_toward_what_is_left_of_the_old_chunk():
     assert (np.diff(weights[:4]) < 0).all()
 
 
-@pytest.mark.unit
 @pytest.mark.parametrize(
     ("select", "expected"), [("first", 9), ("medoid", 5), ("closest", 0), ("mine", 6)]
 )
@@ -110,7 +106,6 @@ def solver_configs(replans):
     return {tick: replan.call.solver_config.N for tick, replan in replans.items()}
 
 
-@pytest.mark.unit
 def test_the_first_phase_whose_rules_hold_is_used():
     setting = phases(
         {"name": "near", "s": 1, "N": 7, "state": [{"index": 0, "above": 5.5, "below": 7.5}]},
@@ -120,7 +115,6 @@ def test_the_first_phase_whose_rules_hold_is_used():
     assert solver_configs(run(setting, 14)[1]) == {0: 2, 3: 5, 5: 5, 7: 7, 8: 5, 10: 2, 13: 2}
 
 
-@pytest.mark.unit
 def test_a_function_names_the_phase_and_a_wrong_name_is_an_error():
     setting = phases({"name": "fine", "s": 1, "N": 9})
     hooks = Hooks(choose_phase=lambda step, state, plan: {3: "fine", 7: "fin"}.get(step))
@@ -129,7 +123,6 @@ def test_a_function_names_the_phase_and_a_wrong_name_is_an_error():
         run(setting, 8, hooks=hooks)
 
 
-@pytest.mark.unit
 def test_a_long_chunk_is_cut_short_before_the_gripper_moves():
     def grips_at_step_4(n, replan):
         chunk = np.zeros((1, 6, 2), np.float32)
@@ -142,7 +135,6 @@ def test_a_long_chunk_is_cut_short_before_the_gripper_moves():
     assert solver_configs(run(setting, 9, policy=grips_at_step_4)[1]) == {0: 2, 3: 9, 4: 9, 5: 2}
 
 
-@pytest.mark.unit
 @pytest.mark.parametrize(("rules", "observed_at"), [({}, [0, 1, 2]), ({"from_step": 50}, [0])])
 def test_a_grasp_right_at_a_chunks_start_is_not_run_blind(rules, observed_at):
     def grips_at_once(n, replan):
@@ -168,7 +160,6 @@ def test_any_setting_runs_each_action_once_and_in_order_whatever_the_lateness(se
             assert index[tick] == moved[observed:tick].sum()  # its place counts real moves only
 
 
-@pytest.mark.unit
 def test_standing_still_must_be_stated():
     unstated = dataclasses.replace(SPEC, action_kind=None)
     Setting(3, 2, delay=3).require_fit(unstated)
@@ -177,7 +168,6 @@ def test_standing_still_must_be_stated():
             setting.require_fit(unstated)
 
 
-@pytest.mark.unit
 def test_seam_jump_and_reversals():
     x = [0, 1, 2, 2, 2, -4, -3, -2, 0]  # two held steps, a jump back of 6, and a jump on of 2
     actions = np.stack([x, np.arange(9) % 2 * 50], axis=1)
