@@ -28,7 +28,7 @@ REFUSED = [
     ({"model": "absent.py:Policy"}, "no file absent.py"),
     ({"model": own("Gausian")}, "Did you mean 'Gaussian'"),
     ({"model": str(TESTS / "own_policies.py")}, "Name the class"),
-    ({"model": LINE}, "subclass of vlatune.FlowBackend"),
+    ({"model": LINE}, "subclass of vlatune.Backend"),
     ({"model": own("Tunable")}, r"KeyError: 'MEAN' \(.*own_policies.py, line"),
     ({"model": own("Gaussian")}, "action size is 1 and the environment's is 2"),
     ({"model": own("Velocities")}, "action meaning is 'velocity'"),

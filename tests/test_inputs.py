@@ -224,7 +224,7 @@ def test_gymnasiums_nested_cameras_and_instruction_are_found(kitchen):
     step = env.reset(EPISODE, ["front", "wrist"])
     assert {name: frame.max() for name, frame in step.images.items()} == {"front": 1, "wrist": 2}
     assert step.prompt == "open the drawer"
-    with pytest.raises(vlatune.InputError, match="'side': it has pixels/front, pixels/wrist"):
+    with pytest.raises(vlatune.InputError, match=r"'side'.*: pixels/front, pixels/wrist"):
         env.reset(EPISODE, ["side"])
 
 
@@ -335,7 +335,7 @@ def test_an_error_never_shows_a_password(scheme):
 
 @pytest.mark.unit
 def test_a_fault_in_loading_is_not_blamed_on_the_checkpoint(vlas, monkeypatch):
-    monkeypatch.setattr("vlatune.models.pretrained.PiNetwork", lambda *_: {}["oops"])
+    monkeypatch.setattr("vlatune.models.pi.family.PiNetwork", lambda *_: {}["oops"])
     with pytest.raises(KeyError, match="oops"):
         vlatune.load(vlas / "lerobot-0.6.1-pi05", "cpu")
 
