@@ -40,7 +40,7 @@ PATIENT_SERVER = """
 from unittest import mock
 from vlatune.cli.main import main
 
-mock.patch("vlatune.serve.server.SECONDS_TO_FINISH", 86_400).start()
+mock.patch("vlatune.serve.server.SHUTDOWN_GRACE_S", 86_400).start()
 mock.patch("websockets.asyncio.connection.Connection.start_keepalive").start()
 main()
 """

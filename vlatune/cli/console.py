@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import json
 import logging
 import os
@@ -103,8 +104,8 @@ def _reserved_stdout() -> Iterator[TextIO]:
             yield output
         finally:
             _redirect_stdout(original_fd)
-            # Exit handlers, destructors and C's buffers print as the process ends, which would
-            # spoil --json. The handler that is registered last runs before all of them.
+            # Exit handlers and destructors may print as the process ends, which would spoil
+            # --json. The handler that is registered last runs before all of them.
             atexit.unregister(_redirect_stdout)
             atexit.register(_redirect_stdout, STDERR_FD)
 
@@ -113,6 +114,7 @@ def _redirect_stdout(target_fd: int) -> None:
     """Point file descriptor 1 at `target_fd`. Replacing `sys.stdout` would miss native code."""
     with contextlib.suppress(OSError, ValueError):  # the stream is closed, or its reader has gone
         sys.stdout.flush()
+    ctypes.CDLL(None).fflush(None)  # what C code has printed waits in a buffer of its own
     os.dup2(target_fd, STDOUT_FD)
 
 
