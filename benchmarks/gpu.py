@@ -1,4 +1,4 @@
-"""The whole GPU benchmark, within ten minutes: vlatune beside lerobot and realtime-vla.
+"""Benchmark vlatune beside lerobot and realtime-vla on a GPU, within ten minutes.
 
 python benchmarks/gpu.py FOLDER [--models pi0,pi05,groot] [--realtime-vla CHECKOUT]
 python benchmarks/gpu.py FOLDER --tiny --device cpu    tries the script itself
@@ -34,11 +34,13 @@ TAIL = 1.2  # p99 over p50
 
 
 def work(pipe, job, arguments):
+    """Run one job in this process, and send its findings through the pipe."""
     os.setpgrp()  # so that its compilers and simulators are suspended with it
     os.dup2(2, 1)
 
     @contextlib.contextmanager
     def alone():
+        """Have all other jobs suspended within this block."""
         pipe.send(QUIET)
         pipe.recv()
         try:
@@ -47,31 +49,32 @@ def work(pipe, job, arguments):
             pipe.send({})
 
     try:
-        for found in job(alone, *arguments):
-            pipe.send(found)
+        for finding in job(alone, *arguments):
+            pipe.send(finding)
     except Exception as error:
         traceback.print_exc()
         pipe.send({"failures": {"job": f"{job.__name__} {arguments[1:]}", "error": repr(error)}})
 
 
 def run_side_by_side(queues, results, deadline):
-    """The jobs of one queue run in turn. What they find is added to the lists in `results`."""
+    """Run the queues in parallel, and each one's jobs in turn. Add the findings to `results`."""
     spawn = multiprocessing.get_context("spawn")
     running = {}
 
     def start_next(queue):
+        """Start the queue's next job in a new process, if it has one."""
         if queue:
-            ours, theirs = spawn.Pipe()
+            parent_end, child_end = spawn.Pipe()
             job, *arguments = queue.pop(0)
-            process = spawn.Process(target=work, args=(theirs, job, arguments))
+            process = spawn.Process(target=work, args=(child_end, job, arguments))
             process.name = f"{job.__name__} {arguments[1:]}"
             process.start()
-            running[ours] = process, queue
+            running[parent_end] = process, queue
 
     def seconds_left():
         return max(deadline - time.monotonic(), 0)
 
-    def send(number, but=None):
+    def signal_jobs(number, but=None):
         for pipe, (process, _) in running.items():
             if pipe is not but:
                 with contextlib.suppress(ProcessLookupError):
@@ -80,12 +83,15 @@ def run_side_by_side(queues, results, deadline):
     try:
         for queue in queues:
             start_next(queue)
-        while running and (ready := wait(list(running), seconds_left())):
+        while running:
+            ready = wait(list(running), seconds_left())
+            if not ready:
+                break
             pipe = ready[0]
             try:
                 message = pipe.recv()
                 if message == QUIET:
-                    send(signal.SIGSTOP, but=pipe)
+                    signal_jobs(signal.SIGSTOP, but=pipe)
                     pipe.send(None)
                     if not pipe.poll(seconds_left()):
                         break
@@ -97,21 +103,21 @@ def run_side_by_side(queues, results, deadline):
                 if process.exitcode:
                     message = {"failures": {"job": process.name, "error": process.exitcode}}
                 start_next(queue)
-            send(signal.SIGCONT)
+            signal_jobs(signal.SIGCONT)
             for kind, entry in message.items():
                 results.setdefault(kind, []).append(entry)
                 print(kind, json.dumps(entry), file=sys.stderr, flush=True)
         for process, _ in running.values():
             results.setdefault("failures", []).append({"job": process.name, "error": "out of time"})
     finally:
-        send(signal.SIGKILL)
+        signal_jobs(signal.SIGKILL)
 
 
 def requirements(results, models):
-    """(name, measured value or None, lowest, highest) for each required figure."""
+    """Yield (name, measured value or None, lowest, highest) for each required figure."""
 
     def find(kind, key, **wanted):
-        entries = [one for one in results.get(kind, []) if wanted.items() <= one.items()]
+        entries = [entry for entry in results.get(kind, []) if wanted.items() <= entry.items()]
         return entries[0][key] if entries else None
 
     def ratio(top, bottom):
@@ -141,6 +147,7 @@ def requirements(results, models):
 
 
 def main():
+    """Run every job, print the figures and write gpu.json."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=lambda name: Path(name).absolute())
     parser.add_argument("--models", default="pi0,pi05,groot")
@@ -149,22 +156,22 @@ def main():
     parser.add_argument("--compile-mode", default="reduce-overhead", help="for lerobot")
     parser.add_argument("--seconds", type=float, default=570, help="what is left then is dropped")
     parser.add_argument("--tiny", action="store_true")
-    asked = parser.parse_args()
-    models = asked.models.split(",")
-    deadline = time.monotonic() + asked.seconds
-    results = {"rows": [], "has_realtime_vla": bool(asked.realtime_vla)}
+    options = parser.parse_args()
+    models = options.models.split(",")
+    deadline = time.monotonic() + options.seconds
+    results = {"rows": [], "has_realtime_vla": bool(options.realtime_vla)}
 
-    run_side_by_side([[(gpu_jobs.save, asked, model)] for model in models], results, deadline)
-    ours = [(gpu_jobs.vlatune_engine, asked, model) for model in models]
+    run_side_by_side([[(gpu_jobs.save, options, model)] for model in models], results, deadline)
+    vlatune_jobs = [(gpu_jobs.vlatune_engine, options, model) for model in models]
     if "pi05" in models:
-        ours.append((gpu_jobs.libero_sweep, asked, "pi05"))
-    peers = [[(gpu_jobs.lerobot_engine, asked, model)] for model in models]
-    if asked.realtime_vla:
-        peers.append([(gpu_jobs.realtime_vla, asked, m) for m in models if m != "groot"])
-    others = [(gpu_jobs.other_precisions, asked, model) for model in models]
-    run_side_by_side([ours, others, *peers], results, deadline)
+        vlatune_jobs.append((gpu_jobs.libero_sweep, options, "pi05"))
+    peers = [[(gpu_jobs.lerobot_engine, options, model)] for model in models]
+    if options.realtime_vla:
+        peers.append([(gpu_jobs.realtime_vla, options, m) for m in models if m != "groot"])
+    precision_jobs = [(gpu_jobs.other_precisions, options, model) for model in models]
+    run_side_by_side([vlatune_jobs, precision_jobs, *peers], results, deadline)
 
-    results["errors"] = list(gpu_jobs.errors(asked.folder, models))
+    results["errors"] = list(gpu_jobs.errors(options.folder, models))
     results["device"] = results.pop("devices", [None])[0]
     for row in sorted(results["rows"], key=lambda row: (row["model"], row["engine"])):
         name = "{model}, {engine}, N={N}, batch {batch}".format(**row)
@@ -178,7 +185,7 @@ def main():
         print(f"{name:<44}{shown:>12}   {'met' if is_met else 'MISSED'}")
     for failure in results.get("failures", []):
         print("Not finished: {job}: {error}".format(**failure))
-    (asked.folder / "gpu.json").write_text(json.dumps(results, indent=1) + "\n")
+    (options.folder / "gpu.json").write_text(json.dumps(results, indent=1) + "\n")
     sys.exit(bool(results["missed"]))
 
 

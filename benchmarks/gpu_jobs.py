@@ -1,4 +1,4 @@
-"""What gpu.py runs, each job in a process of its own.
+"""The jobs that gpu.py runs, each in a process of its own.
 
 A job yields its findings, and times only within `with alone()`. It imports what it needs itself,
 so that no engine's imports touch another's.
@@ -28,6 +28,7 @@ ENGINES_WITH_ERRORS = ("vlatune", "vlatune-fp8", "vlatune-fp32", "lerobot")
 
 
 def timed(call, calls):
+    """Warm `call` up, and return the p50 and p99 of so many calls."""
     for _ in range(3):
         call()
     marks = [time.perf_counter()]
@@ -39,10 +40,12 @@ def timed(call, calls):
 
 
 def row(model, engine, N, batch, times):
+    """Return a finding that adds one timing to the rows of gpu.json."""
     return {"rows": {"model": model, "engine": engine, "N": N, "batch": batch, **times}}
 
 
 def trial_inputs(model, rows):
+    """Return the fields of an observation and its noise, which every engine gets alike."""
     from observations import observation
 
     shape = (rows, *NOISE_SHAPES[model])
@@ -50,23 +53,23 @@ def trial_inputs(model, rows):
     return observation(CAMERAS[model], rows=rows), noise
 
 
-def save(alone, asked, model):
-    """The checkpoint, and the actions of lerobot in fp32, which every error is measured from."""
+def save(alone, options, model):
+    """Save the checkpoint, and lerobot's actions in fp32, from which every error is measured."""
     import stock
     import stock_checkpoints
     import torch
 
-    folder = asked.folder / model
-    if not (asked.folder / f"{model}.saved").exists():
-        stock_checkpoints.save_libero(folder, model, asked.tiny, asked.device)
-        (asked.folder / f"{model}.saved").touch()
+    folder = options.folder / model
+    if not (options.folder / f"{model}.saved").exists():
+        stock_checkpoints.save_libero(folder, model, options.tiny, options.device)
+        (options.folder / f"{model}.saved").touch()
         _free_memory()
-    for old in asked.folder.glob(f"{model}-*.npy"):
+    for old in options.folder.glob(f"{model}-*.npy"):
         old.unlink()
     torch.backends.cudnn.allow_tf32 = False
     fields, noise = trial_inputs(model, ERROR_SAMPLES)
-    peer = stock.Stock(folder, asked.tiny, device=asked.device)
-    np.save(asked.folder / f"{model}-exact.npy", peer.sample(fields, DEFAULT_N[model], noise))
+    peer = stock.Stock(folder, options.tiny, device=options.device)
+    np.save(options.folder / f"{model}-exact.npy", peer.sample(fields, DEFAULT_N[model], noise))
     yield {}
 
 
@@ -77,11 +80,12 @@ def _free_memory():
     torch.cuda.empty_cache()
 
 
-def vlatune_engine(alone, asked, model):
-    folder = asked.folder / model
+def vlatune_engine(alone, options, model):
+    """Time vlatune's start with an empty kernel cache, and then its calls in bf16."""
+    folder = options.folder / model
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-m", "vlatune", "check", "--model", folder, "--out", cache]
-        command += ["--device", asked.device, "--prompt", "open the drawer"]
+        command += ["--device", options.device, "--prompt", "open the drawer"]
         with alone():
             started = time.perf_counter()
             subprocess.run(command, env=os.environ | {"TRITON_CACHE_DIR": cache}, check=True)
@@ -90,45 +94,49 @@ def vlatune_engine(alone, asked, model):
 
     from vlatune.backends.placement import device_name
 
-    yield {"devices": device_name(asked.device)}
-    yield from _time_vlatune(alone, asked, model, "bf16", "vlatune")
+    yield {"devices": device_name(options.device)}
+    yield from _time_vlatune(alone, options, model, "bf16", "vlatune")
 
 
-def other_precisions(alone, asked, model):
+def other_precisions(alone, options, model):
+    """Time vlatune in fp8, if the GPU has it, and in fp32."""
     import torch
 
     from vlatune.ops.tiles import Gpu
 
-    if asked.device != "cpu" and Gpu.of(torch.device(asked.device)).has_fp8:
-        yield from _time_vlatune(alone, asked, model, "fp8", "vlatune-fp8")
+    if options.device != "cpu" and Gpu.of(torch.device(options.device)).has_fp8:
+        yield from _time_vlatune(alone, options, model, "fp8", "vlatune-fp8")
         _free_memory()
-    yield from _time_vlatune(alone, asked, model, "fp32", "vlatune-fp32")
+    yield from _time_vlatune(alone, options, model, "fp32", "vlatune-fp32")
 
 
-def _time_vlatune(alone, asked, model, dtype, engine):
+def _time_vlatune(alone, options, model, dtype, engine):
+    """Save vlatune's actions in one precision, and time its calls."""
     import vlatune
 
-    policy = vlatune.load(asked.folder / model, asked.device, dtype)
+    policy = vlatune.load(options.folder / model, options.device, dtype)
     yield {"engines": {"model": model, "dtype": dtype, "engine": policy.engine_name()}}
     fields, noise = trial_inputs(model, ERROR_SAMPLES)
     obs = vlatune.Observation(**fields)
     # Row by row, so that the error is that of the kernels that are timed.
     actions = [policy.sample(obs.take([i]), noise=noise[[i]]) for i in range(len(obs))]
-    np.save(asked.folder / f"{model}-{engine}.npy", np.concatenate(actions))
-    usual = DEFAULT_N[model]
-    cases = [(usual, 1, 5)] if dtype == "fp32" else [(usual, 1, 200), (2, 1, 200), (usual, 32, 8)]
+    np.save(options.folder / f"{model}-{engine}.npy", np.concatenate(actions))
+    default_N = DEFAULT_N[model]
+    cases = [(default_N, 1, 200), (2, 1, 200), (default_N, 32, 8)]  # (N, batch size, calls)
+    if dtype == "fp32":
+        cases = [(default_N, 1, 5)]
     for N, batch, calls in cases:
-        many = obs.take(np.zeros(batch, int))
+        copies = obs.take(np.zeros(batch, int))
         with alone():
-            times = timed(lambda: policy.sample(many, N), 1 if asked.tiny else calls)  # noqa: B023
+            times = timed(lambda: policy.sample(copies, N), 1 if options.tiny else calls)  # noqa: B023
         yield row(model, engine, N, batch, times)
 
 
-def libero_sweep(alone, asked, model):
-    """The policy's rate in the middle half of a sweep, when every worker is up and has work."""
+def libero_sweep(alone, options, model):
+    """Measure throughput in the middle half of a sweep, when every worker is up and has work."""
     import vlatune
 
-    policy = vlatune.load(asked.folder / model, asked.device)
+    policy = vlatune.load(options.folder / model, options.device)
     draw_chunks = policy.draw_chunks
     calls = []
     is_counting = []
@@ -145,11 +153,11 @@ def libero_sweep(alone, asked, model):
             calls.clear()
 
     policy.draw_chunks = counted
-    episodes = 1 if asked.tiny else 80
+    episodes = 1 if options.tiny else 80
     with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as stack:
         started = time.perf_counter()
-        options = {"env": "libero:spatial", "tasks": 0, "s": 5, "N": 10, "episodes": episodes}
-        result = vlatune.grid(model=policy, out=out, progress=begin, report=False, **options)
+        grid = {"env": "libero:spatial", "tasks": 0, "s": 5, "N": 10, "episodes": episodes}
+        result = vlatune.grid(model=policy, out=out, progress=begin, report=False, **grid)
         seconds = time.perf_counter() - started
     starts, ends, sizes = np.transpose(calls)
     first, last = np.searchsorted(np.cumsum(sizes), np.array([0.25, 0.75]) * sizes.sum())
@@ -166,35 +174,36 @@ def libero_sweep(alone, asked, model):
     }
 
 
-def lerobot_engine(alone, asked, model):
+def lerobot_engine(alone, options, model):
+    """Save lerobot's actions in bf16, and time it with and without torch.compile."""
     import stock
 
-    folder = asked.folder / model
+    folder = options.folder / model
     N = DEFAULT_N[model]
     fields, noise = trial_inputs(model, ERROR_SAMPLES)
-    peer = stock.Stock(folder, asked.tiny, bf16=True, device=asked.device)
-    np.save(asked.folder / f"{model}-lerobot.npy", peer.sample(fields, N, noise))
+    peer = stock.Stock(folder, options.tiny, bf16=True, device=options.device)
+    np.save(options.folder / f"{model}-lerobot.npy", peer.sample(fields, N, noise))
     _free_memory()
 
     def call():
         peer.sample(fields, N, noise[:1])
 
     with alone():
-        times = timed(call, 1 if asked.tiny else 10)
+        times = timed(call, 1 if options.tiny else 10)
     yield row(model, "lerobot", N, 1, times)
-    if asked.device != "cpu":
-        peer.compile(asked.compile_mode)
+    if options.device != "cpu":
+        peer.compile(options.compile_mode)
         timed(call, 1)
         with alone():
             times = timed(call, 50)
         yield row(model, "lerobot-compiled", N, 1, times)
 
 
-def realtime_vla(alone, asked, model):
-    """It starts from frames that are already 224 px, and has no tokenizer to run."""
+def realtime_vla(alone, options, model):
+    """Time realtime-vla, which starts from frames that are already 224 px and has no tokenizer."""
     import torch
 
-    sys.path.append(asked.realtime_vla)
+    sys.path.append(options.realtime_vla)
     module = importlib.import_module(f"{model}_infer")
     bf16 = {"dtype": torch.bfloat16, "device": "cuda"}
     weights = {"language_embeds": torch.randn(PEER_PROMPT_TOKENS[model], 2048, **bf16)}
@@ -219,11 +228,11 @@ def realtime_vla(alone, asked, model):
 
 
 def errors(folder, models):
-    """Mean differences from lerobot in fp32, without the gripper, which rounding can flip."""
+    """Yield mean differences from lerobot in fp32, less the gripper, which rounding can flip."""
     for model in models:
         for engine in ENGINES_WITH_ERRORS:
             files = [folder / f"{model}-{name}.npy" for name in (engine, "exact")]
             if all(file.exists() for file in files):
-                found, exact = map(np.load, files)
-                gap = float(np.abs(found - exact)[..., :6].mean())
+                actions, exact = map(np.load, files)
+                gap = float(np.abs(actions - exact)[..., :6].mean())
                 yield {"model": model, "engine": engine, "mean": gap}

@@ -1,4 +1,4 @@
-"""Compiles the fused kernels for any card, with no GPU."""
+"""Compile the fused kernels for any card, with no GPU."""
 
 from types import SimpleNamespace
 
@@ -7,7 +7,10 @@ from triton.backends.compiler import GPUTarget
 
 
 def pretend_to_have(capability):
-    """Triton keeps its compiled kernels by device, so each card gets a device number of its own."""
+    """Make Triton compile for a GPU of this compute capability, such as 90.
+
+    Triton caches kernels by device, so the capability also serves as the device number.
+    """
     target = GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(
         get_current_device=lambda: capability,

@@ -30,12 +30,12 @@ from vlatune.ops.tiles import AttentionTile, Gpu, MatmulTile, RowTile, Tiles
 
 LAYERS = 6  # of each stack: enough that the weights never stay in L2
 BATCHES = {"step": (1, 4, 12, 32), "prefix": (1, 4, 16)}
-SMALLEST_GAIN = 0.003
+MIN_GAIN = 0.003
 SHARED_MEMORY = 227 * 1024
 
 
 class Recorded(Tiles):
-    """Notes the tile that each operation gets."""
+    """A tile table that records which tile each operation gets."""
 
     def __init__(self, gpu, table):
         super().__init__(gpu, table)
@@ -47,6 +47,7 @@ class Recorded(Tiles):
 
 
 def matmul_candidates(epilogue, outputs, inputs, size, multiprocessors):
+    """Yield the tiles worth trying for one matrix product. `size` is its size class."""
     if epilogue == "float32":
         yield MatmulTile("cublas")
         for rows, columns, depth in itertools.product((16, 32, 64), (16, 32), (32, 64, 128)):
@@ -85,11 +86,11 @@ def matmul_candidates(epilogue, outputs, inputs, size, multiprocessors):
 
 
 def attention_candidates(keys, size):
-    for queries, block, warps, stages in [
-        *((16, 64, 4, 1), (16, 128, 4, 1), (32, 64, 4, 1), (32, 64, 4, 2), (64, 64, 4, 1)),
-        *((64, 64, 4, 2), (64, 64, 4, 3), (64, 32, 4, 3), (64, 128, 4, 1), (64, 128, 4, 2)),
-        *((64, 64, 8, 1), (32, 64, 8, 1), (128, 64, 8, 2), (128, 128, 8, 2), (128, 32, 8, 3)),
-    ]:
+    """Yield the tiles worth trying for one attention. `size` is its size class."""
+    shapes = [(16, 64, 4, 1), (16, 128, 4, 1), (32, 64, 4, 1), (32, 64, 4, 2), (64, 64, 4, 1)]
+    shapes += [(64, 64, 4, 2), (64, 64, 4, 3), (64, 32, 4, 3), (64, 128, 4, 1), (64, 128, 4, 2)]
+    shapes += [(64, 64, 8, 1), (32, 64, 8, 1), (128, 64, 8, 2), (128, 128, 8, 2), (128, 32, 8, 3)]
+    for queries, block, warps, stages in shapes:
         if size == 0 and queries == 128:
             continue
         spans = {0: (64, 128), 1: (128, 192, 0)}.get(size, (0,)) if keys == "both" else (0,)
@@ -99,27 +100,28 @@ def attention_candidates(keys, size):
 
 
 def candidates(key, tile, gpu):
-    """Other tiles for one operation, each with the present tile's overlap."""
+    """Return the tiles to try for one operation, each with the present tile's overlap."""
     if isinstance(tile, RowTile):
-        found = [RowTile(warps) for warps in (1, 2, 4, 8, 16)]
+        tiles = [RowTile(warps) for warps in (1, 2, 4, 8, 16)]
     elif isinstance(tile, AttentionTile):
-        found = list(attention_candidates(key[1], key[-1]))
+        tiles = list(attention_candidates(key[1], key[-1]))
     else:
-        found = [
-            one
-            for one in matmul_candidates(*key, gpu.multiprocessors)
-            if (one.rows + one.columns) * one.depth * 2 * one.stages <= SHARED_MEMORY
+        tiles = [
+            other
+            for other in matmul_candidates(*key, gpu.multiprocessors)
+            if (other.rows + other.columns) * other.depth * 2 * other.stages <= SHARED_MEMORY
         ]
-    return [one._replace(overlap=tile.overlap) for one in found]
+    return [other._replace(overlap=tile.overlap) for other in tiles]
 
 
 def other_overlaps(key, tile, gpu):
+    """Return the present tile with each way of overlapping the kernel before it."""
     is_triton = getattr(tile, "kernel", None) != "cublas"
     return [tile._replace(overlap=name) for name in ("none", "early", "late") if is_triton]
 
 
 def portable(argument):
-    """An argument that another process can unpickle, with no data."""
+    """Return a stand-in for a kernel's argument that holds no data, for another process."""
     if isinstance(argument, TensorDescriptor):
         return TensorDescriptor.from_tensor(portable(argument.base), argument.block_shape)
     if isinstance(argument, torch.Tensor):
@@ -128,6 +130,7 @@ def portable(argument):
 
 
 def compile_elsewhere(launch):
+    """Compile a launch in a pool process, which fills Triton's cache on disk."""
     module, name = launch.kernel
     try:
         offline_triton.compile_launch(launch._replace(kernel=getattr(sys.modules[module], name)))
@@ -136,6 +139,8 @@ def compile_elsewhere(launch):
 
 
 class Search:
+    """A greedy search that improves the tile of one operation at a time."""
+
     def __init__(self, gpu, compilers, sizes):
         self.gpu = gpu
         self.table = dict(hopper.TILES) if gpu.capability == 90 else {}
@@ -145,6 +150,7 @@ class Search:
         self._settled = set()
 
     def tune(self, name, policy, run):
+        """Tune every operation that `run` uses and that no earlier workload has settled."""
         keys = [key for key in self._tiles(policy, run) if key not in self._settled]
         keys = [key for key in keys if key[-1] in self._sizes]
         passes = [candidates, other_overlaps] * (2 if any(key[-1] == 0 for key in keys) else 1)
@@ -158,16 +164,19 @@ class Search:
         self._settled.update(keys)
 
     def _tiles(self, policy, run):
+        """Return the tile of each operation that `run` uses, without launching any kernel."""
         tiles = Recorded(self.gpu, self.table)
         policy.network.ops = FusedOps(tiles, launcher=lambda _: None)
         run()
         return tiles.used
 
     def _compile(self, policy, run, options):
+        """Compile the kernels of all candidate tiles in parallel."""
         fresh = []
 
         def keep(launch):
-            if (signature := launch.signature()) not in self._compiled:
+            signature = launch.signature()
+            if signature not in self._compiled:
                 self._compiled.add(signature)
                 arguments = tuple(map(portable, launch.arguments))
                 kernel = launch.kernel.fn.__module__, launch.kernel.fn.__name__
@@ -180,6 +189,7 @@ class Search:
         self._compilers.map(compile_elsewhere, fresh, chunksize=1)
 
     def _improve(self, name, policy, run, key, others):
+        """Time the other tiles of one operation, and keep the fastest if it is a real gain."""
         torch.cuda.empty_cache()
         pool = GraphPool(policy.device)
 
@@ -195,14 +205,16 @@ class Search:
             except Exception as error:
                 print(f"{key} {tuple(tile)}: {error!s:.80}", file=sys.stderr)
         ranked = sorted(ratios, key=ratios.get)
-        if ranked and ratios[ranked[0]] < 1 - SMALLEST_GAIN:
+        if ranked and ratios[ranked[0]] < 1 - MIN_GAIN:
             self.table[key] = tuple(ranked[0])
         best = "; ".join(f"{ratios[tile]:.3f} {tuple(tile)}" for tile in ranked[:4])
         print(f"{name} {key} {milliseconds(present):.3f} ms: {best}", file=sys.stderr, flush=True)
 
 
 def milliseconds(replay, repeats=3):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    """Return the GPU time of one replay."""
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     replay()
     start.record()
     for _ in range(repeats):
@@ -213,7 +225,10 @@ def milliseconds(replay, repeats=3):
 
 
 def time_ratio(replay, reference):
-    """They take turns. A busy card's clock follows its power, so long graphs need many turns."""
+    """Return the median time of `replay` over that of `reference`.
+
+    The two take turns, since a busy GPU's clock follows its power. Long graphs need many turns.
+    """
     first = milliseconds(reference, 1)
     repeats = max(int(2 / first), 1)
     turns = 3 if first < 3 else 15
@@ -237,6 +252,7 @@ def recorded_prefix(policy, obs):
 
 
 def workloads(policy):
+    """Yield a name and a function for the solver step and the prefix at each batch size."""
     generator = np.random.default_rng(0)
     for part, batches in BATCHES.items():
         for batch in batches:
@@ -256,19 +272,20 @@ def workloads(policy):
 
 @torch.inference_mode()
 def main():
+    """Tune each model's workloads, and print the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", default="pi05,groot")
     parser.add_argument("--sizes", default="0,1,2,3,4")
     parser.add_argument("--json", type=Path, help="kept up to date during the search")
-    asked = parser.parse_args()
+    arguments = parser.parse_args()
     os.environ["VLATUNE_COMPILE"] = "off"
     gpu = Gpu.of(torch.device("cuda"))
     spawn = multiprocessing.get_context("spawn")
     with spawn.Pool(None, offline_triton.pretend_to_have, [gpu.capability]) as compilers:
-        search = Search(gpu, compilers, set(map(int, asked.sizes.split(","))))
-        for kind in asked.models.split(","):
-            policy = vlatune.load(asked.folder / kind, "cuda")
+        search = Search(gpu, compilers, set(map(int, arguments.sizes.split(","))))
+        for kind in arguments.models.split(","):
+            policy = vlatune.load(arguments.folder / kind, "cuda")
             for module in list(policy.network.modules()):
                 if isinstance(module, torch.nn.ModuleList):
                     del module[LAYERS:]
@@ -276,8 +293,8 @@ def main():
                 started = time.monotonic()
                 search.tune(f"{kind}, {name}:", policy, run)
                 print(f"That took {time.monotonic() - started:.0f} s.", file=sys.stderr)
-                if asked.json:
-                    asked.json.write_text(json.dumps(list(search.table.items())))
+                if arguments.json:
+                    arguments.json.write_text(json.dumps(list(search.table.items())))
     for key, tile in sorted(search.table.items()):
         print(f"    {key}: {tile},".replace("'", '"'))
 

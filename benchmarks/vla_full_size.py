@@ -16,59 +16,61 @@ from pathlib import Path
 import numpy as np
 from observations import observation
 
-DEPTHS = (1, 2, 4, 10)
+STEP_COUNTS = (1, 2, 4, 10)
 BF16_N = 2
 
 
 def timed(call):
+    """Return the result of `call`, and the seconds that it took."""
     start = time.perf_counter()
     return call(), time.perf_counter() - start
 
 
 def peak_bytes():
+    """Return this process's peak resident memory."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
 
 
 def build(kind, folder):
+    """Save a random checkpoint, and return the inputs that every other stage uses."""
     import stock_checkpoints as builder
     import torch
 
     if kind == "groot":
         builder.save_native_groot(folder / "model", builder.libero_robot(), tiny=False)
-        fields, shape = (
-            observation(("image", "wrist_image"), size=(240, 256), rows=2),
-            (40, 132),
-        )
+        fields = observation(("image", "wrist_image"), size=(240, 256), rows=2)
+        shape = (40, 132)
     else:
         settings = {"empty_cameras": 1, "use_relative_actions": True, "dtype": torch.bfloat16}
         builder.save_pi(folder / "model", kind, tiny=False, **settings)
-        fields, shape = observation(("image", "image2"), size=(240, 320), rows=2), (50, 32)
+        fields = observation(("image", "image2"), size=(240, 320), rows=2)
+        shape = (50, 32)
     noise = np.random.default_rng(0).standard_normal((2, *shape), np.float32)
     images = {f"camera {name}": frames for name, frames in fields.pop("images").items()}
     return {**fields, **images, "noise": noise}
 
 
 def inputs(folder, rows):
+    """Return the saved observation's fields and its noise, for the first `rows` rows."""
     stored = {key: value[:rows] for key, value in np.load(folder / "build.npz").items()}
     images = {key.split()[1]: value for key, value in stored.items() if key.startswith("camera")}
-    return {
-        "state": stored["state"],
-        "images": images,
-        "prompt": stored["prompt"].tolist(),
-    }, stored["noise"]
+    fields = {"state": stored["state"], "images": images, "prompt": stored["prompt"].tolist()}
+    return fields, stored["noise"]
 
 
 def measure(sample, folder):
-    found = {}
-    for N in DEPTHS:  # the first call is also the warm-up
+    """Return the actions and the seconds at each N."""
+    results = {}
+    for N in STEP_COUNTS:  # the first call is also the warm-up
         fields, noise = inputs(folder, rows=2 if N == 1 else 1)
-        found[f"actions {N}"], found[f"seconds {N}"] = timed(lambda: sample(fields, N, noise))  # noqa: B023
-    return found
+        results[f"actions {N}"], results[f"seconds {N}"] = timed(lambda: sample(fields, N, noise))  # noqa: B023
+    return results
 
 
 def run_stock(kind, folder):
+    """Measure lerobot in fp32, and take its actions in bf16."""
     import torch  # noqa: F401  both sides are timed from here
 
     def load():
@@ -77,16 +79,17 @@ def run_stock(kind, folder):
         return stock.Stock(folder / "model", tiny=False)
 
     reference, seconds = timed(load)
-    found = {"load": seconds, "peak": peak_bytes(), **measure(reference.sample, folder)}
+    results = {"load": seconds, "peak": peak_bytes(), **measure(reference.sample, folder)}
     if kind == "groot":
         reference.policy.config.use_bf16 = True
     else:  # what its constructor does for dtype="bfloat16"
         reference.policy.model.paligemma_with_expert.to_bfloat16_for_selected_params("bfloat16")
     fields, noise = inputs(folder, rows=1)
-    return found | {"bf16": reference.sample(fields, BF16_N, noise)}
+    return results | {"bf16": reference.sample(fields, BF16_N, noise)}
 
 
-def load_ours(folder, dtype):
+def load_vlatune(folder, dtype):
+    """Load vlatune's policy. Return it, a sampling function, and the cost of loading."""
     import torch  # noqa: F401
 
     import vlatune
@@ -100,36 +103,47 @@ def load_ours(folder, dtype):
     return policy, sample, {"load": seconds, "peak": peak_bytes(), "used": used}
 
 
-def run_ours(kind, folder):
-    policy, sample, found = load_ours(folder, "fp32")
-    found |= measure(sample, folder)
-    prefixes, encode = [], policy.network.encode_prefix
-    policy.network.encode_prefix = lambda *a: prefixes.append(len(a[0])) or encode(*a)
+def run_vlatune(kind, folder):
+    """Measure vlatune in fp32, and count the prefixes that it runs for 32 samples."""
+    policy, sample, results = load_vlatune(folder, "fp32")
+    results |= measure(sample, folder)
+    prefixes = []
+    encode_prefix = policy.network.encode_prefix
+
+    def counted(images, *other_inputs):
+        prefixes.append(len(images))
+        return encode_prefix(images, *other_inputs)
+
+    policy.network.encode_prefix = counted
     _, seconds = timed(lambda: sample(inputs(folder, rows=1)[0], 1, samples=32))
-    return found | {"32 samples": seconds, "prefixes": sum(prefixes)}
+    return results | {"32 samples": seconds, "prefixes": sum(prefixes)}
 
 
-def run_ours_bf16(kind, folder):
-    _, sample, found = load_ours(folder, "bf16")
+def run_vlatune_bf16(kind, folder):
+    """Measure vlatune's loading in bf16, and take its actions."""
+    _, sample, results = load_vlatune(folder, "bf16")
     fields, noise = inputs(folder, rows=1)
-    return found | {"bf16": sample(fields, BF16_N, noise)}
+    return results | {"bf16": sample(fields, BF16_N, noise)}
 
 
-STAGES = {"build": build, "stock": run_stock, "fp32": run_ours, "bf16": run_ours_bf16}
+STAGES = {"build": build, "stock": run_stock, "fp32": run_vlatune, "bf16": run_vlatune_bf16}
 
 
 def report(stock, fp32, bf16):
-    errors = [np.abs(fp32[f"actions {N}"] - stock[f"actions {N}"]).max() for N in DEPTHS]
-    for N, error in zip(DEPTHS, errors, strict=True):
-        ours, theirs = fp32[f"seconds {N}"], stock[f"seconds {N}"]
-        speed = f"{ours:.1f} s, stock {theirs:.1f} s, {theirs / ours:.2f} times faster"
+    """Print the comparison, and return whether fp32 agrees with lerobot."""
+    errors = [np.abs(fp32[f"actions {N}"] - stock[f"actions {N}"]).max() for N in STEP_COUNTS]
+    for N, error in zip(STEP_COUNTS, errors, strict=True):
+        seconds = fp32[f"seconds {N}"]
+        stock_s = stock[f"seconds {N}"]
+        speed = f"{seconds:.1f} s, stock {stock_s:.1f} s, {stock_s / seconds:.2f} times faster"
         print(
             f"N={N}: largest difference {error:.1e}; {'a cold batch of two' if N == 1 else speed}"
         )
     # Without the gripper: GR00T's is a sign, and one flip would outweigh everything else.
     exact = stock[f"actions {BF16_N}"]
-    ours, theirs = (np.abs(run["bf16"] - exact)[..., :6].mean() for run in (bf16, stock))
-    print(f"bf16, mean difference from fp32: {ours:.2e}, stock {theirs:.2e}")
+    bf16_error = np.abs(bf16["bf16"] - exact)[..., :6].mean()
+    stock_error = np.abs(stock["bf16"] - exact)[..., :6].mean()
+    print(f"bf16, mean difference from fp32: {bf16_error:.2e}, stock {stock_error:.2e}")
     print(f"32 samples at N=1: {fp32['32 samples']:.1f} s, with {fp32['prefixes']} prefix")
     print(f"loading stock: {stock['load']:.1f} s, peak {stock['peak'] / 1e9:.1f} GB")
     for name, run in {"fp32": fp32, "bf16": bf16}.items():
@@ -140,25 +154,20 @@ def report(stock, fp32, bf16):
     return max(errors) < 1e-4
 
 
-def main(kind, root, phase_setting=None):
+def main(kind, root, stage=None):
+    """Run one stage, or else each missing stage in a process of its own and then report."""
     folder = Path(root, kind).absolute()
-    if phase_setting:
+    if stage:
         folder.mkdir(parents=True, exist_ok=True)
-        np.savez(folder / phase_setting, **STAGES[phase_setting](kind, folder))
+        np.savez(folder / stage, **STAGES[stage](kind, folder))
         return
-    for phase_setting in STAGES:
-        if not (folder / f"{phase_setting}.npz").exists():
+    for stage in STAGES:
+        if not (folder / f"{stage}.npz").exists():
             subprocess.run(
-                [sys.executable, __file__, kind, root, phase_setting], check=True, stdout=sys.stderr
+                [sys.executable, __file__, kind, root, stage], check=True, stdout=sys.stderr
             )
-    sys.exit(
-        not report(
-            *(
-                np.load(folder / f"{phase_setting}.npz")
-                for phase_setting in ("stock", "fp32", "bf16")
-            )
-        )
-    )
+    results = {stage: np.load(folder / f"{stage}.npz") for stage in ("stock", "fp32", "bf16")}
+    sys.exit(not report(**results))
 
 
 if __name__ == "__main__":

@@ -208,10 +208,10 @@ def test_the_groot_card_has_a_checkpoint_for_each_suite():
 
 @pytest.mark.parametrize("name", ["pi0", "pi05", "groot libero"])
 def test_each_family_sweeps_on_libero(libero, checkpoint, monkeypatch, name):
-    worker_config = dataclasses.replace(
+    short_protocol = dataclasses.replace(
         PROTOCOLS["openpi"], limits={"long": 9}
     )  # 520 would take minutes
-    monkeypatch.setitem(PROTOCOLS, "openpi", worker_config)
+    monkeypatch.setitem(PROTOCOLS, "openpi", short_protocol)
     options = {"env": "libero:long", "tasks": 2, "s": [5, 8], "N": 2, "episodes": 1, "workers": 1}
     rows = stored_episodes(vlatune.grid(model=checkpoint(name), **options).run)
     assert [row[5:7] for row in rows] == [(9, 2), (9, 2)]

@@ -173,6 +173,7 @@ class Bench:
         return call
 
     def _median_stage_times(self, obs: Observation, solver_config: SolverConfig) -> StageTimes:
+        """Time the stages repeatedly. Only a `Sampler` has stages."""
         policy = self._policy
         if not isinstance(policy, Sampler):
             return StageTimes()

@@ -14,7 +14,7 @@ from vlatune.models.checkpoints.folder import CheckpointFolder
 
 
 class ModelFamily(ABC):
-    """One kind of checkpoint. A family needs `name`, `recognizes` and `load`; the rest is optional.
+    """A kind of checkpoint. A family needs `name`, `recognizes` and `load`; the rest is optional.
 
     Wherever `device` or `dtype` is None, the user named none and the family chooses.
     """

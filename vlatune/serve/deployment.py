@@ -1,4 +1,4 @@
-"""What a server runs: a policy and a setting, checked against the profile and this machine."""
+"""Load the policy and the setting to serve, and check them against the profile and this machine."""
 
 import dataclasses
 import itertools
@@ -19,7 +19,7 @@ from vlatune.control.fingerprint import Fingerprint
 from vlatune.control.profile import Profile
 from vlatune.control.requests import dummy_request, observations_per_batch
 from vlatune.control.scheduler import Hooks
-from vlatune.control.setting import KNOBS, Setting
+from vlatune.control.setting import KNOBS, BatchKey, Setting
 from vlatune.envs.base import NamedEnv
 from vlatune.envs.fit import with_action_kind, with_env_defaults
 from vlatune.envs.real_robot import check_robot_fields
@@ -30,64 +30,66 @@ from vlatune.models.loading import load
 from vlatune.models.vla.backend import VlaBackend
 from vlatune.models.vla.network import MAX_GRAPHED_OBSERVATIONS
 from vlatune.serve.options import ServeOptions
-from vlatune.spec import resolve_camera_alias
+from vlatune.spec import Observation, resolve_camera_alias
 
-DEFAULT_FRAME = (480, 640)
-USUAL_FRAMES = ((256, 256), DEFAULT_FRAME, (360, 640))  # GR00T has graphs for each aspect ratio
+DEFAULT_FRAME = (480, 640)  # (height, width)
+# GR00T needs other CUDA graphs for each aspect ratio, so these common ones are captured at start.
+COMMON_FRAMES = ((256, 256), DEFAULT_FRAME, (360, 640))
 
 log = logging.getLogger("vlatune")
 
 
 class Deployment(NamedTuple):
+    """A loaded policy, and the setting and camera names with which it is served."""
+
     policy: Backend
     setting: Setting
-    checkpoint: str  # its hash
-    is_pinned: bool  # by a profile: clients may ask for its settings only
+    checkpoint: str  # the policy's checkpoint hash
+    is_pinned: bool  # whether a profile fixes the setting, so that clients may ask for no other
     prompt: str  # for requests that have none
-    cameras: Mapping[str, str] = {}  # the client's or the robot's name for each of the policy's
-    own_names: frozenset[str] = frozenset()  # cameras that may also come by the policy's name
-    frame_size: tuple[int, int] = DEFAULT_FRAME  # at which calls are timed
+    cameras: Mapping[str, str] = {}  # from the policy's camera names to the client's or robot's
+    own_names: frozenset[str] = frozenset()  # mapped cameras that also keep the policy's name
+    frame_size: tuple[int, int] = DEFAULT_FRAME  # the (height, width) at which calls are timed
 
     @property
     def remembers(self) -> bool:
+        """Whether the policy reads earlier observations or actions."""
         return bool(self.policy.spec.history or self.policy.spec.past_actions)
 
     def beyond_stock_clients(self) -> str | None:
-        """What a client that keeps no episode state, and waits for each chunk, could not run."""
+        """Name the features in use that openpi's and GR00T's own clients cannot run, if any.
+
+        Those clients keep no episode state, and wait for each chunk.
+        """
         setting = self.setting
-        is_plain = setting.join == "wait" or (setting.join == "splice" and not setting.delay)
+        is_plain_join = setting.join == "wait" or (setting.join == "splice" and not setting.delay)
         needs = {
             "a memory of the episode": self.is_pinned and self.remembers,
             "phases": setting.phases is not None,
             "a correction": setting.correct is not None,
             "frozen noise": setting.noise == "frozen",
-            f"joining by {setting.join}": not is_plain,
+            f"joining by {setting.join}": not is_plain_join,
             f"the selector {Path(setting.select).name}": setting.select not in ("first", "medoid"),
         }
         return ", ".join(need for need, applies in needs.items() if applies) or None
 
 
 def deploy(options: ServeOptions, arm: NamedEnv | None = None) -> Deployment:
-    knobs = options.model_dump(include=set(KNOBS), exclude_none=True)
-    if options.profile is None:
-        profile = Profile.parse(knobs)
-    else:
-        profile = Profile.read(Path(options.profile))
-        if knobs:
-            raise InputError(
-                f"--{next(iter(knobs))} would change what {options.profile} measured. Leave it "
-                "out, or edit the profile."
-            )
+    """Load the policy and choose its setting. `arm` is the robot, if this process drives one.
+
+    Raise InputError if anything differs from what the profile was measured with.
+    """
+    profile = _read_profile(options)
     if arm and profile.s is None:
         raise InputError("On a robot s is never a default. Give --s, or a profile that has it.")
     policy = _load(options, profile)
     checkpoint = policy.checkpoint_hash()
     measured = profile.fingerprint or Fingerprint()
-    for before in (profile.checkpoint, measured.weights):
-        if before not in (None, checkpoint):
+    for measured_hash in (profile.checkpoint, measured.weights):
+        if measured_hash not in (None, checkpoint):
             raise InputError(
                 f"The checkpoint has changed since {options.profile} was measured: its hash was "
-                f"{before:.12} and is {checkpoint:.12}. Restore it, or tune again."
+                f"{measured_hash:.12} and is {checkpoint:.12}. Restore it, or tune again."
             )
     if profile.checkpoint or profile.fingerprint:
         _require_as_measured(options, profile, fingerprint_of(policy, checkpoint), arm)
@@ -95,26 +97,28 @@ def deploy(options: ServeOptions, arm: NamedEnv | None = None) -> Deployment:
     if arm:
         check_robot_fields(policy.spec)
         policy.spec = with_env_defaults(policy.spec, arm.spec)
-    stated = profile.model_dump(include=set(KNOBS), exclude_none=True)
-    policy.refuse_unsupported({knob: [value] for knob, value in stated.items()})
+    knobs = profile.model_dump(include=set(KNOBS), exclude_none=True)
+    policy.refuse_unsupported({knob: [value] for knob, value in knobs.items()})
     setting = profile.setting(policy.spec)
     policy.require_runnable(setting)
-    if profile.code not in (None, code := Hooks.of(setting).source_hash()) and code:
+    hooks_hash = Hooks.of(setting).source_hash()
+    if hooks_hash and profile.code not in (None, hooks_hash):
         raise InputError(
             f"A function that {options.profile} names has changed since it was measured. "
             "Restore it, or tune again."
         )
     cameras = _cameras(options, measured)
-    # A name that the environment had for some view cannot be taken to mean another.
+    # A client may also send a mapped camera under the policy's own name for it, unless the measured
+    # environment used that name for one of its cameras, which may be a different one.
     own_names = frozenset(
         camera
         for camera in cameras.keys() - options.camera.keys()
         if resolve_camera_alias(camera, measured.cameras_offered) not in measured.cameras_offered
     )
     return Deployment(
-        policy,
-        setting,
-        checkpoint,
+        policy=policy,
+        setting=setting,
+        checkpoint=checkpoint,
         is_pinned=options.profile is not None,
         prompt=options.prompt or profile.prompt,
         cameras=cameras,
@@ -123,11 +127,29 @@ def deploy(options: ServeOptions, arm: NamedEnv | None = None) -> Deployment:
     )
 
 
+def _read_profile(options: ServeOptions) -> Profile:
+    """Return the profile that the options name, or else one made of the knobs that they set."""
+    knobs = options.model_dump(include=set(KNOBS), exclude_none=True)
+    if options.profile is None:
+        return Profile.parse(knobs)
+    profile = Profile.read(Path(options.profile))
+    if knobs:
+        raise InputError(
+            f"--{next(iter(knobs))} would change what {options.profile} measured. Leave it "
+            "out, or edit the profile."
+        )
+    return profile
+
+
 def _require_as_measured(
     options: ServeOptions, profile: Profile, now: Fingerprint, arm: NamedEnv | None
 ) -> None:
-    """Other hardware is allowed, since the delay is checked on it."""
-    if (measured := profile.fingerprint) is None:
+    """Raise InputError if the policy or the robot differs from the profile's fingerprint.
+
+    Other hardware only gets a warning, since `warm_up` checks the delay on it.
+    """
+    measured = profile.fingerprint
+    if measured is None:
         if now.cameras or arm:
             log.warning(
                 "%s does not say which cameras or robot it was measured with. Give the --camera "
@@ -135,12 +157,14 @@ def _require_as_measured(
                 options.profile,
             )
         return
-    if changes := measured.policy_changes(now):
+    changes = measured.policy_changes(now)
+    if changes:
         raise InputError(
             f"The policy has changed since {options.profile} was measured: {'; '.join(changes)}. "
             "Restore its card or its spec, or tune again."
         )
-    if arm and (changes := measured.robot_changes(arm.robot_facts)):
+    changes = measured.robot_changes(arm.robot_facts) if arm else []
+    if changes:
         raise InputError(
             f"{options.robot} is not the robot that {options.profile} was measured on: "
             f"{'; '.join(changes)}. Restore it, or tune again. To run it unmeasured, remove those "
@@ -153,11 +177,14 @@ def _require_as_measured(
 
 
 def _cameras(options: ServeOptions, measured: Fingerprint) -> dict[str, str]:
-    """--camera may give a measured view a new name, but not put another view in its place."""
+    """Return the camera mapping: the profile's, updated by --camera.
+
+    --camera may give a measured camera a new name, but may not put another camera in its place.
+    """
     for camera, name in options.camera.items():
         source = measured.camera_sources.get(camera)
-        view = resolve_camera_alias(name, measured.cameras_offered)
-        if source and view != source and view in measured.cameras_offered:
+        requested = resolve_camera_alias(name, measured.cameras_offered)
+        if source and requested != source and requested in measured.cameras_offered:
             raise InputError(
                 f"--camera {camera}={name} would change what {options.profile} measured, which was "
                 f"{camera}={source}. Leave it out, or edit the profile's camera_sources."
@@ -166,6 +193,7 @@ def _cameras(options: ServeOptions, measured: Fingerprint) -> dict[str, str]:
 
 
 def _load(options: ServeOptions, profile: Profile) -> Backend:
+    """Load the policy that the options or the profile name, in the precision that was measured."""
     model = options.model or profile.model or ("pusht" if profile.checkpoint is None else None)
     if model is None or is_server(model):
         raise InputError("Name the checkpoint to serve with --model.")
@@ -183,7 +211,7 @@ def _load(options: ServeOptions, profile: Profile) -> Backend:
 
 
 def _complete_spec(policy: Backend, options: ServeOptions, profile: Profile) -> None:
-    """With the robot's facts from the options and the profile."""
+    """Fill in the policy's spec with the action space and state size from options and profile."""
     if options.action_kind and profile.action_kind not in (None, options.action_kind):
         raise InputError(
             f"{options.profile} was measured with {profile.action_kind} actions. Leave out "
@@ -209,19 +237,30 @@ def _complete_spec(policy: Backend, options: ServeOptions, profile: Profile) -> 
 
 
 def _capture_graphs(policy: VlaBackend, samples: set[int], frame_size: tuple[int, int]) -> None:
-    for K, size in itertools.product(samples, {frame_size, *USUAL_FRAMES}):
-        most = min(observations_per_batch(batch_size(policy), K), MAX_GRAPHED_OBSERVATIONS)
-        for rows in range(1, most + 1):
+    """Capture the CUDA graphs of small batches, for each K in `samples` and common frame sizes."""
+    for K, size in itertools.product(samples, {frame_size, *COMMON_FRAMES}):
+        max_rows = min(observations_per_batch(batch_size(policy), K), MAX_GRAPHED_OBSERVATIONS)
+        for rows in range(1, max_rows + 1):
             policy.warm_up(policy.example(size=size).take(np.zeros(rows, int)), K)
 
 
-def warm_up(deployment: Deployment, waiting: float | None = None) -> float | None:
-    """Run every call that the setting makes; give the slowest one's typical milliseconds.
+def _run_every_batch_size(policy: Backend, calls: list[BatchKey], obs: Observation) -> None:
+    """Run each kind of call at each batch size above 1, since each size has its own CUDA graph."""
+    for call in calls:
+        for rows in range(2, observations_per_batch(batch_size(policy), call.K) + 1):
+            batch = obs.take(np.zeros(rows, int))
+            sample_batch(policy, [dummy_request(call, batch, policy.spec)])
 
-    `waiting` is as for `require_delay`. It is given for an arm, which has no client to bring an
-    instruction.
+
+def warm_up(deployment: Deployment, waiting: float | None = None) -> float | None:
+    """Run every kind of call that the setting makes, and return the slowest one's median in ms.
+
+    Return None if the policy could not be warmed up. `waiting` is the share of a tick that a call
+    may take when the setting has no delay. It is given only when this process drives a robot,
+    where no client brings an instruction.
     """
-    policy, setting = deployment.policy, deployment.setting
+    policy = deployment.policy
+    setting = deployment.setting
     if waiting and policy.spec.reads_language and not deployment.prompt.strip():
         raise InputError("The policy needs an instruction. Give it with --prompt.")
     calls = list(dict.fromkeys(phase_setting.call for phase_setting in setting.phase_settings))
@@ -230,16 +269,16 @@ def warm_up(deployment: Deployment, waiting: float | None = None) -> float | Non
         with as_input_error(*BLANK_OBSERVATION_HINTS):
             if isinstance(policy, VlaBackend) and policy.device_kind() == "cuda":
                 _capture_graphs(policy, {call.K for call in calls}, deployment.frame_size)
-            slowest = time_setting(policy, obs, setting)
-            for call in calls if policy.device_kind() != "cpu" else ():  # each size has its graph
-                for rows in range(2, observations_per_batch(batch_size(policy), call.K) + 1):
-                    many = obs.take(np.zeros(rows, int))
-                    sample_batch(policy, [dummy_request(call, many, policy.spec)])
+            slowest_ms = time_setting(policy, obs, setting)
+            if policy.device_kind() != "cpu":
+                _run_every_batch_size(policy, calls, obs)
     except (InputError, RunError) as error:
         if policy.spec.state_dim or setting.delay:
             raise
-        log.warning("%s It starts cold; state_dim in its spec would let it warm up.", error)
+        log.warning(
+            "%s The server starts cold; state_dim in the policy's spec would let it warm up.", error
+        )
         return None
     if deployment.is_pinned or setting.delay or waiting:
-        require_delay(setting, policy.spec.rate_hz, slowest, waiting)
-    return float(np.median(slowest))
+        require_delay(setting, policy.spec.rate_hz, slowest_ms, waiting)
+    return float(np.median(slowest_ms))

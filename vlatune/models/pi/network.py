@@ -144,6 +144,7 @@ class PiNetwork(EagerNetwork):
         return self.ops.linear(out, self.action_out)[:, :, -self.horizon :]
 
     def _load_paligemma(self, loader: LayerLoader) -> None:
+        """Load the token embedding, the language model and the vision tower."""
         weights = loader.weights
         # The embedding is the largest tensor, so it loads first, while memory is still free.
         name = weights.tied(f"{LANGUAGE}.embed_tokens.weight", f"{PALIGEMMA}.lm_head.weight")
@@ -165,6 +166,7 @@ class PiNetwork(EagerNetwork):
         )
 
     def _load_action_expert(self, loader: LayerLoader) -> None:
+        """Load the expert, and the small layers for the actions, the time and the state."""
         weights = loader.weights
         fp32 = loader.exact
         width, self.action_dim = weights.shape("action_in_proj.weight")
