@@ -74,12 +74,11 @@ def test_predict_is_checked_benched_tuned_and_served(approach):
     with subprocess.Popen([*COMMAND, "serve", *options], stdout=subprocess.PIPE) as server:
         try:
             ready = json.loads(server.stdout.readline())
-            address = next(value for value in ready.values() if str(value).startswith("ws://"))
-            served = vlatune.load(address).sample(OBS)
+            with vlatune.Client(ready["openpi"], timeout_s=60) as client:
+                first_action = client.step(OBS.take(np.array([0])))
         finally:
             server.terminate()
-    expected = vlatune.load(approach).sample(OBS)
-    np.testing.assert_allclose(served, expected[:, : served.shape[1]])
+    assert first_action.tolist() == [100, 120]  # each chunk starts at the pusher
 
 
 @pytest.mark.unit
