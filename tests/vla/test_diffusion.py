@@ -62,7 +62,7 @@ def test_a_swept_episode_is_lerobots_own(builder, tmp_path, scheduler, has_world
     policy, before, after = save(tmp_path / "policy", builder, scheduler, has_world)
     short = tmp_path / "short.py"
     short.write_text(
-        "import dataclasses\nfrom vlatune.envs.pusht import PushT\n"
+        "import dataclasses\nfrom vlatune.envs.pusht.env import PushT\n"
         "class Short(PushT):\n    spec = dataclasses.replace(PushT.spec, max_steps=12)"
     )
     result = vlatune.grid(model=tmp_path / "policy", env=f"{short}:Short", s=4, N=3, episodes=1)
