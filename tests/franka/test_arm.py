@@ -224,7 +224,7 @@ def test_a_profile_from_the_arm_keeps_the_prompt_that_it_was_tuned_on():
     ("more", "options", "message"),
     [
         ("", {"sim": None}, "no `address`, and there is no default"),
-        ("", {"s": None}, "s is never a default"),
+        ("", {"s": None}, "--s is required on a real robot"),
         ("", {"s": 8}, "blind for 1.80 s"),
         ("", {"model": f"{POLICIES}:Silent"}, "must state its action_meaning"),
         ("", {"model": "franka-reach"}, "does not fit franka"),
