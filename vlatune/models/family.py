@@ -13,6 +13,15 @@ from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
 
 
+class UnsupportedVariantError(InputError):
+    """A family declines a sound checkpoint, because its own network lacks a feature of it.
+
+    If lerobot saved the checkpoint, the registry then runs it on lerobot's own classes. So state
+    only the cause, as one sentence, and raise this before any weights are read. A damaged
+    checkpoint, or one that lerobot would also get wrong, calls for a plain InputError.
+    """
+
+
 class ModelFamily(ABC):
     """A kind of checkpoint. A family needs `name`, `recognizes` and `load`; the rest is optional.
 
