@@ -45,7 +45,7 @@ def test_a_camera_never_gets_the_rendered_picture_in_place_of_a_misnamed_one():
 
     frame = np.zeros((8, 8, 3), np.uint8)
     flat = {"agentview_image": frame, "robot0_eye_in_hand_image": frame}
-    with pytest.raises(vlatune.InputError, match="no picture for the camera 'wrist'"):
+    with pytest.raises(vlatune.InputError, match="no image for the camera 'wrist'"):
         Table().image(flat, "wrist")
     channels_first = frame.transpose(2, 0, 1)
     assert Table().image({"pixels": {"wrist": channels_first}}, "wrist") is channels_first

@@ -168,7 +168,7 @@ def test_push_t_is_as_symmetric_as_the_augmentation_assumes():
         ({"episode_ends": None}, "lacks the array 'episode_ends'"),
         ({"top": np.zeros((5, 4, 4, 3), "u1")}, "'top' has 5 frames for 2400 steps"),
         ({"top": np.zeros((2400, 3, 4, 4), "u1")}, r"must be uint8 RGB of shape \[frames, H, W, 3"),
-        ({"prompt": np.array(["a", "b"])}, "one in all, one an episode or one a step"),
+        ({"prompt": np.array(["a", "b"])}, "one in all, one per episode or one per step"),
         ({"episode_ends": np.arange(600) * 4}, "end at the number of steps, 2400"),
     ],
 )

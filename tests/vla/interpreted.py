@@ -24,9 +24,9 @@ GPU = Gpu(capability=89, multiprocessors=3)
 PLAIN = PlainOps()
 MATMULS = {
     "library": MatmulTile("cublas"),
-    "looped": MatmulTile("matmul", rows=16, columns=32, solver_config=16),
-    "one block": MatmulTile("matmul", rows=32, columns=16, solver_config=128),
-    "streamed": MatmulTile("streamed", rows=16, columns=32, solver_config=32),
+    "looped": MatmulTile("matmul", rows=16, columns=32, depth=16),
+    "one block": MatmulTile("matmul", rows=32, columns=16, depth=128),
+    "streamed": MatmulTile("streamed", rows=16, columns=32, depth=32),
 }
 
 

@@ -80,7 +80,7 @@ def _with_prompts(demos: Demos, texts: Array) -> Demos:
     """Add the `prompt` array, which has one string in all, one per episode or one per step."""
     episode_lengths = np.diff(demos.episode_ends, prepend=0)
     if texts.dtype.kind not in "US" or len(texts) not in (1, len(episode_lengths), len(demos)):
-        raise InputError("prompt must be strings: one in all, one an episode or one a step.")
+        raise InputError("prompt must be strings: one in all, one per episode or one per step.")
     prompts, prompt_ids = np.unique(texts, return_inverse=True)
     if texts.dtype.kind == "S":
         prompts = np.char.decode(prompts, "utf-8", "replace")

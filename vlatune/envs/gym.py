@@ -66,7 +66,7 @@ class GymEnvironment(Environment):
 
         available = ", ".join("/".join(path) for path in images) or "none"
         if matches or self._suggests_misnamed_camera(list(images)):
-            how_many = "several images" if matches else "no picture"
+            how_many = "several images" if matches else "no image"
             raise InputError(
                 f"{type(self).__name__}'s observation has {how_many} for the camera {camera!r}: "
                 f"it has {available}. {CAMERA_FIX}"
