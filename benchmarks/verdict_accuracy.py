@@ -17,7 +17,7 @@ from scipy import stats
 from vlatune.commands.tune import Tuner
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
-from vlatune.runs.episodes import EpisodeJob
+from vlatune.runs.episodes import EpisodeJob, EpisodeResult
 from vlatune.runs.metadata import RunInfo
 from vlatune.runs.store import SCHEMA, Store
 from vlatune.stats.intervals import contrast, design_effect, success_rate
@@ -66,13 +66,15 @@ class Coins(Session):
     def play(self, missing, report=None):
         one = np.zeros(1)
         records = [
-            (
+            EpisodeResult(
                 EpisodeJob(cell, Episode("a", i, 0)),
                 bool(self.solved[cell.N - 1, i]),
                 1,
                 one,
                 one,
                 {},
+                0.0,
+                None,
             )
             for cell, mask in missing.items()
             for i in np.flatnonzero(mask).tolist()

@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 
-from vlatune.robot.base import Joint, Robot, RobotState
+from vlatune import Joint, Robot, RobotState
 
 
 class SimulatedArm(Robot):

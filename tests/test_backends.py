@@ -168,7 +168,7 @@ class ConstantFamily(ModelFamily):
         return folder.has("constant.json")
 
     def load(self, folder, card, device, dtype):
-        card.allow("a constant policy")
+        card.require_only_keys("a constant policy")
         return Constant(folder.json("constant.json")["action"])
 
 

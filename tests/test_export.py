@@ -25,7 +25,7 @@ def test_push_t_agrees_with_torch_at_any_depth(exported):
     for solver_config in [(1, "euler"), (10, "euler"), (4, "heun")]:
         solver_configs = [vlatune.SolverConfig(*solver_config)] * 50
         ours, theirs = (one.draw_chunks(obs, solver_configs, noise) for one in (onnx, policy))
-        assert np.abs(ours.normalised - theirs.normalised).max() < 1e-4
+        assert np.abs(ours.normalized - theirs.normalized).max() < 1e-4
         assert np.abs(ours.actions - theirs.actions).max() < 1e-2  # pixels
 
 

@@ -78,7 +78,7 @@ def seen(profile, shades, **given):
     service = Service(deploy(options), options, None, None)
     message = {f"observation/{name}": np.full((8, 8, 3), v, "u1") for name, v in shades.items()}
     with contextlib.closing(service.engine):
-        obs = openpi.read_stock(message | {"observation/state": np.zeros(8)}, service.reader)
+        obs = openpi.read_stock(message | {"observation/state": np.zeros(8)}, service.parser)
         return asyncio.run(service.sample_for_stock(obs))[0, 0, 0]
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from vlatune.cli.main import app
-from vlatune.control.knob_table import KNOBS
+from vlatune.control.knobs import KNOBS
 from vlatune.control.profile import Profile
 from vlatune.runs.results import CellResult
 from vlatune.serve.options import ServeOptions

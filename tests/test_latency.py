@@ -256,7 +256,7 @@ def test_tune_does_not_wait_with_a_gripper_that_it_cannot_find(clock):
     latency_meter = SimpleNamespace(measure=lambda _: None, delay=lambda *_, **__: 2)
     session = SimpleNamespace(latency_meter=latency_meter, setup=SimpleNamespace(policy=policy))
     with pytest.raises(vlatune.InputError, match="State `gripper`"):
-        tune._as_served(session, [Setting(2, 2)], TuneOptions.parse({}))
+        tune._measure_at_serving_delays(session, [Setting(2, 2)], TuneOptions.parse({}))
 
 
 def test_a_profile_that_knew_no_gripper_keeps_the_policys_own(clock, monkeypatch):

@@ -18,7 +18,7 @@ SPEC = vlatune.PolicySpec(horizon=6, action_dim=2, s=3, N=2, action_kind="positi
 
 def numbered(n, replan):
     chunk = 100.0 * n + np.arange(SPEC.horizon, dtype=np.float32)[:, None].repeat(2, axis=1)
-    return chunk[None].repeat(replan.call.K, axis=0)
+    return chunk[None].repeat(replan.batch_key.K, axis=0)
 
 
 def run(setting, ticks, spec=SPEC, policy=numbered, hooks=None, lateness=lambda n: 0):
@@ -103,7 +103,7 @@ def phases(*rules, **more):
 
 
 def solver_configs(replans):
-    return {tick: replan.call.solver_config.N for tick, replan in replans.items()}
+    return {tick: replan.batch_key.solver_config.N for tick, replan in replans.items()}
 
 
 def test_the_first_phase_whose_rules_hold_is_used():

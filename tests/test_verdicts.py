@@ -17,13 +17,13 @@ from helpers import TESTS, own, run_grid, run_tune, stored_episodes
 from own_policies import Gaussian
 
 from vlatune.cli.main import app
+from vlatune.control.knob_options import Axes
 from vlatune.control.profile import Profile
 from vlatune.report.findings import RunReport
 from vlatune.report.page import write_report
 from vlatune.runs import coverage
 from vlatune.runs.store import open_store, read_store
 from vlatune.stats.confirmation import confirm
-from vlatune.sweep.options import Axes
 from vlatune.sweep.plan import cells_of
 
 pytestmark = pytest.mark.usefixtures("in_process_workers")

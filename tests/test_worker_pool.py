@@ -13,7 +13,7 @@ from vlatune.control.setting import BatchKey, Setting
 from vlatune.flow.solvers import SolverConfig
 from vlatune.runs.episodes import EpisodeJob
 from vlatune.sweep import env_timing
-from vlatune.sweep.forecast import costs
+from vlatune.sweep.forecast import serial_seconds
 from vlatune.workers.pool import JobQueue, NodeLostError, WorkerPool
 from vlatune.workers.process import WorkerLostError
 from vlatune.workers.rollout import WorkerConfig
@@ -244,7 +244,9 @@ def test_the_forecast_matches_the_time_that_episodes_take_on_a_fake_clock(monkey
 
     class CostlyBatcher(EchoBatcher):
         def answer(self, requests):
-            spent.computing += sum(len(request.obs) * chunk_s[request.call] for request in requests)
+            spent.computing += sum(
+                len(request.obs) * chunk_s[request.batch_key] for request in requests
+            )
             return super().answer(requests)
 
     counts = {Setting(4, 2): 3, Setting(20, 9): 2}
@@ -262,4 +264,4 @@ def test_the_forecast_matches_the_time_that_episodes_take_on_a_fake_clock(monkey
     trial = env_timing.TimingJob(jobs[0].episode, (0.0,), ("top",))
     timing = env_timing.time_simulator(Costly(), trial)
     # The forecast counts an image after the last step, which a sweep does not render.
-    assert costs(counts, 400, timing, chunk_s) == pytest.approx(measured, rel=0.01)
+    assert serial_seconds(counts, 400, timing, chunk_s) == pytest.approx(measured, rel=0.01)

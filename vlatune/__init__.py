@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from vlatune.flow.guidance import RtcTarget as RtcTarget
     from vlatune.flow.solvers import SolverConfig as SolverConfig
     from vlatune.models.loading import load as load
+    from vlatune.robot.base import Joint as Joint
+    from vlatune.robot.base import JointCommand as JointCommand
+    from vlatune.robot.base import Robot as Robot
+    from vlatune.robot.base import RobotState as RobotState
     from vlatune.robot.file import RobotFile as RobotFile
     from vlatune.robot.safety import SafetyLayer as SafetyLayer
     from vlatune.runs.results import GridResult as GridResult
@@ -51,6 +55,10 @@ _MODULES = {
     "make_env": "envs.registry",
     "InputError": "errors",
     "RunError": "errors",
+    "Robot": "robot.base",
+    "RobotState": "robot.base",
+    "Joint": "robot.base",
+    "JointCommand": "robot.base",
     "RobotFile": "robot.file",
     "SafetyLayer": "robot.safety",
     "Observation": "spec",

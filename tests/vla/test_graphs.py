@@ -22,7 +22,7 @@ from vlatune.workers import executor
 class CpuPool:
     """As with a real graph, a replay reads and writes the very tensors that its capture did."""
 
-    turn = contextlib.nullcontext
+    exclusive = contextlib.nullcontext
     captures = 0
 
     def capture(self, run):

@@ -34,7 +34,7 @@ class Chunks(NamedTuple):
     """K sampled chunks for each of B observations, as float32 [B, K, H, A]."""
 
     actions: Array  # in the robot's units
-    normalised: Array  # the same chunks in the model's units, in which spread is measured
+    normalized: Array  # the same chunks in the model's units, in which spread is measured
 
 
 class ModelInput(NamedTuple):
@@ -182,7 +182,9 @@ class Backend(ABC):
         """Raise InputError unless the policy can run every phase of `setting`."""
         setting.require_fit(self.spec)
         for phase_setting in setting.phase_settings:
-            self.require_possible(phase_setting.call.solver_config, phase_setting.call.is_guided)
+            self.require_possible(
+                phase_setting.batch_key.solver_config, phase_setting.batch_key.is_guided
+            )
 
     # Inputs for warming up and timing
 

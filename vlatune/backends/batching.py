@@ -149,7 +149,7 @@ def pop_batch(
     """
     oldest, _ = pending[0]
     key = _compatibility_key(policy, oldest)
-    free_rows = observations_per_batch(batch_size(policy), oldest.call.K) - len(oldest.obs)
+    free_rows = observations_per_batch(batch_size(policy), oldest.batch_key.K) - len(oldest.obs)
     indices = [0]
     for index, (request, _) in enumerate(pending[1:], start=1):
         if len(request.obs) <= free_rows and _compatibility_key(policy, request) == key:
@@ -167,7 +167,7 @@ def sample_batch(policy: Backend, requests: Sequence[InferenceRequest]) -> list[
     solver_configs = [request.solver_config for request in requests for _ in request.noise]
     num_rows = len(solver_configs)
     if _needs_padding(policy, batch):
-        padded_rows = observations_per_batch(batch_size(policy), batch.call.K)
+        padded_rows = observations_per_batch(batch_size(policy), batch.batch_key.K)
         if num_rows < padded_rows:
             batch = batch.take(np.arange(padded_rows) % num_rows)  # pad by repeating the rows
             solver_configs = [batch.solver_config] * padded_rows
@@ -201,9 +201,9 @@ def _compatibility_key(policy: Backend, request: InferenceRequest) -> Hashable:
     Requests with different solver configs can share a call unless it is padded: the solver runs
     each config's rows separately, which would change the batch size.
     """
-    call = request.call
-    solver_config = call.solver_config if _needs_padding(policy, request) else None
-    return solver_config, call.K, call.is_guided, request.obs.shapes()
+    batch_key = request.batch_key
+    solver_config = batch_key.solver_config if _needs_padding(policy, request) else None
+    return solver_config, batch_key.K, batch_key.is_guided, request.obs.shapes()
 
 
 def _concatenate(requests: Sequence[InferenceRequest]) -> InferenceRequest:

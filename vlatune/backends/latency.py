@@ -55,21 +55,21 @@ class Timings(NamedTuple):
 
     def of_slowest(self, setting: Setting) -> Sequence[float]:
         """Return the timings of whichever of the setting's kinds of call has the highest p95."""
-        return max((self.ms[call] for call in _calls_of(setting)), key=p95_ms)
+        return max((self.ms[batch_key] for batch_key in _calls_of(setting)), key=p95_ms)
 
 
 def time_calls(
     infer: Callable[[InferenceRequest], object],
     policy: PolicySpec,
     obs: Observation,
-    calls: Sequence[BatchKey],
+    batch_keys: Sequence[BatchKey],
 ) -> Timings:
     """Warm up and then time `infer` on each kind of call, using one row of `obs` at a time.
 
     A disturbed measurement is repeated. If every attempt is disturbed, the fastest is returned.
     """
     observations = [obs.take(np.array([row])) for row in range(len(obs))]
-    requests = [dummy_request(call, observations[0], policy) for call in calls]
+    requests = [dummy_request(batch_key, observations[0], policy) for batch_key in batch_keys]
     for request in requests:
         infer(request)
     attempts: list[Timings] = []
@@ -86,8 +86,10 @@ def time_calls(
 
 def time_setting(policy: Backend, obs: Observation, setting: Setting) -> Sequence[float]:
     """Time the policy at one setting, and return the milliseconds of its slowest kind of call."""
-    calls = _calls_of(setting)
-    timings = time_calls(lambda request: sample_batch(policy, [request]), policy.spec, obs, calls)
+    batch_keys = _calls_of(setting)
+    timings = time_calls(
+        lambda request: sample_batch(policy, [request]), policy.spec, obs, batch_keys
+    )
     if timings.disturbance:
         log.warning("The latency may be overstated: %s.", timings.disturbance)
     return timings.of_slowest(setting)
@@ -157,7 +159,7 @@ def require_delay(
 
 def _calls_of(setting: Setting) -> list[BatchKey]:
     """Return the distinct kinds of call that a setting makes. Its phases may make several."""
-    return list(dict.fromkeys(phase_setting.call for phase_setting in setting.phase_settings))
+    return list(dict.fromkeys(phase_setting.batch_key for phase_setting in setting.phase_settings))
 
 
 def _time_interleaved(
@@ -166,7 +168,7 @@ def _time_interleaved(
     observations: Sequence[Observation],
 ) -> Timings:
     """Time the requests in rotation, so that any drift in speed affects all of them equally."""
-    ms: dict[BatchKey, list[float]] = {request.call: [] for request in requests}
+    ms: dict[BatchKey, list[float]] = {request.batch_key: [] for request in requests}
     cpu_wait_before = cpu_wait_seconds()
     started = time.perf_counter()
     for turn in range(MAX_CALLS):
@@ -177,7 +179,7 @@ def _time_interleaved(
             request = request._replace(obs=observations[turn % len(observations)])
             call_started = time.perf_counter()
             infer(request)
-            ms[request.call].append((time.perf_counter() - call_started) * 1000)
+            ms[request.batch_key].append((time.perf_counter() - call_started) * 1000)
     cpu_wait_fraction = (cpu_wait_seconds() - cpu_wait_before) / (time.perf_counter() - started)
     return Timings(ms, _find_disturbance(ms, cpu_wait_fraction))
 
@@ -203,10 +205,10 @@ def _find_disturbance(
     return None
 
 
-def _only_has_fewer_steps(call: BatchKey, other: BatchKey) -> bool:
-    """Return whether `call` is the same as `other`, except that it takes fewer solver steps."""
+def _only_has_fewer_steps(batch_key: BatchKey, other: BatchKey) -> bool:
+    """Return whether `batch_key` equals `other`, except that it takes fewer solver steps."""
     return (
-        call.solver_config.nfe < other.solver_config.nfe
-        and call.solver_config.solver == other.solver_config.solver
-        and call._replace(solver_config=other.solver_config) == other
+        batch_key.solver_config.nfe < other.solver_config.nfe
+        and batch_key.solver_config.solver == other.solver_config.solver
+        and batch_key._replace(solver_config=other.solver_config) == other
     )

@@ -81,7 +81,7 @@ class Sampler(Backend):
 
             result = self._solve_and_decode(rows_context, noise[rows], config, rows_target)
             chunks.actions[rows] = result.actions
-            chunks.normalised[rows] = result.normalised
+            chunks.normalized[rows] = result.normalized
         return chunks
 
     def _solve_and_decode(

@@ -59,13 +59,13 @@ def command(if_interrupted: str) -> Iterator[TextIO]:
 
 
 def print_result(
-    result: Any, as_json: bool, in_words: Callable[[Any, TextIO], None], output: TextIO
+    result: Any, as_json: bool, print_as_text: Callable[[Any, TextIO], None], output: TextIO
 ) -> None:
-    """Print a result to `output`, as one line of JSON or else as text by calling `in_words`."""
+    """Print a result to `output`, as one line of JSON or else through `print_as_text`."""
     if as_json:
         print(json.dumps(result.to_dict()), file=output)
     else:
-        in_words(result, output)
+        print_as_text(result, output)
 
 
 class _StderrHandler(logging.Handler):

@@ -43,9 +43,4 @@ def app() -> None:
 
 def main() -> None:
     """Run the command in `sys.argv`, and exit with its status."""
-    import typer
-
-    try:
-        app(prog_name="vlatune")
-    except typer.Exit as stop:
-        raise SystemExit(stop.exit_code) from None
+    app(prog_name="vlatune")

@@ -8,7 +8,7 @@ import click
 from vlatune.cli.console import command
 from vlatune.cli.options import drop_unset, options_from
 from vlatune.commands.options import VideoOptions
-from vlatune.control.knob_table import KNOBS
+from vlatune.control.knobs import KNOBS
 
 FILTER_HELP = {name: f"Only the cells that have one of these values of {name}." for name in KNOBS}
 

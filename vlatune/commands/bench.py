@@ -21,6 +21,7 @@ from vlatune.commands.options import BenchOptions
 from vlatune.flow.solvers import SolverConfig
 from vlatune.models.loading import load
 from vlatune.spec import Array, Observation
+from vlatune.sweep.defaults import default_N, optional_N
 
 MIN_LATENCY_CALLS = 3
 # Stage times and throughput are medians, which need fewer calls than a p99 does.
@@ -97,7 +98,7 @@ def run_bench(options: BenchOptions, loaded: Backend | None = None) -> BenchResu
     policy.refuse_unsupported(options.model_dump())
     spec = policy.spec
     is_gpu = policy.device_kind() == "cuda"
-    step_counts = sorted(options.N or ({spec.N} if "N" in spec.fixed else {2, spec.N}))
+    step_counts = sorted(options.N or default_N(spec))
     solvers = options.solver or ["euler"]
     solver_configs = [SolverConfig(N, solver) for N in step_counts for solver in solvers]
     batch_sizes = options.batch or ((1, 2) if spec.large and not is_gpu else (1, 8, 32))
@@ -144,7 +145,7 @@ class Bench:
         p50_ms, p99_ms = np.percentile(times_ms, [50, 99]).tolist()
         stages = self._median_stage_times(obs, solver_config)
         return Latency(
-            N=None if "N" in policy.spec.fixed else solver_config.N,
+            N=optional_N(policy.spec, solver_config.N),
             solver=None if "solver" in policy.spec.fixed else solver_config.solver,
             calls=len(times_ms),
             p50_ms=p50_ms,
@@ -161,7 +162,7 @@ class Bench:
         ms = float(np.median(_repeat(lambda: self._call_ms(call), SHORT_SHARE * self._seconds)))
         return Throughput(
             batch=batch,
-            N=None if "N" in self._policy.spec.fixed else solver_config.N,
+            N=optional_N(self._policy.spec, solver_config.N),
             ms=ms,
             observations_per_second=batch / ms * 1000,
         )

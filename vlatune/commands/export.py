@@ -97,7 +97,7 @@ def _normalized_chunks(policy: Backend, trials: Sequence[tuple[Observation, Arra
     values = []
     for obs, noise in trials:
         for chunks in policy.draw_at_each(obs, solver_configs, noise):
-            values.append(chunks.normalised.ravel())
+            values.append(chunks.normalized.ravel())
     return np.concatenate(values)
 
 

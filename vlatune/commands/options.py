@@ -16,7 +16,7 @@ from vlatune.config import (
     option,
 )
 from vlatune.control.knob_options import Axes
-from vlatune.control.knob_table import KNOBS
+from vlatune.control.knobs import KNOBS
 from vlatune.sweep.options import (
     DEFAULT_MODEL,
     MODEL_HELP,

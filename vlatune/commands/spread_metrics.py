@@ -93,7 +93,7 @@ class BatchMetrics:
         self._s = s
         self._batch = batch
         without_gripper = spec.actions.without_gripper
-        self._reference_normalized = without_gripper(reference_chunks.normalised)
+        self._reference_normalized = without_gripper(reference_chunks.normalized)
         self._gaussian_fit = None
         # The fit needs a plain flow policy, and more than one step: a single Euler step takes a
         # Gaussian to its mean, which leaves no spread to rescale.
@@ -109,7 +109,7 @@ class BatchMetrics:
     def per_observation(self, solver_config: SolverConfig, chunks: Chunks) -> dict[str, Array]:
         """Return each figure's values [B, ...] for the chunks that `solver_config` drew."""
         action_space = self._action_space
-        normalized = action_space.without_gripper(chunks.normalised)
+        normalized = action_space.without_gripper(chunks.normalized)
         actions = action_space.without_gripper(chunks.actions)
         figures = self._scatter_figures(normalized, actions)
         figures["center_shift"] = measures.center_shift(normalized, self._reference_normalized)
@@ -120,7 +120,7 @@ class BatchMetrics:
             predicted = self._scatter_figures(predicted_normalized, predicted_actions)
             figures |= {f"gaussian_{name}": values for name, values in predicted.items()}
         if action_space.gripper:
-            gripper_chunks = chunks.normalised[..., list(action_space.gripper)]
+            gripper_chunks = chunks.normalized[..., list(action_space.gripper)]
             figures["gripper_radius"] = measures.radius(gripper_chunks)
         if self._batch.recorded_actions is not None:
             assert self._batch.steps_left is not None

@@ -94,12 +94,12 @@ class RecordingSource:
             max_steps=1,
             cameras=tuple(demos.cameras),
         )
-        described = NamedEnv(f"the data in {options.data}", data_spec, lambda: NotImplemented)
+        described = NamedEnv(f"the data in {options.data}", data_spec)
         self._cameras: Mapping[str, str] = require_fit(policy.spec, described, options.camera)
 
     def collect(self, batch_size: int) -> tuple[int, Iterator[ObservationBatch]]:
         """Choose the steps. Return their number, and their observations in batches."""
-        usable_steps = self._demos.steps_seen_by(list(self._cameras.values()))
+        usable_steps = self._demos.steps_with_frames(list(self._cameras.values()))
         count = min(_observation_count(self._options, self.policy), len(usable_steps))
         generator = np.random.default_rng(self._options.seed)
         steps = np.sort(generator.choice(usable_steps, count, replace=False))
@@ -130,7 +130,7 @@ class RecordingSource:
             )
             yield ObservationBatch(
                 obs=obs,
-                episode_numbers=np.searchsorted(demos.episode_ends, rows, side="right"),
+                episode_numbers=demos.episodes_at(rows),
                 recorded_actions=demos.chunks(rows, spec.horizon) if has_actions else None,
                 steps_left=demos.steps_left(rows),
             )

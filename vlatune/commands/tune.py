@@ -15,13 +15,14 @@ from vlatune.backends.base import Backend
 from vlatune.commands.tune_profile import write_profile
 from vlatune.commands.tune_race import Tuner
 from vlatune.commands.tune_result import RaceResult, TuneResult
-from vlatune.control.knobs import MEASURED
+from vlatune.control.knob_options import Axes
+from vlatune.control.knob_types import MEASURED
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError
 from vlatune.models.loading import absolute_model_ref
 from vlatune.stats.race import RACE_SHARE
 from vlatune.sweep.defaults import optional_N
-from vlatune.sweep.options import Axes, TuneOptions
+from vlatune.sweep.options import TuneOptions
 from vlatune.sweep.plan import Plan, cells_of
 from vlatune.sweep.session import Progress, Session, open_session
 from vlatune.sweep.setup import EvalSetup, load_setup
@@ -57,7 +58,7 @@ def run_tune(
 
     with open_session(options, setup, plan, options.budget, loaded) as session:
         if needs_delays:
-            default, *cells = _as_served(session, [default, *plan.cells], options)
+            default, *cells = _measure_at_serving_delays(session, [default, *plan.cells], options)
         else:
             default, *cells = session.measure([default, *plan.cells])
         model = None if loaded else absolute_model_ref(options.model)
@@ -96,7 +97,7 @@ def _require_enough_budget(budget: int, plan: Plan) -> None:
         )
 
 
-def _as_served(
+def _measure_at_serving_delays(
     session: Session, cells: Sequence[Setting], options: TuneOptions
 ) -> tuple[Setting, ...]:
     """Measure `cells`, and return them with the delays at which this machine could serve them.

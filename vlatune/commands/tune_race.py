@@ -17,12 +17,12 @@ from vlatune.commands.tune_result import DEFAULT_WINS, RaceResult, TuneResult
 from vlatune.commands.tune_summary import describe_choice, describe_comparison
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError
-from vlatune.runs.coverage import seen_by_grids
+from vlatune.runs.coverage import episodes_run_by_grids
 from vlatune.runs.results import RunResults
 from vlatune.spec import Array
 from vlatune.stats.confirmation import Confirmation, confirm
-from vlatune.stats.interaction import edge_note
-from vlatune.stats.race import RACE_SHARE, is_for_the_race, race
+from vlatune.stats.interaction import grid_edge_advice
+from vlatune.stats.race import RACE_SHARE, is_race_episode, race
 from vlatune.sweep.options import TuneOptions
 from vlatune.sweep.session import MAX_UNFINISHED_FRACTION, Progress, Session, count_episodes
 
@@ -84,7 +84,7 @@ class Tuner:
         sentences = [
             describe_comparison(winner, default, confirmation),
             describe_choice(chosen, default, is_confirmed),
-            edge_note(winner, cells, self._session.setup.policy.spec.horizon),
+            grid_edge_advice(winner, cells, self._session.setup.policy.spec.horizon),
         ]
         self._progress(Progress(self._episodes_used, self._episodes_used, 1.0))
         run_results = self._run_results()
@@ -147,7 +147,7 @@ class Tuner:
     ) -> Confirmation:
         """Spend the rest of the budget on the same fresh episodes for both, and compare them."""
         # The user may have picked the cells by a grid's results, so its episodes prove nothing.
-        grid_episode_counts = seen_by_grids(self._session.store)
+        grid_episode_counts = episodes_run_by_grids(self._session.store)
         first_unseen = max(grid_episode_counts.values(), default=0)
         episodes_per_task = (self._options.budget - self._episodes_used) // self._task_count // 2
         indices = self._episode_indices(first_unseen, for_the_race=False)[:episodes_per_task]
@@ -223,7 +223,7 @@ class Tuner:
         """Return one stage's episode indices from `first` on: more than the budget can use."""
         count = 2 * self._options.budget // self._task_count + 2 * (self._start_count or 1) + 10
         indices = first + np.arange(count)
-        return indices[is_for_the_race(indices, self._start_count) == for_the_race]
+        return indices[is_race_episode(indices, self._start_count) == for_the_race]
 
     def _ms_per_step(self, cell: Setting) -> float:
         """Return the cell's inference latency per control step, in milliseconds.

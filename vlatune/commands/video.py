@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vlatune.commands.options import OUTCOMES, VideoOptions
 from vlatune.commands.video_replay import ReplayJob, render_video
-from vlatune.control.knobs import MEASURED
+from vlatune.control.knob_types import MEASURED
 from vlatune.control.setting import Setting
 from vlatune.envs.base import NamedEnv, task_named
 from vlatune.envs.registry import find_env

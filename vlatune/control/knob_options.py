@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import create_model
 
 from vlatune.config import CommaList, Deduplicated, StrictModel, option
-from vlatune.control.knob_table import FROM_MODEL, KNOBS, Knob
+from vlatune.control.knobs import FROM_MODEL, KNOBS, Knob
 
 
 class KnobOptions(StrictModel):
@@ -39,8 +39,6 @@ if TYPE_CHECKING:  # a type checker cannot see generated fields, so code calls `
 
     class Knobs(KnobOptions):
         """One value per knob, as a profile or `vlatune serve` takes them."""
-
-        s: int | None = None
 
     class Axes(KnobOptions):
         """A list of values per knob. A grid is their product."""

@@ -1,40 +1,118 @@
-"""The values that each knob may take, as pydantic types."""
+"""The table of knobs: the inference settings that vlatune sweeps, tunes and deploys.
 
-from typing import Annotated, Any
+`KnobValues` is the only list of them. The command-line options, the keys of grid files and
+profiles, the stored cells and the columns of results are all derived from its fields.
+"""
 
-from pydantic import AfterValidator, BeforeValidator
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
 
-from vlatune.config import int_range, one_of
-from vlatune.errors import match_choice
-from vlatune.flow.noise import Noise
-from vlatune.flow.solvers import MAX_N, SOLVERS
-from vlatune.plugins import is_code_ref
+from vlatune.config import PathText
+from vlatune.control.knob_types import (
+    CandidateCount,
+    Delay,
+    DelayOrMeasured,
+    Horizon,
+    JoinName,
+    NoiseName,
+    Selector,
+    SolverName,
+    Steps,
+)
+from vlatune.control.phases import Phases
 
-JOINS = ("wait", "splice", "blend", "rtc")
-SELECTORS = ("first", "medoid", "closest")
-MAX_K = 64
-MAX_DELAY = 1000  # control steps
-MEASURED = "measured"  # in place of a delay: use the setting's own latency
-
-
-def _check_selector(name: str) -> str:
-    if is_code_ref(name.strip()):
-        return name.strip()
-    return match_choice("selector", name, SELECTORS, "; or give file.py:function")
-
-
-def _check_delay_or_measured(value: Any) -> Any:
-    if isinstance(value, str) and value.strip()[:1].isalpha():
-        return match_choice("delay", value, [MEASURED], "; or give a number of control steps")
-    return int_range(0, MAX_DELAY).func(value)  # type: ignore[call-arg]
+FROM_MODEL = dataclasses.MISSING  # the default of a knob whose default is in the model's spec
 
 
-Horizon = Annotated[int, int_range(1, 100_000)]
-Steps = Annotated[int, int_range(1, MAX_N)]
-SolverName = Annotated[str, one_of("solver", SOLVERS)]
-NoiseName = Annotated[str, AfterValidator(lambda text: str(Noise.parse(text)))]
-Delay = Annotated[int, int_range(0, MAX_DELAY)]
-DelayOrMeasured = Annotated[int | str, BeforeValidator(_check_delay_or_measured)]
-JoinName = Annotated[str, one_of("join", JOINS)]
-CandidateCount = Annotated[int, int_range(1, MAX_K)]
-Selector = Annotated[str, AfterValidator(_check_selector)]
+@dataclass(frozen=True, kw_only=True)
+class Knob:
+    """How one knob is validated, described and stored."""
+
+    help: str  # for --help
+    value_type: Any  # the pydantic type of one value; None if only a grid can take the knob
+    grid_value_type: Any = None  # replaces `value_type` in a grid, if a grid accepts more
+    default: Any
+    grid_default_help: str = ""  # what a grid sweeps by default, if not just `default`
+    is_basic: bool = False  # a basic knob is stored and shown even at its default
+    names_code: bool = False  # a value may be file.py:function
+
+
+def _knob(default: Any = FROM_MODEL, **arguments: Any) -> Any:
+    """Declare a field of `KnobValues`. The arguments are those of `Knob`."""
+    knob = Knob(default=default, **arguments)
+    return dataclasses.field(default=knob.default, metadata={"knob": knob})
+
+
+@dataclass(frozen=True)
+class KnobValues:
+    """One value for each knob.
+
+    Never change a default or the order of the fields, and add a new knob at the end. A stored
+    run identifies a cell by the JSON of its values in this order, with defaults left out.
+    """
+
+    s: int = _knob(
+        help="Actions to execute from each chunk before the policy observes again.",
+        value_type=Horizon,
+        grid_default_help="the model's, H/2, H, and H/5 if those are all long",
+        is_basic=True,
+    )
+    N: int = _knob(
+        help="Solver steps.",
+        value_type=Steps,
+        grid_default_help="2 and the model's",
+        is_basic=True,
+    )
+    solver: str = _knob(
+        help="The ODE solver: euler, midpoint or heun.",
+        value_type=SolverName,
+        default="euler",
+        is_basic=True,
+    )
+    noise: str = _knob(
+        help="The initial noise: fresh, frozen for the episode, or scaled:0.5.",
+        value_type=NoiseName,
+        default="fresh",
+        is_basic=True,
+    )
+    delay: int = _knob(
+        help="Control steps from an observation until its chunk arrives.",
+        value_type=Delay,
+        grid_value_type=DelayOrMeasured,
+        default=0,
+        grid_default_help="0. Give `measured` to use each cell's own latency",
+    )
+    join: str = _knob(
+        help="How a new chunk takes over from the old one: wait, splice, blend or rtc.",
+        value_type=JoinName,
+        default="splice",
+    )
+    K: int = _knob(
+        help="Candidate chunks to sample per observation.",
+        value_type=CandidateCount,
+        default=1,
+    )
+    select: str = _knob(
+        help="How a candidate is chosen: first, medoid, closest or file.py:function.",
+        value_type=Selector,
+        default="medoid",
+        names_code=True,
+    )
+    correct: str | None = _knob(
+        help="A file.py:function that adjusts the candidates.",
+        value_type=str,
+        default=None,
+        names_code=True,
+    )
+    phases: Phases | None = _knob(  # noqa: RUF009  this returns a dataclass field
+        help="Profile files whose [[phases]] change s, N or the solver during parts of a task.",
+        value_type=None,
+        grid_value_type=PathText,
+        default=None,
+    )
+
+
+KNOBS: dict[str, Knob] = {
+    field.name: field.metadata["knob"] for field in dataclasses.fields(KnobValues)
+}

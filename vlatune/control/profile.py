@@ -10,7 +10,7 @@ from vlatune.actions import ActionKeys
 from vlatune.config import Prompt, int_range, read_toml, resolve_code_ref, resolve_model_ref
 from vlatune.control.fingerprint import Fingerprint
 from vlatune.control.knob_options import Knobs
-from vlatune.control.knob_table import KNOBS
+from vlatune.control.knobs import KNOBS
 from vlatune.control.phases import MAX_PHASES, Phase, Phases
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError

@@ -73,7 +73,7 @@ class RealTimeScheduler:
         delay_s = scheduler.delay * self._period_s
         self._due_step = scheduler.step + scheduler.delay
         self._due_time = now + delay_s
-        self._reply_shape = (1, request.call.K, policy.horizon, policy.action_dim)
+        self._reply_shape = (1, request.batch_key.K, policy.horizon, policy.action_dim)
         self._reply = self._send(request, delay_s + self.timeout_s)
 
     def _receive_if_due(self) -> None:

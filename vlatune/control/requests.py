@@ -25,7 +25,7 @@ class InferenceRequest(NamedTuple):
     deterministic: bool = False
 
     @property
-    def call(self) -> BatchKey:
+    def batch_key(self) -> BatchKey:
         """The solver config, K and guidance, which decide what this request can be batched with."""
         return BatchKey(self.solver_config, self.noise.shape[1], self.rtc_target is not None)
 
@@ -38,7 +38,7 @@ class InferenceRequest(NamedTuple):
 
 
 def build_request(obs: Observation, replans: Sequence[Replan]) -> InferenceRequest:
-    """Combine `replans` into one request. They have the same `call`, and one row of `obs` each."""
+    """Combine `replans` into one request. They share a batch key, and have a row of `obs` each."""
     first = replans[0]
     rtc_target = None
     targets = [replan.rtc_target for replan in replans if replan.rtc_target]
@@ -51,20 +51,20 @@ def build_request(obs: Observation, replans: Sequence[Replan]) -> InferenceReque
         past_actions = np.array([replan.past_actions for replan in replans])
         obs = dataclasses.replace(obs, past_actions=past_actions)
     return InferenceRequest(
-        solver_config=first.call.solver_config,
+        solver_config=first.batch_key.solver_config,
         obs=obs,
         noise=np.array([replan.noise for replan in replans]),
         rtc_target=rtc_target,
     )
 
 
-def dummy_request(call: BatchKey, obs: Observation, policy: PolicySpec) -> InferenceRequest:
+def dummy_request(batch_key: BatchKey, obs: Observation, policy: PolicySpec) -> InferenceRequest:
     """Build a request that costs as much as a real one, for warming up and timing a policy."""
-    noise = np.random.default_rng(0).standard_normal((call.K, *policy.noise_shape), np.float32)
+    noise = np.random.default_rng(0).standard_normal((batch_key.K, *policy.noise_shape), np.float32)
     rtc_target = None
-    if call.is_guided:
+    if batch_key.is_guided:
         rtc_target = make_rtc_target(np.empty(0), 0, (policy.horizon, policy.action_dim))
-    return build_request(obs, [Replan(call, noise, rtc_target)] * len(obs))
+    return build_request(obs, [Replan(batch_key, noise, rtc_target)] * len(obs))
 
 
 def observations_per_batch(chunks: int, K: int) -> int:

@@ -35,7 +35,7 @@ from vlatune.control.candidates import (
     built_in_score,
     rank_candidates,
 )
-from vlatune.control.knobs import SELECTORS
+from vlatune.control.knob_types import SELECTORS
 from vlatune.control.phases import Phases
 from vlatune.control.setting import BatchKey, PhaseSetting, Setting
 from vlatune.errors import unknown_name_error
@@ -97,7 +97,7 @@ class Hooks(NamedTuple):
 class Replan(NamedTuple):
     """What the policy needs, besides the observation, to sample one scheduler's next chunks."""
 
-    call: BatchKey  # N, the solver, the number of candidates K, and whether RTC guides them
+    batch_key: BatchKey  # N, the solver, the number of candidates K, and whether RTC guides them
     noise: Array  # [K, *noise_shape]
     rtc_target: RtcTarget | None
     past_actions: Array | None = None  # [spec.past_actions, A]
@@ -186,12 +186,12 @@ class Scheduler:
         self._requested_s = phase_setting.s
 
         rtc_target = None
-        if phase_setting.call.is_guided:
+        if phase_setting.batch_key.is_guided:
             overlap = self.delay + _fade_steps(phase_setting.s)
             chunk_shape = (self.policy.horizon, self.policy.action_dim)
             rtc_target = make_rtc_target(self._plan()[:overlap], self.delay, chunk_shape)
         return Replan(
-            call=phase_setting.call,
+            batch_key=phase_setting.batch_key,
             noise=next(self._noise),
             rtc_target=rtc_target,
             past_actions=self._past_actions if len(self._past_actions) else None,

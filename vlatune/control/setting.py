@@ -7,8 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from vlatune.control.knob_table import KNOBS as KNOBS
-from vlatune.control.knob_table import KnobValues
+from vlatune.control.knobs import KNOBS, KnobValues
 from vlatune.control.phases import Phases
 from vlatune.errors import InputError
 from vlatune.flow.noise import Noise
@@ -37,7 +36,7 @@ class PhaseSetting(NamedTuple):
 
     phase: str | None  # None outside every named phase
     s: int
-    call: BatchKey
+    batch_key: BatchKey
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class Setting(KnobValues):
         return " ".join(f"{name}={short_name(value)}" for name, value in changed.items())
 
     @property
-    def unusual_knobs(self) -> int:
+    def changed_knob_count(self) -> int:
         """The number of knobs, other than s, N and the delay, that are not at their default."""
         return len(self.changed_knobs().keys() - {"s", "N", "delay"})
 

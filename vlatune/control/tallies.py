@@ -36,9 +36,11 @@ def episode_tallies(scheduler: Scheduler, actions: Array) -> dict[str, float]:
     tallies: dict[str, float] = {}
     if scheduler.safety_filter:
         tallies |= scheduler.safety_filter.tallies
-        # Whatever the policy's actions are, the filter outputs joint targets and then any gripper.
+        # Whatever the policy's actions are, the filter outputs one target per joint.
         action_dim = actions.shape[1]
-        gripper = (action_dim - 1,) if policy.actions.gripper else ()
+        gripper = policy.actions.gripper
+        if gripper and action_dim != policy.action_dim:  # Cartesian actions; the gripper stays last
+            gripper = (action_dim - 1,)
         joint_targets = ActionSpace(action_dim, action_kind="position", gripper=gripper)
         policy = policy.with_actions(joint_targets)
     for phase, count in scheduler.replans.items():

@@ -55,7 +55,7 @@ class Demos:
     def __len__(self) -> int:
         return len(self.state)
 
-    def steps_seen_by(self, cameras: Sequence[str]) -> Array:
+    def steps_with_frames(self, cameras: Sequence[str]) -> Array:
         """Return the steps at which all of `cameras` have a frame."""
         for name in cameras:
             if name not in self.cameras:
@@ -71,7 +71,7 @@ class Demos:
     def frames(self, camera: str, steps: Array) -> Iterator[Array]:
         """Yield the frame of `camera` at each of `steps`, which are sorted and may repeat."""
         unique_steps, repeats = np.unique(steps, return_counts=True)
-        if not np.isin(unique_steps, self.steps_seen_by([camera])).all():
+        if not np.isin(unique_steps, self.steps_with_frames([camera])).all():
             raise InputError(
                 "The policy also reads the frames of earlier steps, and the data lacks some of "
                 "those. Use data with a frame at every step."
@@ -181,7 +181,7 @@ def concatenate_demos(parts: Sequence[Demos]) -> Demos:
     step_prompts = []
     for part, offset in zip(parts, offsets, strict=True):
         episode_ends.append(part.episode_ends + offset)
-        frame_steps.append(part.steps_seen_by(list(part.cameras)) + offset)
+        frame_steps.append(part.steps_with_frames(list(part.cameras)) + offset)
         step_prompts += part.prompts_at(np.arange(len(part)))
     id_by_prompt = {prompt: index for index, prompt in enumerate(dict.fromkeys(step_prompts))}
     return Demos(

@@ -25,7 +25,7 @@ class GymEnvironment(Environment):
     """
 
     env: Any = None  # the open `gymnasium.Env`
-    beginning: tuple[Any, Any] = (None, {})  # the observation and the info of the latest reset
+    last_reset: tuple[Any, Any] = (None, {})  # the observation and the info of the latest reset
     # The cameras whose images were found somewhere other than under a top-level key of that name.
     nested_cameras: frozenset[str] = frozenset()
     _task: str | None = None  # the task that `env` was made for
@@ -118,8 +118,8 @@ class GymEnvironment(Environment):
             self._check_action_space()
         self._steps_taken = 0
         self._reports_success = False  # whether `succeeded` has given an answer in this episode
-        self.beginning = self.env.reset(seed=episode.start)
-        observation, info = self.beginning
+        self.last_reset = self.env.reset(seed=episode.start)
+        observation, info = self.last_reset
         step = self._observation_to_step(observation, cameras)
         return step._replace(prompt=self.instruction(observation, info))
 

@@ -46,7 +46,7 @@ class ModelFamily(ABC):
         device: torch.device | None,
         dtype: torch.dtype | None,
     ) -> Backend:
-        """Return the policy, or raise InputError. Call `card.allow` with the keys that apply."""
+        """Return the policy, after calling `card.require_only_keys` with the keys that apply."""
 
     def load_lora(
         self,

@@ -81,7 +81,7 @@ def _load_lora(
     else:
         base_name = adapter_config.get("base_model_name_or_path") or "(none)"
         try:
-            base = adapter.beside(base_name, adapter_config.get("revision"))
+            base = adapter.open_reference(base_name, adapter_config.get("revision"))
         except InputError as error:
             raise InputError(
                 f"This folder is a LoRA adapter, and needs its base. {error} "

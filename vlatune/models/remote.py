@@ -21,7 +21,7 @@ import numpy as np
 from vlatune.addresses import without_secrets
 from vlatune.backends.base import PLACEHOLDER_PROMPT, Backend, Chunks
 from vlatune.backends.placement import pick_dtype
-from vlatune.control.knobs import MAX_K
+from vlatune.control.knob_types import MAX_K
 from vlatune.control.requests import InferenceRequest
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
@@ -114,10 +114,10 @@ class VlatuneServer(Backend):
                 samples = slice(first_sample, first_sample + MAX_K)
                 request = InferenceRequest(solver_config, obs, noise[:, samples], rtc_target)
                 for rows in row_groups:
-                    message = openpi.write_request(request.take(rows), wants_normalised=True)
+                    message = openpi.write_request(request.take(rows), wants_normalized=True)
                     reply = self._connection.ask(codecs.pack(message), CALL_TIMEOUT_SECONDS)
-                    for field, array in chunks._asdict().items():  # the fields are the wire's keys
-                        array[rows, samples] = reply[field]
+                    chunks.actions[rows, samples] = reply["actions"]
+                    chunks.normalized[rows, samples] = reply["normalised"]
         return chunks
 
     def device_kind(self) -> str:
@@ -168,7 +168,9 @@ class BlackBoxServer(Backend):
         self._address = address
         self._infer = infer
         self._server_info = server_info
-        self.stated_hash: str = server_info["checkpoint"] if server_info else address_hash(address)
+        self.known_checkpoint_hash: str = (
+            server_info["checkpoint"] if server_info else address_hash(address)
+        )
 
         # Send one blank observation, to learn the shape of a chunk. A vlatune server may know only
         # certain instructions, so it gets none unless it needs one. Other servers may require one.
@@ -213,7 +215,7 @@ class BlackBoxServer(Backend):
         return _describe_hardware(self._address, self._server_info or {})
 
     def checkpoint_hash(self) -> str:
-        return self.stated_hash
+        return self.known_checkpoint_hash
 
     def served(self) -> Mapping[str, Any]:
         """Return what a vlatune server's profile fixes, or nothing for any other server."""
@@ -310,8 +312,10 @@ def _groot_groups(config: Mapping[str, Any], state_dim: int, address: str) -> Mo
     """Work out how to divide a state among a GR00T server's named groups, which have no sizes."""
     state_keys = config["state"]["modality_keys"]
     action_keys = config["action"]["modality_keys"]
-    if state_keys == list(groot.LIBERO.state) and state_dim == sum(groot.LIBERO.state.values()):
-        return groot.LIBERO
+    if state_keys == list(groot.LIBERO_GROUPS.state) and state_dim == sum(
+        groot.LIBERO_GROUPS.state.values()
+    ):
+        return groot.LIBERO_GROUPS
     if len(state_keys) == 1:
         # The actions' sizes can stay unknown (0), since their groups are only ever joined.
         return ModalityGroups({state_keys[0]: state_dim}, dict.fromkeys(action_keys, 0))

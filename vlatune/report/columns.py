@@ -6,7 +6,8 @@ A row maps each column's heading to its text.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vlatune.control.setting import KNOBS, short_name
+from vlatune.control.knobs import KNOBS
+from vlatune.control.setting import short_name
 from vlatune.runs.results import CellResult
 from vlatune.stats.intervals import format_interval
 

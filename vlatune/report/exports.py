@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlatune.control.setting import KNOBS
+from vlatune.control.knobs import KNOBS
 from vlatune.report.findings import CellRow, RunReport, protocol_differences
 from vlatune.report.standings import paired
 

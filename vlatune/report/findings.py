@@ -15,7 +15,7 @@ from vlatune.runs.store import Outcomes, Store
 from vlatune.spec import Array
 from vlatune.stats.interaction import (
     Interaction,
-    corners,
+    corner_cells_of,
     distinguishing_knobs,
     interaction,
     knobs_besides_s_and_N,
@@ -171,7 +171,7 @@ class RunReport:
             # the one that a grid computed from its own episodes.
             stored = store.fact("interaction")
             return Interaction(**stored) if stored else None
-        corner_cells = corners(self._cells) if self._cells else None
+        corner_cells = corner_cells_of(self._cells) if self._cells else None
         if corner_cells is None:
             return None
         successes, starts = self.run_results.paired(corner_cells)

@@ -10,7 +10,7 @@ from rich.table import Table
 from vlatune.commands.bench import BenchResult
 from vlatune.commands.spread import SpreadResult
 from vlatune.commands.tune import TuneResult
-from vlatune.control.setting import KNOBS
+from vlatune.control.knobs import KNOBS
 from vlatune.report.columns import cell_rows, format_value, knob_columns
 from vlatune.runs.results import GridResult
 from vlatune.stats.intervals import format_interval

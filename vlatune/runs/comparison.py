@@ -15,7 +15,7 @@ from vlatune.runs.coverage import coverage_of
 from vlatune.runs.metadata import RunMetadata
 from vlatune.runs.results import CellResult, RunResults
 from vlatune.runs.store import Store
-from vlatune.stats.interaction import edge_note
+from vlatune.stats.interaction import grid_edge_advice
 from vlatune.stats.intervals import Estimate, contrast, format_interval, student_interval
 from vlatune.stats.race import best_cell
 
@@ -155,7 +155,7 @@ class RunComparison:
             sentences = [self._advice_to_keep(baseline, has_challengers=bool(challengers))]
         else:
             sentences = [self._advice_to_change(leader, baseline, comparisons)]
-        advice_to_widen = edge_note(leader, [baseline, *challengers], self._horizon)
+        advice_to_widen = grid_edge_advice(leader, [baseline, *challengers], self._horizon)
         if advice_to_widen:
             sentences.append(advice_to_widen)
         leader_tasks = tasks_of(self.results[leader])
@@ -169,7 +169,7 @@ class RunComparison:
         """Return a sort key: how many other knobs changed, then the log distance in s and N."""
         default = self.run_results.about
         log_distance = abs(math.log(cell.s / default.s)) + abs(math.log(cell.N / default.N))
-        return cell.unusual_knobs, log_distance
+        return cell.changed_knob_count, log_distance
 
     def _pick_leader(self, baseline: Setting, challengers: Sequence[Setting]) -> Setting:
         """Return the best of the cells that significantly beat the baseline, or else of all cells.

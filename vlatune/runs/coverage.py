@@ -22,7 +22,7 @@ from vlatune.envs.base import EnvSpec, task_named
 from vlatune.runs.metadata import RunInfo, RunMetadata
 from vlatune.runs.store import Outcomes, Store, cell_from_key, cell_to_key
 from vlatune.spec import Array
-from vlatune.stats.race import is_for_the_race
+from vlatune.stats.race import is_race_episode
 
 REQUEST_PREFIX = "asked "  # Requests are stored as arrays whose names start with this.
 # A block of this many episodes takes about the same time whichever of them succeed, so counting
@@ -126,7 +126,7 @@ def coverage_of(store: Store) -> Coverage:
     )
 
 
-def seen_by_grids(store: Store) -> dict[Setting, int]:
+def episodes_run_by_grids(store: Store) -> dict[Setting, int]:
     """Return, for each cell that a `grid` command ran, its highest episode index plus one."""
     grids = _command_ids(store, "grid")
     episode_counts: dict[Setting, int] = {}
@@ -222,7 +222,7 @@ def _infer_requests(store: Store, command: Mapping[str, Any]) -> Iterator[Episod
         for cell, last_index in highest_indices.items():
             # The last episode tells which stage the cell was in: the race, or the confirmation.
             indices = np.arange(last_index + 1)
-            is_race = is_for_the_race(indices, about.starts)
+            is_race = is_race_episode(indices, about.starts)
             yield make_request(indices={cell: indices[is_race == is_race[last_index]]})
 
 

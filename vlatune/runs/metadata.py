@@ -71,14 +71,14 @@ class RunMetadata:
         # Version 0.1.0 stored a server's address with its password.
         return info._replace(model=without_secrets(info.model))
 
-    def call(self, call: BatchKey) -> LatencyStats:
+    def latency(self, batch_key: BatchKey) -> LatencyStats:
         """Return the timings of this kind of policy call, which are empty if it was never timed."""
-        fields = self._store.fact(_call_key(call)) or {}
+        fields = self._store.fact(_call_key(batch_key)) or {}
         return LatencyStats(**fields)
 
-    def put_call(self, call: BatchKey, latency: LatencyStats) -> None:
+    def put_latency(self, batch_key: BatchKey, latency: LatencyStats) -> None:
         """Store the timings of this kind of policy call."""
-        self._store.put_fact(_call_key(call), latency._asdict())
+        self._store.put_fact(_call_key(batch_key), latency._asdict())
 
     def spread(self, cell: Setting) -> float | None:
         """Return the mean distance of the cell's sampled chunks from their mean, if measured."""
@@ -89,10 +89,10 @@ class RunMetadata:
         self._store.put_fact(_spread_key(cell), radius)
 
 
-def _call_key(call: BatchKey) -> str:
+def _call_key(batch_key: BatchKey) -> str:
     """Return the name of the fact that holds a call's timings. It is a stored format."""
-    key = f"call N={call.solver_config.N} {call.solver_config.solver} K={call.K}"
-    return f"{key} guided" if call.is_guided else key
+    key = f"call N={batch_key.solver_config.N} {batch_key.solver_config.solver} K={batch_key.K}"
+    return f"{key} guided" if batch_key.is_guided else key
 
 
 def _spread_key(cell: Setting) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlatune.control.knob_table import KnobValues
+from vlatune.control.knobs import KnobValues
 from vlatune.control.setting import Setting
 from vlatune.control.tallies import counts_of, phase_key, reversal_rate, seam_jump
 from vlatune.runs.metadata import LatencyStats, RunMetadata
@@ -145,7 +145,7 @@ class RunResults:
 
     def latency(self, cell: Setting) -> LatencyStats:
         """Return the timings of the policy call that the cell makes outside any phase."""
-        return self.metadata.call(cell.phase_settings[0].call)
+        return self.metadata.latency(cell.phase_settings[0].batch_key)
 
     def cost(self, cell: Setting, tallies: Mapping[str, float] | None = None) -> Cost:
         """Return the cell's compute cost.
@@ -155,10 +155,10 @@ class RunResults:
         """
         tallies = tallies or {}
         phases = cell.phase_settings  # The first of these applies outside any phase.
-        calls = [tallies.get(phase_key(phase.phase), 0) for phase in phases]
-        calls[0] = tallies.get("replans", 1) - sum(calls)
-        weights = np.array(calls) / sum(calls)
-        timings = [self.metadata.call(phase.call) for phase in phases]
+        batch_keys = [tallies.get(phase_key(phase.phase), 0) for phase in phases]
+        batch_keys[0] = tallies.get("replans", 1) - sum(batch_keys)
+        weights = np.array(batch_keys) / sum(batch_keys)
+        timings = [self.metadata.latency(phase.batch_key) for phase in phases]
         latency_ms = float(weights @ [timing.typical_ms for timing in timings])
         steps_per_call = float(weights @ [cell.steps_between_calls(phase.s) for phase in phases])
         if cell.phases and tallies:  # A chunk may be cut short just before the gripper moves.

@@ -16,10 +16,11 @@ from vlatune.backends.batching import batch_size, sample_batch
 from vlatune.backends.latency import require_delay, time_setting
 from vlatune.backends.placement import dtype_name
 from vlatune.control.fingerprint import Fingerprint
+from vlatune.control.knobs import KNOBS
 from vlatune.control.profile import Profile
 from vlatune.control.requests import dummy_request, observations_per_batch
 from vlatune.control.scheduler import Hooks
-from vlatune.control.setting import KNOBS, BatchKey, Setting
+from vlatune.control.setting import BatchKey, Setting
 from vlatune.envs.base import NamedEnv
 from vlatune.envs.fit import with_action_kind, with_env_defaults
 from vlatune.envs.real_robot import check_robot_fields
@@ -80,8 +81,8 @@ def deploy(options: ServeOptions, arm: NamedEnv | None = None) -> Deployment:
     Raise InputError if anything differs from what the profile was measured with.
     """
     profile = _read_profile(options)
-    if arm and profile.s is None:
-        raise InputError("On a robot s is never a default. Give --s, or a profile that has it.")
+    if arm and "s" not in profile.given_knobs():
+        raise InputError("--s is required on a real robot. Give it, or a profile that has it.")
     policy = _load(options, profile)
     checkpoint = policy.checkpoint_hash()
     measured = profile.fingerprint or Fingerprint()
@@ -244,12 +245,12 @@ def _capture_graphs(policy: VlaBackend, samples: set[int], frame_size: tuple[int
             policy.warm_up(policy.example(size=size).take(np.zeros(rows, int)), K)
 
 
-def _run_every_batch_size(policy: Backend, calls: list[BatchKey], obs: Observation) -> None:
+def _run_every_batch_size(policy: Backend, batch_keys: list[BatchKey], obs: Observation) -> None:
     """Run each kind of call at each batch size above 1, since each size has its own CUDA graph."""
-    for call in calls:
-        for rows in range(2, observations_per_batch(batch_size(policy), call.K) + 1):
+    for batch_key in batch_keys:
+        for rows in range(2, observations_per_batch(batch_size(policy), batch_key.K) + 1):
             batch = obs.take(np.zeros(rows, int))
-            sample_batch(policy, [dummy_request(call, batch, policy.spec)])
+            sample_batch(policy, [dummy_request(batch_key, batch, policy.spec)])
 
 
 def warm_up(deployment: Deployment, waiting: float | None = None) -> float | None:
@@ -263,15 +264,19 @@ def warm_up(deployment: Deployment, waiting: float | None = None) -> float | Non
     setting = deployment.setting
     if waiting and policy.spec.reads_language and not deployment.prompt.strip():
         raise InputError("The policy needs an instruction. Give it with --prompt.")
-    calls = list(dict.fromkeys(phase_setting.call for phase_setting in setting.phase_settings))
+    batch_keys = list(
+        dict.fromkeys(phase_setting.batch_key for phase_setting in setting.phase_settings)
+    )
     obs = policy.example(deployment.prompt or typical_prompt(policy), deployment.frame_size)
     try:
         with as_input_error(*BLANK_OBSERVATION_HINTS):
             if isinstance(policy, VlaBackend) and policy.device_kind() == "cuda":
-                _capture_graphs(policy, {call.K for call in calls}, deployment.frame_size)
+                _capture_graphs(
+                    policy, {batch_key.K for batch_key in batch_keys}, deployment.frame_size
+                )
             slowest_ms = time_setting(policy, obs, setting)
             if policy.device_kind() != "cpu":
-                _run_every_batch_size(policy, calls, obs)
+                _run_every_batch_size(policy, batch_keys, obs)
     except (InputError, RunError) as error:
         if policy.spec.state_dim or setting.delay:
             raise

@@ -59,7 +59,7 @@ class Engine:
     def _split_into_batches(self, request: InferenceRequest) -> list[InferenceRequest]:
         """Split a request into consecutive pieces that each fit in one batch."""
         rows = len(request.obs)
-        max_rows = observations_per_batch(batch_size(self._policy), request.call.K)
+        max_rows = observations_per_batch(batch_size(self._policy), request.batch_key.K)
         if rows <= max_rows:
             return [request]
         return [

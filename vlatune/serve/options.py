@@ -12,7 +12,7 @@ from vlatune.control.knob_options import Knobs
 from vlatune.wire.connections import KEY_VARIABLE
 
 Port = Annotated[int, int_range(0, 65_535)]  # 0 takes any free port
-USUAL_GROOT_PORT = 5555
+DEFAULT_GROOT_PORT = 5555
 ROBOT_ONLY = {"sim", "shadow", "trace"}
 SERVER_ONLY = {"host", "port", "groot_port", "api_key", "no_auth", "cut", "no_cut", "rate", "env"}
 
@@ -60,7 +60,7 @@ class ServeOptions(Knobs):
         "The port for openpi's protocol, /healthz and /metrics.", "NUMBER", default=8000
     )
     groot_port: Port | None = option(
-        f"The port for GR00T's protocol. Default: {USUAL_GROOT_PORT}, if it is free.",
+        f"The port for GR00T's protocol. Default: {DEFAULT_GROOT_PORT}, if it is free.",
         "NUMBER",
         default=None,
     )

@@ -18,7 +18,7 @@ from vlatune.backends.batching import open_batcher
 from vlatune.errors import InputError
 from vlatune.serve import zeromq
 from vlatune.serve.deployment import Deployment, deploy, warm_up
-from vlatune.serve.options import USUAL_GROOT_PORT, ServeOptions
+from vlatune.serve.options import DEFAULT_GROOT_PORT, ServeOptions
 from vlatune.serve.recorder import Recorder
 from vlatune.serve.service import Service
 from vlatune.serve.websocket import WebsocketEndpoint
@@ -149,7 +149,7 @@ def _bind_groot_port(
 
     Failing to bind a port that the user chose is an error.
     """
-    port = USUAL_GROOT_PORT if options.groot_port is None else options.groot_port
+    port = DEFAULT_GROOT_PORT if options.groot_port is None else options.groot_port
     try:
         return zeromq.bind(context, host, port)
     except zmq.ZMQError as error:

@@ -50,7 +50,7 @@ class Service:
     """The state and the request handling that the websocket and ZeroMQ endpoints share.
 
     Attributes:
-        reader: Builds the policy's observations from clients' values.
+        parser: Builds the policy's observations from clients' values.
         metadata: The first message on every websocket, which describes what is served.
         s: The number of actions that a client should execute from each chunk.
         latency_s: The typical duration of one call of the policy, or 0 if it was not measured.
@@ -69,7 +69,7 @@ class Service:
         for camera in deployment.cameras:
             if camera not in spec.cameras:
                 raise unknown_name_error("camera of the policy", camera, spec.cameras)
-        self.reader = RequestParser(
+        self.parser = RequestParser(
             policy=spec,
             cameras=deployment.cameras,
             prompt=deployment.prompt,
@@ -127,15 +127,17 @@ class Service:
         """Return all K candidates for a request from vlatune's own client."""
         policy = self._deployment.policy
         setting = self._deployment.setting
-        call = request.call
+        batch_key = request.batch_key
         if self._deployment.is_pinned:
-            profile_calls = [phase_setting.call for phase_setting in setting.phase_settings]
-            if call not in profile_calls:
+            profile_batch_keys = [
+                phase_setting.batch_key for phase_setting in setting.phase_settings
+            ]
+            if batch_key not in profile_batch_keys:
                 raise InputError(
                     f"This server runs its profile only, {setting}. To try other settings, "
                     "start one without --profile."
                 )
-        policy.require_possible(call.solver_config, call.is_guided)
+        policy.require_possible(batch_key.solver_config, batch_key.is_guided)
         policy.spec.require_instruction(request.obs, NO_INSTRUCTION)
         chunks = await self.engine.sample(request)
         # Only the client knows which candidate it executes, so record the first.
@@ -154,9 +156,9 @@ class Service:
                 "client cannot run. Use vlatune.Client."
             )
         setting = self._deployment.setting
-        spec = self.reader.policy
+        spec = self.parser.policy
         spec.require_instruction(obs, NO_INSTRUCTION)
-        is_s_chosen = self._deployment.is_pinned or self._options.s
+        is_s_chosen = self._deployment.is_pinned or "s" in self._options.given_knobs()
         if is_s_chosen and not self._options.cuts:
             self._warn(
                 "stock", f"A stock client is connected. It must run {self.s} actions per chunk."
@@ -185,7 +187,7 @@ class Service:
         setting = self._deployment.setting
         if setting.K == 1:
             return candidates[:, 0]
-        score = built_in_score(setting.select, self.reader.policy.actions)
+        score = built_in_score(setting.select, self.parser.policy.actions)
         unused = np.empty(0)  # the selectors that stock clients may use read no state and no plan
         chunks = []
         for row in candidates:

@@ -106,13 +106,13 @@ class WebsocketEndpoint:
 
         if openpi.EXTENSION_KEY in message:  # vlatune's own client
             fields = require_map(message[openpi.EXTENSION_KEY], openpi.EXTENSION_KEY)
-            chunks = await service.sample(openpi.read_request(fields, service.reader))
+            chunks = await service.sample(openpi.read_request(fields, service.parser))
             reply = {"actions": chunks.actions}
             if fields.get("normalised") is True:
-                reply["normalised"] = chunks.normalised
+                reply["normalised"] = chunks.normalized
             return codecs.pack(reply)
 
-        obs = openpi.read_stock(message, service.reader)
+        obs = openpi.read_stock(message, service.parser)
         wants_whole = message.get(openpi.WHOLE_CHUNK) is True
         (actions,) = await service.sample_for_stock(obs, wants_whole)
         timing = {"infer_ms": (time.perf_counter() - started) * 1000}

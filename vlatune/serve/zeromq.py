@@ -87,7 +87,7 @@ class ZeroMqEndpoint:
                 reply = {}
             case "get_modality_config":
                 horizon = service.metadata["action_horizon"]
-                reply = groot.modality_config(service.reader.policy, horizon)
+                reply = groot.modality_config(service.parser.policy, horizon)
             case unknown:
                 raise InputError(
                     f"There is no endpoint {unknown!a:.40}. Choose from: get_action, ping, reset, "
@@ -99,7 +99,7 @@ class ZeroMqEndpoint:
         """Run the policy, and return the pair (actions, info) that GR00T's clients expect."""
         service = self._service
         fields = require_map(data.get("observation"), "observation")
-        obs, is_flat = groot.read_observation(fields, service.reader)
+        obs, is_flat = groot.read_observation(fields, service.parser)
         actions = await service.sample_for_stock(obs)
-        groups = groot.groups_of(service.reader.policy)
+        groups = groot.groups_of(service.parser.policy)
         return groot.write_actions(actions, groups, is_flat), {"s": service.s}

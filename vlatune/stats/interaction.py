@@ -37,13 +37,13 @@ class Interaction:
     where: str
 
 
-def corners(cells: Iterable[Setting]) -> list[Setting] | None:
+def corner_cells_of(cells: Iterable[Setting]) -> list[Setting] | None:
     """Return the four cells at the extremes of s and N, or None if the grid lacks any of them.
 
     The order is (long s, low N), (long s, high N), (short s, low N), (short s, high N). If other
     knobs were swept too, the cells are those whose other knobs are closest to their defaults.
     """
-    by_closeness = sorted(cells, key=lambda cell: (cell.unusual_knobs, bool(cell.delay)))
+    by_closeness = sorted(cells, key=lambda cell: (cell.changed_knob_count, bool(cell.delay)))
     other_knobs = _without_s_and_N(by_closeness[0])
     plane = {
         (cell.s, cell.N): cell for cell in by_closeness if _without_s_and_N(cell) == other_knobs
@@ -65,7 +65,7 @@ def interaction(
         starts: The number of each episode's initial state, or None if no state repeats.
         among: The whole grid, if `successes` holds only its corners.
     """
-    corner_cells = corners(successes)
+    corner_cells = corner_cells_of(successes)
     if corner_cells is None:
         return None
     long_s_low_N, _, _, short_s_high_N = corner_cells
@@ -98,7 +98,7 @@ def describe_interaction(effect: Interaction, episodes: int) -> str:
     )
 
 
-def edge_note(winner: Setting, cells: Sequence[Setting], horizon: int) -> str:
+def grid_edge_advice(winner: Setting, cells: Sequence[Setting], horizon: int) -> str:
     """Return advice to widen the grid if `winner` is on its edge in s or N, and otherwise "".
 
     An edge counts only if the knob was swept and could go further: s up to the chunk length

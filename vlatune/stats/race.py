@@ -21,7 +21,7 @@ POSTERIOR_DRAWS = 1000  # Monte Carlo draws per round, to estimate each cell's c
 PRIOR_PRECISION = 25.0  # On the arcsine scale, where each trial adds a precision of 4.
 
 
-def is_for_the_race(indices: Array, starts: int | None) -> Array:
+def is_race_episode(indices: Array, starts: int | None) -> Array:
     """Return which of a task's episode `indices` belong to the race and not to the confirmation.
 
     `starts` is the number of initial states that the task has, or None if they never repeat. The

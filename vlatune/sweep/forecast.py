@@ -35,14 +35,14 @@ def forecast(
     workers = min(len(runner.pool.slots), sum(counts.values()))
     episodes_per_policy_copy = runner.lanes * max(workers // executor.policy_copies, 1)
     seconds_per_chunk = {}
-    for call in dict.fromkeys(cell.phase_settings[0].call for cell in counts):
-        max_batch_size = observations_per_batch(executor.batcher.size, call.K)
+    for batch_key in dict.fromkeys(cell.phase_settings[0].batch_key for cell in counts):
+        max_batch_size = observations_per_batch(executor.batcher.size, batch_key.K)
         batch_size = min(max_batch_size, episodes_per_policy_copy)
         obs = calibration.obs.take(np.arange(batch_size) % len(calibration.obs))
-        request = dummy_request(call, obs, setup.policy.spec)
+        request = dummy_request(batch_key, obs, setup.policy.spec)
         started = time.perf_counter()
         executor.batcher.answer([request])
-        seconds_per_chunk[call] = (time.perf_counter() - started) / batch_size
+        seconds_per_chunk[batch_key] = (time.perf_counter() - started) / batch_size
 
     # Steps with contacts cost more than the first few that were just timed, so use the mean step
     # of the calibration episodes if that is slower.
@@ -50,13 +50,13 @@ def forecast(
     mean_step_s = (simulator_s - replans * env_timing.render_s) / steps
     env_timing = env_timing._replace(step_s=max(mean_step_s, env_timing.step_s))
 
-    simulation_s, inference_s = costs(counts, steps, env_timing, seconds_per_chunk)
+    simulation_s, inference_s = serial_seconds(counts, steps, env_timing, seconds_per_chunk)
     parallel_simulators = min(workers, executor.cores)
     parallel_policies = min(workers, executor.policy_copies)
     return simulation_s / parallel_simulators + inference_s / parallel_policies
 
 
-def costs(
+def serial_seconds(
     counts: Mapping[Setting, int],
     steps: float,
     env_timing: EnvTiming,
@@ -72,7 +72,7 @@ def costs(
         replans = steps / cell.s
         episode_s = env_timing.reset_s + steps * env_timing.step_s + replans * env_timing.render_s
         simulation_s += count * episode_s
-        inference_s += count * replans * seconds_per_chunk[cell.phase_settings[0].call]
+        inference_s += count * replans * seconds_per_chunk[cell.phase_settings[0].batch_key]
     return simulation_s, inference_s
 
 

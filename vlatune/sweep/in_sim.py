@@ -51,7 +51,7 @@ class SimEvaluator:
         """The work done so far on episodes that are still running."""
         return self._runner.partial_progress
 
-    def gather(self, task: str) -> tuple[Observation, Array]:
+    def collect_calibration(self, task: str) -> tuple[Observation, Array]:
         """Run the task's first episodes, and return observations from them and their mean cost."""
         if self._setup.policy.spec.large:
             episode_count = LARGE_POLICY_EPISODES

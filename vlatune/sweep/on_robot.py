@@ -64,7 +64,7 @@ class RobotEvaluator:
         self._robot = arm.robot
         self._seed = store.fact("protocol")["seed"]
 
-    def gather(self, task: str) -> tuple[Observation, Array]:
+    def collect_calibration(self, task: str) -> tuple[Observation, Array]:
         """Return one observation for calibration, and a simulation cost of zero.
 
         It is taken where the arm stands, because the arm moves only for a trial that counts.

@@ -24,9 +24,9 @@ from vlatune.config import (
     resolve_relative_path,
     shipped_files,
 )
-from vlatune.control.knob_options import Axes as Axes
-from vlatune.control.knob_table import KNOBS
-from vlatune.control.knobs import DelayOrMeasured, Horizon, SolverName, Steps
+from vlatune.control.knob_options import Axes
+from vlatune.control.knob_types import DelayOrMeasured, Horizon, SolverName, Steps
+from vlatune.control.knobs import KNOBS
 from vlatune.envs.options import EnvOptions
 from vlatune.errors import unknown_name_error
 

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from vlatune.backends.base import Backend
-from vlatune.control.knob_table import KNOBS
-from vlatune.control.knobs import MEASURED
+from vlatune.control.knob_options import Axes
+from vlatune.control.knob_types import MEASURED
+from vlatune.control.knobs import KNOBS
 from vlatune.control.phases import Phases
 from vlatune.control.profile import Profile
 from vlatune.control.scheduler import Hooks
@@ -26,7 +27,7 @@ from vlatune.plugins import absolute_code_ref
 from vlatune.runs.episodes import EpisodeJob
 from vlatune.spec import Array, PolicySpec
 from vlatune.sweep.defaults import default_N, default_s
-from vlatune.sweep.options import MAX_CELLS, Axes, GridOptions
+from vlatune.sweep.options import MAX_CELLS, GridOptions
 
 MAX_EPISODES = 2_000_000
 # Every cell starts one block of episodes before any cell starts the next, so that a sweep that is

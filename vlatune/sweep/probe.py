@@ -143,8 +143,8 @@ def _spread(policy: Backend, obs: Observation, cell: Setting) -> float:
         noise = centered_noise(generator, noise_shape)
         solver_configs = [cell.solver_config] * len(rows)
         chunks = policy.draw_chunks(obs.take(rows), solver_configs, noise * cell.noise_mode.scale)
-        require_finite(chunks.normalised, solver_configs)
-        radii.append(radius(spec.actions.without_gripper(chunks.normalised)))
+        require_finite(chunks.normalized, solver_configs)
+        radii.append(radius(spec.actions.without_gripper(chunks.normalized)))
     return float(np.concatenate(radii).mean())
 
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from vlatune.backends.base import Backend
 from vlatune.backends.placement import dtype_name
-from vlatune.control.setting import KNOBS, Setting
+from vlatune.control.knobs import KNOBS
+from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
 from vlatune.runs.coverage import EpisodeRequest
 from vlatune.runs.episodes import EpisodeJob, EpisodeResult
@@ -60,7 +61,7 @@ class Evaluator(Protocol):
     def partial_progress(self) -> float:
         """The work done on episodes that are still running, in `estimated_episode_cost`'s units."""
 
-    def gather(self, task: str) -> tuple[Observation, Array]:
+    def collect_calibration(self, task: str) -> tuple[Observation, Array]:
         """Collect the observations and the episode cost for a new `CalibrationSet`."""
 
     def validate(self, probe: CalibrationSet, cell: Setting) -> None:
@@ -98,7 +99,7 @@ class Session:
 
         policy = setup.policy
         self._calibration = load_calibration_set(
-            store, policy, lambda: evaluator.gather(self.tasks[0])
+            store, policy, lambda: evaluator.collect_calibration(self.tasks[0])
         )
         setup.warn_if_prompt_is_unused(self._calibration.obs)
         require_grip_was_kept(store, policy.spec)

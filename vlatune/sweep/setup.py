@@ -174,7 +174,7 @@ def _use_first_release_hash_if_stored(server: BlackBoxServer, options: RunOption
     with contextlib.suppress(InputError), read_store(Path(options.out).expanduser()) as store:
         # This protocol is the conditions that the run's episodes share.
         if store.fact("protocol")["checkpoint"] == old_hash:
-            server.stated_hash = old_hash
+            server.known_checkpoint_hash = old_hash
 
 
 def _observation_shape(options: RunOptions) -> ObservationShape:

@@ -17,7 +17,7 @@ from vlatune.backends import latency
 from vlatune.backends.base import Backend
 from vlatune.backends.energy import joules_per_call
 from vlatune.backends.latency import Timings, delay_in_steps, meets_delay, time_calls
-from vlatune.control.knobs import MAX_DELAY
+from vlatune.control.knob_types import MAX_DELAY
 from vlatune.control.requests import InferenceRequest, dummy_request
 from vlatune.control.setting import BatchKey, Setting
 from vlatune.errors import InputError
@@ -54,15 +54,15 @@ class LatencyMeter:
         If any is missing or doubtful, all are measured again, including those of the run's other
         cells. A report compares every cell in the run, so they must share one measurement.
         """
-        calls = _distinct_calls([*cells, *self._stored_cells()])
-        if self._checked_calls.issuperset(calls):
+        batch_keys = _distinct_batch_keys([*cells, *self._stored_cells()])
+        if self._checked_calls.issuperset(batch_keys):
             return
-        self._checked_calls.update(calls)
-        are_stored_valid = all(self._has_valid_latency(call) for call in calls)
-        cheapest_call = min(calls, key=lambda call: call.solver_config.nfe)
+        self._checked_calls.update(batch_keys)
+        are_stored_valid = all(self._has_valid_latency(batch_key) for batch_key in batch_keys)
+        cheapest_call = min(batch_keys, key=lambda batch_key: batch_key.solver_config.nfe)
         if are_stored_valid and self._passes_spot_check(cheapest_call):
             return
-        timings = time_calls(self._infer_chunk, self._policy.spec, self._obs, calls)
+        timings = time_calls(self._infer_chunk, self._policy.spec, self._obs, batch_keys)
         if timings.disturbance and are_stored_valid:
             return  # keep the stored latencies, which are from a quieter time
         self._store_timings(timings)
@@ -72,7 +72,7 @@ class LatencyMeter:
                 "again.",
                 timings.disturbance,
             )
-        timed_calls = len(timings.ms[calls[0]])
+        timed_calls = len(timings.ms[batch_keys[0]])
         if timed_calls < latency.MIN_CALLS_FOR_P95:
             log.info(
                 "  there was time for only %d calls of each kind, so a measured delay allows for "
@@ -83,8 +83,11 @@ class LatencyMeter:
 
     def timings_ms(self, cell: Setting) -> Sequence[float]:
         """Return the stored latencies of the cell's slowest kind of call, in milliseconds."""
-        ms_by_call = {call: self._metadata.call(call).ms for call in _distinct_calls([cell])}
-        return Timings(ms_by_call).of_slowest(cell)
+        ms_by_batch_key = {
+            batch_key: self._metadata.latency(batch_key).ms
+            for batch_key in _distinct_batch_keys([cell])
+        }
+        return Timings(ms_by_batch_key).of_slowest(cell)
 
     def delay(self, cell: Setting, may_be_zero: bool) -> int:
         """Return and store the number of control steps that covers the cell's p95 latency.
@@ -135,30 +138,33 @@ class LatencyMeter:
         timings_ms = self.timings_ms(cell)
         # A disturbed measurement overstates the latency, so it cannot show a delay to be too short.
         was_disturbed = any(
-            self._metadata.call(call).disturbance for call in _distinct_calls([cell])
+            self._metadata.latency(batch_key).disturbance
+            for batch_key in _distinct_batch_keys([cell])
         )
         is_long_enough = was_disturbed or meets_delay(delay, rate_hz, timings_ms, waiting=1.0)
         max_delay = delay_in_steps([ms * MAX_CHANGE for ms in timings_ms], rate_hz)
         return is_long_enough and delay <= max_delay
 
-    def _has_valid_latency(self, call: BatchKey) -> bool:
+    def _has_valid_latency(self, batch_key: BatchKey) -> bool:
         """Return whether the store has an undisturbed measurement on this hardware and engine."""
-        stats = self._metadata.call(call)
+        stats = self._metadata.latency(batch_key)
         is_from_here = stats.hardware == self._hardware and stats.engine == self._engine
         return bool(stats.ms) and is_from_here and not stats.disturbance
 
-    def _passes_spot_check(self, call: BatchKey) -> bool:
+    def _passes_spot_check(self, batch_key: BatchKey) -> bool:
         """Time a few calls, and return whether their median is close to the stored one.
 
         This catches a steady load that slowed the whole stored measurement and has since gone.
         """
-        request = self._single_request(call)
+        request = self._single_request(batch_key)
         timings_ms: list[float] = []
         while len(timings_ms) < SPOT_CHECK_CALLS and sum(timings_ms) < SPOT_CHECK_SECONDS * 1000:
             started = time.perf_counter()
             self._infer_chunk(request)
             timings_ms.append((time.perf_counter() - started) * 1000)
-        ratio = statistics.median(timings_ms) / statistics.median(self._metadata.call(call).ms)
+        ratio = statistics.median(timings_ms) / statistics.median(
+            self._metadata.latency(batch_key).ms
+        )
         return 1 / MAX_CHANGE < ratio < MAX_CHANGE
 
     def _store_timings(self, timings: Timings) -> None:
@@ -166,23 +172,25 @@ class LatencyMeter:
         policy = self._policy
         first_action = None
         if policy.is_streaming:
-            calls = list(timings.ms)
-            first_action = time_calls(self._infer_first_action, policy.spec, self._obs, calls)
-        for call, timings_ms in timings.ms.items():
-            infer = functools.partial(self._infer_chunk, self._single_request(call))
+            batch_keys = list(timings.ms)
+            first_action = time_calls(self._infer_first_action, policy.spec, self._obs, batch_keys)
+        for batch_key, timings_ms in timings.ms.items():
+            infer = functools.partial(self._infer_chunk, self._single_request(batch_key))
             stats = LatencyStats(
                 ms=timings_ms,
-                nfe=policy.evaluations(call.solver_config),
-                first_action_ms=statistics.fmean(first_action.ms[call]) if first_action else None,
+                nfe=policy.evaluations(batch_key.solver_config),
+                first_action_ms=statistics.fmean(first_action.ms[batch_key])
+                if first_action
+                else None,
                 joules=joules_per_call(infer, policy.device),
                 engine=self._engine,
                 hardware=self._hardware,
                 disturbance=timings.disturbance,
             )
-            self._metadata.put_call(call, stats)
+            self._metadata.put_latency(batch_key, stats)
 
-    def _single_request(self, call: BatchKey) -> InferenceRequest:
-        return dummy_request(call, self._obs.take(np.arange(1)), self._policy.spec)
+    def _single_request(self, batch_key: BatchKey) -> InferenceRequest:
+        return dummy_request(batch_key, self._obs.take(np.arange(1)), self._policy.spec)
 
     def _infer_chunk(self, request: InferenceRequest) -> None:
         self._policy.draw_chunks(
@@ -193,7 +201,9 @@ class LatencyMeter:
         next(self._policy.stream(request.obs, request.solver_config.N, noise=request.noise[:, 0]))
 
 
-def _distinct_calls(cells: Sequence[Setting]) -> list[BatchKey]:
+def _distinct_batch_keys(cells: Sequence[Setting]) -> list[BatchKey]:
     """Return each kind of call that the cells make in any of their phases, in order."""
-    calls = (phase_setting.call for cell in cells for phase_setting in cell.phase_settings)
-    return list(dict.fromkeys(calls))
+    batch_keys = (
+        phase_setting.batch_key for cell in cells for phase_setting in cell.phase_settings
+    )
+    return list(dict.fromkeys(batch_keys))

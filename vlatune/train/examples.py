@@ -26,7 +26,7 @@ class Examples:
     def __init__(self, demos: Demos, shape: MlpShape) -> None:
         self._demos = demos
         self._horizon = shape.horizon
-        self._steps = demos.steps_seen_by(shape.cameras)
+        self._steps = demos.steps_with_frames(shape.cameras)
         frame_count = len(self._steps) * len(shape.cameras)
         if frame_count > MAX_FRAMES:
             raise InputError(

@@ -122,7 +122,7 @@ class Trainer:
             encoded=repeat_for_draws(network.encode(inputs)),
             past=repeat_for_draws(network.frame.to_local(inputs.state, past)),
         )
-        target = repeat_for_draws(network.normalise(inputs.state, chunk))
+        target = repeat_for_draws(network.normalize(inputs.state, chunk))
         return network.loss(context, target, progress)
 
     def _record_loss(self, step: int, loss: float) -> float:

@@ -31,7 +31,7 @@ FLAT_LANGUAGE_PREFIXES = ("annotation.", "language.", *INSTRUCTION_KEYS)
 ANY_SIZE = 0  # the size of a state group, if the policy does not state it
 
 POSE_GROUPS = {"x": 1, "y": 1, "z": 1, "roll": 1, "pitch": 1, "yaw": 1}
-LIBERO = ModalityGroups(
+LIBERO_GROUPS = ModalityGroups(
     state=POSE_GROUPS | {"gripper": 2},
     action=POSE_GROUPS | {"gripper": 1},
     has_libero_gripper=True,
@@ -51,7 +51,7 @@ def groups_of(policy: PolicySpec) -> ModalityGroups:
         return policy.groups
     has_libero_sizes = policy.state_dim == 8 and policy.action_dim == 7
     if has_libero_sizes and policy.action_meaning in (None, LIBERO_ACTIONS):
-        return LIBERO
+        return LIBERO_GROUPS
     return ModalityGroups(
         state={"state": policy.state_dim or ANY_SIZE}, action={"action": policy.action_dim}
     )

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from vlatune.control.knobs import MAX_K
+from vlatune.control.knob_types import MAX_K
 from vlatune.control.requests import InferenceRequest
 from vlatune.errors import InputError
 from vlatune.flow.guidance import RtcTarget
@@ -82,7 +82,7 @@ def write_stock(obs: Observation, row: int) -> dict[str, Any]:
     return message
 
 
-def write_request(request: InferenceRequest, wants_normalised: bool = False) -> dict[str, Any]:
+def write_request(request: InferenceRequest, wants_normalized: bool = False) -> dict[str, Any]:
     """Build an extended request. The reply can also give the chunks in the model's own units."""
     obs = request.obs
     fields: dict[str, Any] = {
@@ -98,7 +98,7 @@ def write_request(request: InferenceRequest, wants_normalised: bool = False) -> 
     if request.rtc_target is not None:
         fields["actions"] = request.rtc_target.actions
         fields["weights"] = request.rtc_target.weights
-    fields["normalised"] = wants_normalised
+    fields["normalised"] = wants_normalized
     fields["must_repeat"] = request.deterministic
     return {EXTENSION_KEY: fields}
 

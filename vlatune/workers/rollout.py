@@ -228,7 +228,7 @@ class VectorRollout:
         for job in jobs:
             env = self._idle_envs.pop() if self._idle_envs else self._new_env()
             rollout = Rollout(job, env, self._worker_config)
-            self._waiting[rollout.replan.call].append(rollout)
+            self._waiting[rollout.replan.batch_key].append(rollout)
         partial_progress = sum(
             rollout.work_done for group in self._waiting.values() for rollout in group
         )
@@ -259,7 +259,7 @@ class VectorRollout:
                     records.append(rollout.result())
                     self._idle_envs.append(rollout.env)
                 else:
-                    self._waiting[rollout.replan.call].append(rollout)
+                    self._waiting[rollout.replan.batch_key].append(rollout)
         return records
 
     def _new_env(self) -> Environment:

@@ -87,7 +87,7 @@ class ModelCard(ActionKeys):
         """Return the fields of the policy's spec that this card sets."""
         return self.model_dump(include=SPEC_KEYS, exclude_none=True)
 
-    def allow(self, kind: str, *keys: str) -> None:
+    def require_only_keys(self, kind: str, *keys: str) -> None:
         """Refuse the card if it sets a key that is neither in `keys` nor common to all checkpoints.
 
         Such a key would have no effect. `kind`, such as "an export", is for the error message.

@@ -55,7 +55,7 @@ class CheckpointFolder:
             if not _is_folder(self.path):
                 raise InputError(f"There is no folder {name}. Give a folder or a hub id.")
 
-    def beside(self, name: str, revision: str | None = None) -> "CheckpointFolder":
+    def open_reference(self, name: str, revision: str | None = None) -> "CheckpointFolder":
         """Open a folder or hub id that one of this checkpoint's files names, such as a tokenizer.
 
         A relative path is looked for inside this folder first.
@@ -95,7 +95,7 @@ class CheckpointFolder:
         """Read a required JSON file as a `Document`, which reports missing keys to the user."""
         return read_document(self.file(name))
 
-    def versioned(self, name: str, format: int) -> dict[str, Any]:
+    def versioned_json(self, name: str, format: int) -> dict[str, Any]:
         """Read a JSON file that vlatune wrote, and refuse it unless it has this format version."""
         document = self.json(name)
         if document.get("format") != format:

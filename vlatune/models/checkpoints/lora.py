@@ -70,9 +70,9 @@ class MergedWeights(Weights):
         lora_a = adapter.read(a_name, rank, inputs).float()
         return tensor.float().addmm_(lora_b, lora_a, alpha=self._scale(module, rank))
 
-    def finish(self, unused: str = MATCH_NOTHING) -> int:
+    def check_all_read(self, unused: str = MATCH_NOTHING) -> int:
         """Check the unread tensors of both the base and the adapter, and return their number."""
-        return super().finish(unused) + self._adapter.finish(unused)
+        return super().check_all_read(unused) + self._adapter.check_all_read(unused)
 
     def _scale(self, module: str, rank: int) -> float:
         """Return the factor of B · A: alpha / rank, or alpha / √rank for rank-stabilized LoRA."""

@@ -113,7 +113,7 @@ class Weights:
         # Map the file again for each tensor, so that its pages are released along with the tensor.
         return open_tensors(stored.path).get_tensor(stored.key)
 
-    def finish(self, unused: str = MATCH_NOTHING) -> int:
+    def check_all_read(self, unused: str = MATCH_NOTHING) -> int:
         """Check that the network has read every tensor that matters. Return how many it skipped.
 
         `unused` is a regular expression for the names of the tensors that may be skipped.

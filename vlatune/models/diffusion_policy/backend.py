@@ -41,7 +41,7 @@ class LerobotDiffusion(Sampler):
         card: ModelCard,
         device: torch.device,
     ) -> None:
-        card.allow("a Diffusion Policy", "cameras")
+        card.require_only_keys("a Diffusion Policy", "cameras")
         self._folder = folder
         self.device = device
         pre = Pipeline(folder, lerobot.PREPROCESSOR_FILE, (RENAME, NORMALIZE))
@@ -95,7 +95,7 @@ class LerobotDiffusion(Sampler):
         )
         state_parts = state.split(self._state_sizes, dim=2)
         batch = {
-            key: self._input_normalizers[key].normalise(part)
+            key: self._input_normalizers[key].normalize(part)
             for key, part in zip((STATE, ENV_STATE), state_parts, strict=False)
         }
         images = [self._normalized_images(key, window) for key in self._camera_by_key]
@@ -147,7 +147,7 @@ class LerobotDiffusion(Sampler):
         if frames.shape[3:] != trained_size and self._config.resize_shape is None:
             resized = resize_bytes(frames.flatten(0, 1), trained_size, "bilinear")
             frames = resized.unflatten(0, frames.shape[:2])
-        return self._input_normalizers[key].normalise(frames / 255)
+        return self._input_normalizers[key].normalize(frames / 255)
 
     def _make_scheduler(self, N: int) -> Any:
         """Return a copy of the checkpoint's noise scheduler, set to N steps."""
@@ -173,5 +173,5 @@ def _load_model(folder: CheckpointFolder) -> Any:
     weights = Weights(folder.name, Weights.files_in(folder))
     for name, tensor in model.state_dict().items():
         tensor.copy_(weights.read(f"diffusion.{name}", *tensor.shape))
-    weights.finish()
+    weights.check_all_read()
     return model

@@ -8,7 +8,7 @@ from torch import nn
 from vlatune.errors import InputError, match_choice
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
-from vlatune.models.groot.config import BACKBONE, read_shape, read_view
+from vlatune.models.groot.config import BACKBONE, read_image_transform, read_shape
 from vlatune.models.groot.processor import GrootProcessorConfig
 from vlatune.models.groot.statistics import GroupStatistics
 from vlatune.models.transforms.actions import LiberoGripper
@@ -43,7 +43,7 @@ def read_native(
     folder: CheckpointFolder, config: Mapping[str, Any], card: ModelCard
 ) -> GrootProcessorConfig:
     """Read a checkpoint in NVIDIA's layout. `config` is its config.json."""
-    card.allow("this checkpoint", "cameras", "tokenizer", "embodiment")
+    card.require_only_keys("this checkpoint", "cameras", "tokenizer", "embodiment")
     has_subfolder = folder.has("processor") and not folder.has("statistics.json")
     subfolder = "processor/" if has_subfolder else ""
     settings = folder.json(f"{subfolder}processor_config.json")["processor_kwargs"]
@@ -76,12 +76,12 @@ def read_native(
             "N": _default_N(config, "config.json"),
         },
         cameras=_name_all_cameras(modalities["video"]["modality_keys"], card),
-        resize=read_view(image_settings),
-        state_normalizer=groups.state_scaling(settings.get("clip_outliers", True)),
-        action_normalizer=groups.action_scaling(H),
+        resize=read_image_transform(image_settings),
+        state_normalizer=groups.state_normalizer(settings.get("clip_outliers", True)),
+        action_normalizer=groups.action_normalizer(H),
         action_transforms=groups.action_steps(libero_gripper=tag == LIBERO_TAG),
         gripper=groups.gripper(),
-        groups=groups.named(libero_gripper=tag == LIBERO_TAG),
+        groups=groups.modality_groups(libero_gripper=tag == LIBERO_TAG),
         tokenizer_folder=find_tokenizer(folder, card, backbone, "name"),
         shape=shape,
         formalize_prompt=settings.get("formalize_language", True),
@@ -93,7 +93,7 @@ def read_lerobot(
     folder: CheckpointFolder, config: Mapping[str, Any], card: ModelCard
 ) -> GrootProcessorConfig:
     """Read a fine-tune in lerobot's layout. `config` is its config.json."""
-    card.allow("this checkpoint", "cameras", "tokenizer", "base")
+    card.require_only_keys("this checkpoint", "cameras", "tokenizer", "base")
     pre = Pipeline(folder, lerobot.PREPROCESSOR_FILE, (RENAME, RELATIVE, PACK, ENCODE))
     post = Pipeline(
         folder, lerobot.POSTPROCESSOR_FILE, (DECODE_BY_GROUP, ABSOLUTE), (DECODE_AS_ONE, ABSOLUTE)
@@ -124,10 +124,10 @@ def read_lerobot(
             decode["use_percentiles"],
             decode["use_relative_action"],
         )
-        actions = groups.action_scaling(H)
+        actions = groups.action_normalizer(H)
         gripper = groups.gripper()
         transforms = groups.action_steps(libero_gripper)
-        named_groups = groups.named(libero_gripper)
+        named_groups = groups.modality_groups(libero_gripper)
     else:
         clip = post[DECODE_AS_ONE].config.get("clip_normalized_action", False)
         actions = _range_normalizer(post[DECODE_AS_ONE], ACTION, clip, config["output_features"])
@@ -146,7 +146,7 @@ def read_lerobot(
             "N": default_N,
         },
         cameras=_name_all_cameras(lerobot.observation_camera_names(slots, pre), card),
-        resize=read_view(encode),
+        resize=read_image_transform(encode),
         state_normalizer=state,
         action_normalizer=actions,
         action_transforms=transforms + lerobot.relative_steps(pre, post, actions.size, state.size),
@@ -167,7 +167,7 @@ def _read_base(
         if card.base:
             base = CheckpointFolder(card.base)
         else:
-            base = folder.beside(config["base_model_path"])
+            base = folder.open_reference(config["base_model_path"])
         return base, base.json("config.json")
     except InputError as error:
         raise InputError(

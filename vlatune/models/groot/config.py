@@ -66,7 +66,7 @@ def read_shape(folder: CheckpointFolder, config: Mapping[str, Any], embodiment: 
     )
 
 
-def read_view(settings: Mapping[str, Any]) -> CenterCrop:
+def read_image_transform(settings: Mapping[str, Any]) -> CenterCrop:
     """Build the image transform that a checkpoint's processor settings describe."""
     target = settings["image_target_size"]
     crop = settings.get("image_crop_size")
@@ -92,7 +92,7 @@ def _read_backbone_config(folder: CheckpointFolder, name: str) -> Any:
             text_config=dict(BACKBONE_TEXT), vision_config=dict(BACKBONE_VISION)
         )
     else:
-        backbone = Qwen3VLConfig.from_dict(folder.beside(name).json("config.json"))
+        backbone = Qwen3VLConfig.from_dict(folder.open_reference(name).json("config.json"))
     text: Any = backbone.text_config
     vision: Any = backbone.vision_config
     _require_value("backbone's rope_type", text.rope_parameters["rope_type"], "default")

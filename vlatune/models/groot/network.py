@@ -84,12 +84,12 @@ class GrootNetwork(EagerNetwork):
         self._load_backbone(loader)
         self._load_state_and_action_encoders(loader)
         self._load_dit(loader)
-        self.skipped_tensors = loader.weights.finish(self.backbone.unused)
+        self.skipped_tensors = loader.weights.check_all_read(self.backbone.unused_pattern)
         vision = shape.backbone.vision_config
         self.sizes = GrootSizes(
             horizon=shape.horizon,
             action_dim=self.action_dim,
-            vocabulary_size=len(self.backbone.words),
+            vocabulary_size=len(self.backbone.embed_tokens),
             patch=vision.patch_size,
             merge=vision.spatial_merge_size,
             vision_heads=vision.num_heads,

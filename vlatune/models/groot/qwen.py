@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from vlatune.models.groot.sizes import GrootSizes
 from vlatune.models.vla.layers import (
     LANGUAGE_NORM_NAMES,
     EncoderLayer,
@@ -22,7 +23,6 @@ from vlatune.models.vla.layers import (
 )
 from vlatune.models.vla.parts import (
     LayerLoader,
-    NetworkSizes,
     frozen_parameter,
     linear_from,
     patchify,
@@ -55,7 +55,7 @@ class PatchGrid(NamedTuple):
     sin: Tensor
 
 
-def patch_grid(table: Tensor, rows: int, columns: int, sizes: NetworkSizes) -> PatchGrid:
+def patch_grid(table: Tensor, rows: int, columns: int, sizes: GrootSizes) -> PatchGrid:
     """Compute the position encodings for an image of `rows` × `columns` patches.
 
     `table` [side², width] is the learned position embedding, which is interpolated to that size.
@@ -188,7 +188,7 @@ class QwenBackbone(nn.Module):
         embed_name = weights.tied(
             f"{LANGUAGE}.embed_tokens.weight", "backbone.model.lm_head.weight"
         )
-        self.words = loader.table(embed_name, self.width)
+        self.embed_tokens = loader.table(embed_name, self.width)
         self.vision = QwenVision(loader, config.vision_config, self.width)
         layer_names = weights.layer_names(f"{LANGUAGE}.layers")
         self.layers = nn.ModuleList(
@@ -199,7 +199,7 @@ class QwenBackbone(nn.Module):
         # A regular expression for the checkpoint's tensors that GR00T does not need.
         unused_patterns = ["lm_head", rf"{LANGUAGE}\.norm", "deepstack_merger_list"]
         unused_patterns += [re.escape(f"{layer_name}.") for layer_name in layer_names[max_layers:]]
-        self.unused = "|".join(unused_patterns)
+        self.unused_pattern = "|".join(unused_patterns)
 
     def forward(
         self,
@@ -216,7 +216,7 @@ class QwenBackbone(nn.Module):
         image_tokens = image_tokens.reshape(shape).float()
         deepstack_features = [features.reshape(shape).float() for features in deepstack_features]
 
-        hidden_states = F.embedding(input_ids, self.words).float()
+        hidden_states = F.embedding(input_ids, self.embed_tokens).float()
         hidden_states = hidden_states.index_copy(1, image_indices, image_tokens)
         angles_per_axis = position_ids[:, 0, :, None] * self.inv_freq[:, None]
         rope = Rope.from_angles(angles_per_axis.sum(dim=0))

@@ -37,7 +37,7 @@ class GroupStatistics:
             start = stop
         return spans
 
-    def named(self, libero_gripper: bool) -> ModalityGroups:
+    def modality_groups(self, libero_gripper: bool) -> ModalityGroups:
         """Return the groups' names and sizes, which GR00T's wire protocol needs."""
         state_sizes = {group: len(span) for group, span in self.spans("state").items()}
         action_sizes = {group: len(span) for group, span in self.spans("action").items()}
@@ -51,12 +51,12 @@ class GroupStatistics:
                 indices.extend(span)
         return tuple(indices)
 
-    def state_scaling(self, clip: bool) -> Normalizer:
+    def state_normalizer(self, clip: bool) -> Normalizer:
         """Return the state's normalizer."""
         bounds = [self._bounds("state", group) for group in self.spans("state")]
         return self._normalizer(bounds, clip)
 
-    def action_scaling(self, horizon: int) -> Normalizer:
+    def action_normalizer(self, horizon: int) -> Normalizer:
         """Return the actions' normalizer, with statistics [horizon, action_dim].
 
         Each action of a chunk has its own row, since relative actions grow along the chunk.

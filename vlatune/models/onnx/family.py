@@ -34,8 +34,8 @@ class OnnxExportFamily(ModelFamily):
         """Load the export, with the spec that its source had when it was exported."""
         from vlatune.models import registry  # which imports this module
 
-        card.allow("an export")
-        manifest = folder.versioned(MANIFEST, FORMAT)
+        card.require_only_keys("an export")
+        manifest = folder.versioned_json(MANIFEST, FORMAT)
         if dtype not in (None, torch.float32):
             raise InputError("An export runs in fp32. Leave out --dtype.")
         require_runtime()

@@ -37,7 +37,7 @@ def read(folder: CheckpointFolder, config: Mapping[str, Any], card: ModelCard) -
     card_keys = ["cameras", "tokenizer", "base"]
     if is_pi05:
         card_keys.append("pad_state_in_prompt")
-    card.allow("this checkpoint", *card_keys)
+    card.require_only_keys("this checkpoint", *card_keys)
     for key in MEMORY_KEYS:
         if config.get(key):
             raise InputError(

@@ -39,7 +39,7 @@ def read(
             "config. State them in a card, with a [cameras] table and an [openpi] table (horizon, "
             "state_dim, action_dim, state_in_prompt, delta_actions): see docs/models.md."
         )
-    card.allow("an openpi checkpoint", "cameras", "tokenizer", "openpi")
+    card.require_only_keys("an openpi checkpoint", "cameras", "tokenizer", "openpi")
     delta_indices = sorted(set(openpi.delta_actions))
     if any(index >= openpi.action_dim for index in delta_indices):
         raise InputError(f"The card's delta_actions must be indices below {openpi.action_dim}.")

@@ -42,7 +42,7 @@ class GemmaPrefix(nn.Module):
         weights = loader.weights
         self.dtype = loader.dtype
         layer_names = weights.layer_names(f"{name}.layers")
-        self.depth = len(layer_names)
+        self.num_layers = len(layer_names)
         last_attention = f"{layer_names[-1]}.self_attn"
         head_dim, self.width = weights.shape(f"{last_attention}.k_proj.weight")
         query_dim = weights.shape(f"{layer_names[0]}.self_attn.q_proj.weight")[0]
@@ -103,7 +103,7 @@ class GemmaExpert(nn.Module):
         super().__init__()
         self.dtype = loader.dtype
         loader = dataclasses.replace(loader, float8_prefix=False)  # FP8 is for the prefix only
-        layer_names = [f"{name}.layers.{index}" for index in range(prefix.depth)]
+        layer_names = [f"{name}.layers.{index}" for index in range(prefix.num_layers)]
         self.layers = nn.ModuleList(
             LanguageLayer(loader, layer_name, width, prefix.heads, "gelu")
             for layer_name in layer_names

@@ -72,7 +72,7 @@ class PiNetwork(EagerNetwork):
         self.is_pi05 = is_pi05(loader.weights)
         self._load_paligemma(loader)
         self._load_action_expert(loader)
-        self.skipped_tensors = loader.weights.finish(self._unused_tensors())
+        self.skipped_tensors = loader.weights.check_all_read(self._unused_tensors())
         self.sizes = PiSizes(
             horizon=horizon,
             action_dim=self.action_dim,
@@ -151,10 +151,10 @@ class PiNetwork(EagerNetwork):
         self.token_embedding = loader.table(name, weights.shape(name)[-1])
         self.prefix = GemmaPrefix(loader, LANGUAGE)
         expert_layers = weights.count(f"{EXPERT}.layers")
-        if expert_layers != self.prefix.depth:
+        if expert_layers != self.prefix.num_layers:
             raise InputError(
-                f"{weights.source} has {self.prefix.depth} language layers and {expert_layers} "
-                "expert layers, which must agree. The checkpoint is incomplete."
+                f"{weights.source} has {self.prefix.num_layers} language layers and "
+                f"{expert_layers} expert layers, which must agree. The checkpoint is incomplete."
             )
         # Upstream keeps the vision tower in float32, and bf16 there costs more accuracy than
         # upstream loses. float16 is as fast with three more bits, and its range is enough.
@@ -196,7 +196,7 @@ class PiNetwork(EagerNetwork):
 
     def _unused_tensors(self) -> str:
         """Return a regular expression for the checkpoint's tensors that no action depends on."""
-        last_layer = rf"{LANGUAGE}\.layers\.{self.prefix.depth - 1}\."
+        last_layer = rf"{LANGUAGE}\.layers\.{self.prefix.num_layers - 1}\."
         patterns = [
             "lm_head",
             rf"{LANGUAGE}\.norm",

@@ -21,7 +21,7 @@ from vlatune.flow.solvers import SolverConfig
 from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.small.heads import FAMILIES
 from vlatune.models.small.heads.base import ActionHead, Context, build_head
-from vlatune.models.small.image_encoder import SIDE
+from vlatune.models.small.image_encoder import IMAGE_SIZE
 from vlatune.models.small.network import MlpShape, NetworkInputs
 from vlatune.models.transforms.images import thumbnail
 from vlatune.ops.float8 import FLOAT8
@@ -61,10 +61,10 @@ def network_inputs(
     shape: MlpShape, state: Array, frames: Mapping[str, Iterable[Array]], prompts: Sequence[str]
 ) -> NetworkInputs:
     """Convert observations into the network's input, for training and for inference alike."""
-    images = np.empty((len(state), len(shape.cameras), SIDE, SIDE, 3), np.uint8)
+    images = np.empty((len(state), len(shape.cameras), IMAGE_SIZE, IMAGE_SIZE, 3), np.uint8)
     for camera, name in enumerate(shape.cameras):
         for row, frame in enumerate(frames[name]):
-            images[row, camera] = thumbnail(frame, SIDE)
+            images[row, camera] = thumbnail(frame, IMAGE_SIZE)
     prompt_ids = np.zeros(len(state), np.int64)
     if shape.prompts:
         known_ids = {prompt: index for index, prompt in enumerate(shape.prompts)}
@@ -88,7 +88,7 @@ class TrainedPolicy(Sampler):
             raise InputError("fp8 is for pi0 and the other VLAs. Choose fp32 or bf16.")
         self.device = device or "cpu"
         self.dtype = dtype or torch.float32
-        manifest = Manifest.parse(folder.versioned(MANIFEST, FORMAT), folder.path / MANIFEST)
+        manifest = Manifest.parse(folder.versioned_json(MANIFEST, FORMAT), folder.path / MANIFEST)
         self.manifest = manifest
         self.shape = manifest.network
         self.family = manifest.family
@@ -142,11 +142,11 @@ class TrainedPolicy(Sampler):
 
     def decode(self, context: Context, x: Tensor) -> Tensor:
         """Convert a chunk into the robot's units."""
-        return self.network.denormalise(context.state, x)
+        return self.network.unnormalize(context.state, x)
 
     def normalize(self, context: Context, actions: Tensor) -> Tensor:
         """Convert actions into the network's units."""
-        return self.network.normalise(context.state, actions)
+        return self.network.normalize(context.state, actions)
 
     def evaluations(self, solver_config: SolverConfig) -> int:
         """Return the number of network evaluations per chunk."""

@@ -34,7 +34,7 @@ class SmallFamily(ModelFamily):
         dtype: torch.dtype | None,
     ) -> TrainedPolicy:
         """Load the policy, by default on the CPU."""
-        card.allow("a policy from vlatune train")
+        card.require_only_keys("a policy from vlatune train")
         return TrainedPolicy(folder, device, dtype)
 
     def can_export(self, policy: Backend) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-SIDE = 64  # every image is resized to a square with this many pixels per side
+IMAGE_SIZE = 64  # every image is resized to a square with this many pixels per side
 CHANNELS = (16, 32, 64, 64)  # the output channels of each convolution
 FEATURES_PER_CAMERA = 64
 
@@ -37,6 +37,6 @@ def _build_encoder() -> nn.Sequential:
             nn.GroupNorm(num_groups=4, num_channels=out_channels),
             nn.ReLU(),
         ]
-    final_side = SIDE // 2 ** len(CHANNELS)
+    final_side = IMAGE_SIZE // 2 ** len(CHANNELS)
     flattened_size = final_side**2 * CHANNELS[-1]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(flattened_size, FEATURES_PER_CAMERA))

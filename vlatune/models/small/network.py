@@ -148,11 +148,11 @@ class SmallNetwork(nn.Module):
         # The tiny scale makes the policy reproduce a constant action almost exactly.
         self.action_units.fit(self.frame.to_local(state, chunk), scale_if_constant=1e-6)
 
-    def normalise(self, state: Tensor, chunk: Tensor) -> Tensor:
+    def normalize(self, state: Tensor, chunk: Tensor) -> Tensor:
         """Convert `chunk` [B, H, A] from the robot's units to the network's."""
         return self.action_units(self.frame.to_local(state, chunk))
 
-    def denormalise(self, state: Tensor, x: Tensor) -> Tensor:
+    def unnormalize(self, state: Tensor, x: Tensor) -> Tensor:
         """Convert the chunk `x` [B, H, A] from the network's units to the robot's."""
         return self.frame.to_world(state, self.action_units.unnormalize(x))
 

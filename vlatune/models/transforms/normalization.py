@@ -68,7 +68,7 @@ class Normalizer(nn.Module):
         """The number of dimensions, D."""
         return self.offset.shape[-1]
 
-    def normalise(self, values: Tensor) -> Tensor:
+    def normalize(self, values: Tensor) -> Tensor:
         """Convert raw values [..., D] to the model's scale."""
         divisor = self.unit.where(self.unit != 0, math.inf)
         return self._clipped((values - self.offset) / divisor - self.shift)

@@ -32,7 +32,7 @@ class GraphPool:
         self._stream = torch.cuda.Stream(device)  # pool memory is reused only within one stream
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         """Lock the network against other threads, and make its GPU the current CUDA device."""
         with self._lock, torch.cuda.device(self._device):
             yield
@@ -126,7 +126,7 @@ class CudaGraphRunner:
 
     @torch.inference_mode()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._pool.turn():
+        with self._pool.exclusive():
             leaves, structure = flatten((args, kwargs))
             shapes = tuple(leaf.shape for leaf in leaves)
             if shapes not in self._graphs:

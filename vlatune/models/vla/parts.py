@@ -7,7 +7,6 @@ small layers at either end stay in float32.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -19,7 +18,6 @@ from vlatune.ops.float8 import FLOAT8, Float8Linear
 from vlatune.ops.plain import Matrix, Norm
 
 ALIGNMENT = 64  # bytes, as torch aligns its own tensors
-NetworkSizes: TypeAlias = Any  # each family has its own record of sizes
 
 
 def frozen_parameter(tensor: Tensor) -> nn.Parameter:

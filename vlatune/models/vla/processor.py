@@ -76,7 +76,7 @@ class Processor(ABC):
 
     def normalized_state(self, obs: Observation) -> Tensor:
         """Return the state [B, D] in the model's units, on the host."""
-        return self.config.state_normalizer.normalise(torch.from_numpy(obs.state))
+        return self.config.state_normalizer.normalize(torch.from_numpy(obs.state))
 
     # Between the network's output and the robot's actions
 
@@ -91,7 +91,7 @@ class Processor(ABC):
         """Undo `to_robot_units`."""
         for transform in reversed(self.config.action_transforms):
             actions = transform.undo(actions, state)  # type: ignore[operator]
-        return self.config.action_normalizer.normalise(actions)
+        return self.config.action_normalizer.normalize(actions)
 
     # Describing and saving the processing
 

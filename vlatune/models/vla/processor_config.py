@@ -66,4 +66,6 @@ def find_tokenizer(
     folder: CheckpointFolder, card: ModelCard, config: Mapping[str, Any], key: str
 ) -> CheckpointFolder:
     """Return the tokenizer that the card names, or else the one at `key` in the `config`."""
-    return CheckpointFolder(card.tokenizer) if card.tokenizer else folder.beside(config[key])
+    return (
+        CheckpointFolder(card.tokenizer) if card.tokenizer else folder.open_reference(config[key])
+    )
