@@ -40,7 +40,7 @@ def test_the_bare_command_sweeps_the_recipe_and_prints_a_table():
     assert done.returncode == 0, done.stderr
     rows = [line.split() for line in done.stdout.splitlines() if "% " in line and "." in line][:6]
     assert [row[:2] for row in rows] == [[s, N] for s in ("8", "12", "24") for N in ("2", "10")]
-    assert "100 episodes a cell" in done.stdout
+    assert "100 episodes per cell" in done.stdout
     assert "Interaction (s 8 to 24, N 10 to 2)" in done.stdout
     assert "s = 8, 12, 24 (the default, H/2 and H)" in done.stderr
     assert "600 episodes to run" in done.stderr.partition("Expected time: ")[0]
