@@ -1,14 +1,16 @@
 """The manual's commands, programs and links."""
 
 import importlib.util
+import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import ROOT, run_cli, run_tune, serving
+from helpers import ROOT, run_cli, run_cli_process, run_tune, serving
 
 import vlatune
 from vlatune.cli.main import app
@@ -133,7 +135,53 @@ def run_programs(page_name, edits=(), **given):
 @pytest.mark.unit
 def test_every_page_with_a_program_has_a_test_below():
     pages = {page.name for page in PAGES if blocks(page, "python")}
-    assert pages == {"franka.md", "models.md", "own-code.md", "serving.md", "sweeps.md"}
+    assert pages == {
+        "architecture.md",
+        "franka.md",
+        "models.md",
+        "own-code.md",
+        "serving.md",
+        "sweeps.md",
+    }
+
+
+@pytest.mark.unit
+def test_the_architecture_pages_family_and_robot(monkeypatch):
+    from vlatune.models import registry
+
+    targets = []
+    bus = SimpleNamespace(read_positions=lambda: np.array([1.0, 2.0]), write_targets=targets.append)
+    names = run_programs("architecture.md", open_my_servo_bus=lambda: bus)
+
+    monkeypatch.setattr(registry, "FAMILIES", (*registry.FAMILIES, names["ConstantFamily"]()))
+    Path("constant.json").write_text('{"action": [3, 4]}')
+    actions = vlatune.load("./").sample(vlatune.Observation([[0, 0]]))
+    assert actions.tolist() == [[[3, 4]] * 4]
+
+    arm = names["MyArm"]()
+    arm.connect()
+    arm.stop()
+    assert targets[0].tolist() == arm.read().joints.tolist() == [1, 2]
+
+
+def test_the_architecture_pages_knob_is_swept():
+    shutil.copytree(ROOT / "vlatune", "copy/vlatune")
+    Path("copy/backends").symlink_to(ROOT / "backends")
+    (diff,) = blocks(ROOT / "docs/architecture.md", "diff")
+    field, use = re.findall(r"^\+(.*\n)", diff, re.MULTILINE)
+    for name, anchor, line in [
+        ("knobs.py", "\n\nKNOBS:", field),
+        ("scheduler.py", "        if self._hooks.correct:", use),
+    ]:
+        path = Path("copy/vlatune/control", name)
+        assert anchor in path.read_text()
+        path.write_text(path.read_text().replace(anchor, line + anchor))
+
+    options = ["--s=8", "--N=2", "--gain=0,1", "--episodes=4", "--no-report", "--json"]
+    done = run_cli_process("grid", *options, PYTHONPATH=str(Path("copy").absolute()))
+    assert done.returncode == 0, done.stderr
+    rewards = {cell["gain"]: cell["reward"] for cell in json.loads(done.stdout)["cells"]}
+    assert rewards[0] < 0.5 < rewards[1]
 
 
 def test_the_franka_pages_program():
