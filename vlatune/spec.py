@@ -70,8 +70,9 @@ class Observation:
         images: The frames of each camera, by its name. Each is uint8 [B, height, width, 3], RGB
             and upright.
         prompt: B instructions, or None if there are none.
-        past: The observations of the previous `spec.history` control steps, oldest first. Each
-            has the same shapes and cameras as this one.
+        past: The `spec.history` earlier observations, oldest first. They are those of the previous
+            control steps, unless `spec.history_lags` names other steps. Each has the same shapes
+            and cameras as this one. An episode's first observation stands in for any before it.
         past_actions: The previous actions [B, spec.past_actions, A], oldest first. Steps before
             the start of the episode are NaN.
     """
@@ -262,6 +263,22 @@ def require_name_tuple(spec: object, name: str) -> None:
     object.__setattr__(spec, name, tuple(value))
 
 
+def _checked_lags(lags: Any, history: int) -> tuple[int, ...]:
+    """Return `history_lags` as a tuple. It must be empty, or hold `history` decreasing lags."""
+    is_valid = (
+        isinstance(lags, Sequence)
+        and len(lags) in (0, history)
+        and all(isinstance(lag, Integral) for lag in lags)
+        and all(older > newer for older, newer in itertools.pairwise([*lags, 0]))
+    )
+    if not is_valid:
+        raise InputError(
+            f"PolicySpec's history_lags must hold one whole number above 0 for each of its "
+            f"history={history} observations, the largest first, and not {lags!r}."
+        )
+    return tuple(map(int, lags))
+
+
 @dataclass(frozen=True)
 class PolicySpec:
     """A policy's shapes, its default knobs and the meaning of its actions.
@@ -296,6 +313,8 @@ class PolicySpec:
         fixed: The knobs that the policy does not have, each with the reason to show a user who
             sets it. For example, a regression policy has no "N".
         reads_language: Whether the policy needs an instruction. If so, it never runs without one.
+        history_lags: How many control steps ago each of the `history` observations was made,
+            oldest first, as in (30, 15). By default they are the steps just before the present.
     """
 
     horizon: int
@@ -317,6 +336,7 @@ class PolicySpec:
     groups: ModalityGroups | None = field(default=None, hash=False)
     fixed: Mapping[str, str] = field(default_factory=dict, hash=False)
     reads_language: bool = False
+    history_lags: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("horizon", "action_dim", "s", "N"):
@@ -326,6 +346,12 @@ class PolicySpec:
         require_name_tuple(self, "cameras")
         # Building the ActionSpace validates its fields, and turns `gripper` into a tuple.
         object.__setattr__(self, "gripper", self.actions.gripper)
+        object.__setattr__(self, "history_lags", _checked_lags(self.history_lags, self.history))
+
+    @property
+    def lags(self) -> tuple[int, ...]:
+        """How many control steps ago each observation in `Observation.past` was made."""
+        return self.history_lags or tuple(range(self.history, 0, -1))
 
     @cached_property
     def actions(self) -> ActionSpace:

@@ -115,7 +115,7 @@ class RecordingSource:
         # Make one reader per step of history, oldest first, and one for the steps themselves.
         readers = [
             demos.observations(demos.earlier(steps, lag), self._cameras, batch_sizes)
-            for lag in range(spec.history, -1, -1)
+            for lag in (*spec.lags, 0)
         ]
         for rows, *past, current in zip(step_batches, *readers, strict=True):
             past_actions = None

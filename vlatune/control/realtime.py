@@ -37,7 +37,9 @@ class RealTimeScheduler:
         self.starved_ticks = 0  # ticks on which no action was left, so the robot held still
         self._send = send
         self._period_s = period_s  # the length of a tick
-        self._past_observations = deque[Observation](maxlen=scheduler.policy.history)
+        # Any tick may turn out to be one that a later replan looks back to, so all are kept.
+        self._memory_ticks = max(scheduler.policy.lags, default=0)
+        self._past_observations = deque[Observation](maxlen=self._memory_ticks)
         self._next_phase: str | None = None  # the phase that the caller chose for the next replan
 
     def step(self, obs: Observation, phase: str | None = None) -> Array:
@@ -59,7 +61,7 @@ class RealTimeScheduler:
 
     def _remember(self, obs: Observation) -> None:
         """Add a copy of `obs` to the history. An episode's first observation fills all of it."""
-        copies = 1 if self._past_observations else self.scheduler.policy.history
+        copies = 1 if self._past_observations else self._memory_ticks
         self._past_observations.extend([copy.deepcopy(obs)] * copies)
 
     def _request_chunk(self, obs: Observation, phase: str | None) -> None:
@@ -68,7 +70,8 @@ class RealTimeScheduler:
         scheduler = self.scheduler
         policy = scheduler.policy
         if self._past_observations:
-            obs = dataclasses.replace(obs, past=list(self._past_observations))
+            past = [self._past_observations[-lag] for lag in policy.lags]
+            obs = dataclasses.replace(obs, past=past)
         request = build_request(obs, [scheduler.replan(obs.state[0], phase)])
         delay_s = scheduler.delay * self._period_s
         self._due_step = scheduler.step + scheduler.delay

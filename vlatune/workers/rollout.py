@@ -9,7 +9,7 @@ import functools
 import gc
 import sys
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from vlatune.envs.data_files import DataFiles
 from vlatune.errors import InputError, describe_error
 from vlatune.runs.episodes import EpisodeJob, EpisodeResult
 from vlatune.spec import Array, Observation, PolicySpec
+from vlatune.workers.history import StepHistory
 
 STEP_COST = 3  # A simulator step costs about as much as this many network evaluations.
 # A discarded scene is a reference cycle that holds native memory. Python's garbage collector cannot
@@ -85,8 +86,11 @@ class Rollout:
         self._scheduler = Scheduler(
             job.setting, policy, noise_key, _cached_hooks(job.setting), env.safety_filter
         )
-        window = 1 + policy.history
-        self.recent_steps = deque([first_step] * window, maxlen=window)
+        self.recent_steps = [first_step] * (1 + policy.history)
+        self._history = None
+        if policy.history:
+            has_safety_filter = env.safety_filter is not None
+            self._history = StepHistory(first_step, job.setting, policy, has_safety_filter)
         self.prompt = _choose_instruction(job, first_step, worker_config.prompt, policy)
         self._start_summary = None
         if worker_config.is_own_env and episode.index < CHECKED_EPISODES:
@@ -128,18 +132,31 @@ class Rollout:
         return False
 
     def _step_env(self, actions: Array, cameras: Sequence[str]) -> list[Step]:
-        """Run `actions`, [n, A], and return their steps, which are fewer if the episode ends.
+        """Run `actions`, [n, A], and return their steps, which are fewer if the episode ends."""
+        if self._history:
+            return self._step_env_with_history(self._history, actions, cameras)
+        steps = list(self.env.run(actions, cameras))
+        if not (steps[-1].success or steps[-1].failure):
+            self.recent_steps[0] = checked_copy(steps[-1], self.env.spec, cameras)
+        return steps
 
-        `Environment.run` renders only its last step. So the first call runs up to the first step
-        that the policy will observe, and each later step gets a call of its own.
+    def _step_env_with_history(
+        self, history: StepHistory, actions: Array, cameras: Sequence[str]
+    ) -> list[Step]:
+        """Do as `_step_env`, and keep the steps that the policy will look back to.
+
+        `Environment.run` renders only its last step, so each of those steps ends a call.
         """
+        start = len(self._rewards)
+        end = start + len(actions)
+        is_last_run = end == self.env.spec.max_steps
         steps: list[Step] = []
-        unobserved = max(len(actions) - len(self.recent_steps), 0)
-        for end in range(unobserved + 1, len(actions) + 1):
-            steps += self.env.run(actions[len(steps) : end], cameras)
-            if steps[-1].success or steps[-1].failure:
-                break
-            self.recent_steps.append(checked_copy(steps[-1], self.env.spec, cameras))
+        for number in [end] if is_last_run else history.steps_to_render(start, end):
+            steps += self.env.run(actions[len(steps) : number - start], cameras)
+            if is_last_run or steps[-1].success or steps[-1].failure:
+                return steps
+            history.add(number, checked_copy(steps[-1], self.env.spec, cameras))
+        self.recent_steps = history.observed_at(end)
         return steps
 
     def result(self) -> EpisodeResult:
