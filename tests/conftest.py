@@ -64,6 +64,15 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def without_cloud_storage(tmp_path_factory):
+    """Keep every test away from Google's storage, and from the developer's own openpi cache."""
+    empty = tmp_path_factory.mktemp("no_bucket")
+    variables = {"VLATUNE_GCS_ENDPOINT": empty.as_uri(), "OPENPI_DATA_HOME": str(empty)}
+    with mock.patch.dict(os.environ, variables):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def brief_timings():
     """Measure latency briefly and once. test_latency.py tests the real limits on a fake clock."""
     with mock.patch.multiple("vlatune.backends.latency", MAX_SECONDS=0.1, ATTEMPTS=1):

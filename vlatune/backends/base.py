@@ -64,6 +64,8 @@ class Backend(ABC):
     is_black_box = False  # the policy runs on a server, which hides its weights and its noise
     is_batch_invariant_server = False  # in a full batch, a row's bits do not depend on the others
     is_export = False  # ONNX Runtime runs the network
+    default_prompt = ""  # the instruction that a server uses for a request that has none
+    reset_pose: tuple[float, ...] | None = None  # for openpi's ALOHA client, in joint angles
     origins: Mapping[str, str] = {}  # where the values of H, s and N came from
     training: Mapping[str, Any] = {}  # what is known about the training, for reports
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError
+from vlatune.models.pi import aloha
 from vlatune.models.pi.network import PiSizes
 from vlatune.models.transforms.text import PiPrompt, pad_rows, require_length, require_vocabulary
 from vlatune.models.vla.processor import Processor, prompts_of
@@ -65,6 +66,7 @@ class PiProcessor(Processor):
                 "time_buckets": Filler(0),
             },
         ),
+        *aloha.STORED_CLASSES,
     )
     PREFIX_INPUT_NAMES = ("images", "tokens", "real", "state")  # "real" is the attention mask
 
