@@ -8,6 +8,11 @@ from pydantic import Field
 
 from vlatune.config import StrictModel
 
+# The keys of `Fingerprint.preprocessing` that say how this vlatune runs the checkpoint differently
+# from 0.1.0. Each holds clauses in words, by name. See `ProcessorConfig.corrections`.
+CORRECTIONS = "corrections"
+NON_SQUARE_CORRECTIONS = "non_square_corrections"
+
 
 class Fingerprint(StrictModel):
     """What a setting was measured with. A run and its profile store the same fingerprint.
@@ -34,13 +39,31 @@ class Fingerprint(StrictModel):
 
         The weights are not included. Callers compare their hash separately.
         """
-        changes = _describe_changes("the preprocessing's", self.preprocessing, now.preprocessing)
+        preprocessing = {
+            key: value
+            for key, value in self.preprocessing.items()
+            if key not in (CORRECTIONS, NON_SQUARE_CORRECTIONS)
+        }
+        changes = _describe_changes("the preprocessing's", preprocessing, now.preprocessing)
         if self.cameras is not None and now.cameras is not None:
             changes += _describe_changes(
                 "the", {"camera order": self.cameras}, {"camera order": now.cameras}
             )
         changes += _describe_changes("the policy's", self.actions, now.actions)
         return changes
+
+    def corrections_since(self, now: Mapping[str, Any], has_square_frames: bool) -> list[str]:
+        """Describe how vlatune has corrected its running of the checkpoint since the measurement.
+
+        `now` is the policy's present preprocessing. A measurement that records corrections, even
+        none, was made by a vlatune that had them, so any difference has another cause.
+        """
+        if CORRECTIONS in self.preprocessing:
+            return []
+        clauses = list(now.get(CORRECTIONS, {}).values())
+        if not has_square_frames:
+            clauses += now.get(NON_SQUARE_CORRECTIONS, {}).values()
+        return clauses
 
     def robot_changes(self, now: Mapping[str, Any]) -> list[str]:
         """Describe each way in which the robot `now` differs from the one that was measured."""

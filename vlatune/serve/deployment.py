@@ -36,6 +36,8 @@ from vlatune.spec import Observation, resolve_camera_alias
 DEFAULT_FRAME = (480, 640)  # (height, width)
 # GR00T needs other CUDA graphs for each aspect ratio, so these common ones are captured at start.
 COMMON_FRAMES = ((256, 256), DEFAULT_FRAME, (360, 640))
+# A profile from version 0.1.0 records no frame size, but it names its environment.
+BENCHMARKS_WITH_SQUARE_FRAMES = ("libero",)
 
 log = logging.getLogger("vlatune")
 
@@ -86,6 +88,7 @@ def deploy(options: ServeOptions, arm: NamedEnv | None = None) -> Deployment:
     policy = _load(options, profile)
     checkpoint = policy.checkpoint_hash()
     measured = profile.fingerprint or Fingerprint()
+    _require_no_corrections_since(options, profile, policy)
     for measured_hash in (profile.checkpoint, measured.weights):
         if measured_hash not in (None, checkpoint):
             raise InputError(
@@ -140,6 +143,26 @@ def _read_profile(options: ServeOptions) -> Profile:
             "out, or edit the profile."
         )
     return profile
+
+
+def _require_no_corrections_since(options: ServeOptions, profile: Profile, policy: Backend) -> None:
+    """Refuse a profile that an earlier vlatune measured, if it gave the policy other actions."""
+    measured = profile.fingerprint or Fingerprint()
+    if not profile.checkpoint and not measured.weights:
+        return  # The profile was written by hand, and records no measurement.
+    if measured.frame_size:
+        height, width = measured.frame_size
+        has_square_frames = height == width
+    else:
+        benchmark = (profile.env or "").partition(":")[0]
+        has_square_frames = benchmark in BENCHMARKS_WITH_SQUARE_FRAMES
+    corrections = measured.corrections_since(policy.preprocessing_fingerprint(), has_square_frames)
+    if corrections:
+        raise InputError(
+            f"{options.profile} was measured by an earlier vlatune, and this one runs the "
+            f"checkpoint differently: {'; '.join(corrections)}. Its results no longer hold, so "
+            "tune again."
+        )
 
 
 def _require_as_measured(

@@ -16,6 +16,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from vlatune.backends.base import Backend
 from vlatune.backends.placement import dtype_name
 from vlatune.control.fingerprint import Fingerprint
 from vlatune.models.fingerprint import fingerprint_of
@@ -42,6 +43,22 @@ def protocol_of(setup: EvalSetup, seed: int) -> dict[str, Any]:
         "seed": seed,
         "prompt": setup.prompt,
     }
+
+
+def require_no_corrections_since(store: Store, policy: Backend) -> None:
+    """Refuse a run that an earlier vlatune began, if it gave this checkpoint other actions."""
+    if not store.has_episodes():
+        return
+    calibration = store.arrays("probe")
+    frames = Observation.from_arrays(calibration).images.values() if calibration else []
+    has_square_frames = all(images.shape[1] == images.shape[2] for images in frames)
+    stored = Fingerprint.parse(store.fact("fingerprint") or {})
+    corrections = stored.corrections_since(policy.preprocessing_fingerprint(), has_square_frames)
+    if corrections:
+        raise store.differs(
+            "an earlier vlatune began it, and this one runs the checkpoint differently: "
+            + "; ".join(corrections)
+        )
 
 
 def check_and_store_fingerprint(store: Store, setup: EvalSetup, obs: Observation) -> Fingerprint:

@@ -15,6 +15,8 @@ WEIGHTS_FILE = "model.safetensors"
 SHARD_INDEX_FILE = "model.safetensors.index.json"
 # The prefixes that peft's and lerobot's wrapper modules add to each tensor's name.
 WRAPPER_PREFIXES = re.compile(r"^(base_model\.model\.)?(model\.|_groot_model\.)?")
+# torch.compile adds a part to the names inside whichever module it wraps, and DDP adds another.
+TRAINING_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module)\.")
 OLD_SIGLIP_PREFIX = "vision_tower.vision_model."  # from older versions of transformers
 SIGLIP_PREFIX = "vision_tower."
 MATCH_NOTHING = "(?!)"  # a regular expression that matches no string
@@ -26,6 +28,12 @@ def open_tensors(path: Path) -> Any:
         return safetensors.safe_open(path, "pt")
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot read {path}: {error}. Copy or download it again.") from None
+
+
+def _without_wrappers(key: str) -> str:
+    """Return a tensor's name as the bare model has it, whatever wrapped the model in training."""
+    name = WRAPPER_PREFIXES.sub("", TRAINING_WRAPPERS.sub("", key))
+    return name.replace(OLD_SIGLIP_PREFIX, SIGLIP_PREFIX)
 
 
 class StoredTensor(NamedTuple):
@@ -48,7 +56,12 @@ class Weights:
         for path in files:
             file = open_tensors(path)
             for key in file.keys():  # noqa: SIM118  not a dict
-                name = WRAPPER_PREFIXES.sub("", key).replace(OLD_SIGLIP_PREFIX, SIGLIP_PREFIX)
+                name = _without_wrappers(key)
+                if name in self._tensors and self._tensors[name].key != key:
+                    raise InputError(
+                        f"{source} holds one tensor twice, as {self._tensors[name].key} and as "
+                        f"{key}. Save the checkpoint again."
+                    )
                 shape = tuple(file.get_slice(key).get_shape())
                 self._tensors[name] = StoredTensor(path, key, shape)
         self._unread = set(self._tensors)

@@ -1,21 +1,32 @@
 """Reads the parts of a lerobot checkpoint that are the same for every model family.
 
-These are the features in config.json and the two processor files. The preprocessor file lists the
-steps that lerobot applies to an observation, and the postprocessor file those for the actions.
+These are its vintage, the features in config.json and the two processor files. The preprocessor
+file lists the steps that lerobot applies to an observation, and the postprocessor file those for
+the actions.
 """
 
-from collections.abc import Mapping, Sequence
+import json
+import logging
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from packaging.version import Version
 from torch import Tensor, nn
 
 from vlatune.errors import InputError
+from vlatune.models.checkpoints.documents import read_document
 from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.checkpoints.weights import Weights
+from vlatune.models.family import UnsupportedVariantError
 from vlatune.models.transforms.actions import AddState
 from vlatune.models.transforms.normalization import Normalizer, checked_statistic
+from vlatune.models.vla.processor_config import name_cameras
 
+log = logging.getLogger("vlatune")
+
+TRAINING_FILE = "train_config.json"
 PREPROCESSOR_FILE = "policy_preprocessor.json"
 POSTPROCESSOR_FILE = "policy_postprocessor.json"
 
@@ -23,6 +34,9 @@ POSTPROCESSOR_FILE = "policy_postprocessor.json"
 STATE = "observation.state"
 ACTION = "action"
 IMAGES = "observation.images."
+PLACEHOLDER = "empty_camera_"  # in the names of the slots that `empty_cameras` adds
+# The camera slots of lerobot's base models, which a fine-tune keeps whatever cameras it has.
+BASE_MODEL_SLOT = re.compile(r"observation\.images\.((base|\w+_wrist)_0_rgb|camera[123])")
 
 # lerobot's names for processor steps.
 RENAME = "rename_observations_processor"
@@ -30,8 +44,58 @@ RELATIVE = "relative_actions_processor"
 ABSOLUTE = "absolute_actions_processor"
 NORMALIZE = "normalizer_processor"
 UNNORMALIZE = "unnormalizer_processor"
+TOKENIZE = "tokenizer_processor"
+OLD_STEP_NAMES = {"delta_actions_processor": RELATIVE}  # from lerobot 0.5.1
 # These steps only batch or move tensors, so they are skipped unless they also change the dtype.
 SKIPPED_STEPS = ("to_batch_processor", "device_processor")
+
+# The keys that the shared steps may have. A family checks its own steps with `require_known_keys`.
+NORMALIZER_KEYS = ("eps", "features", "norm_map", "normalize_observation_keys")
+STEP_KEYS = {
+    "to_batch_processor": (),
+    "device_processor": ("device", "float_dtype"),
+    RENAME: ("rename_map",),
+    RELATIVE: ("enabled", "exclude_joints", "action_names"),
+    ABSOLUTE: ("enabled",),
+    NORMALIZE: NORMALIZER_KEYS,
+    UNNORMALIZE: NORMALIZER_KEYS,
+    # Padding is masked, and a prompt that would be truncated is refused.
+    TOKENIZE: ("max_length", "tokenizer_name", "padding", "padding_side", "truncation"),
+}
+STEP_FIXED_VALUES = {TOKENIZE: {"task_key": "task"}}
+
+# The keys of config.json that mean the same for every policy. Most concern only training,
+# publishing or speed, and a family reads the others.
+COMMON_CONFIG_KEYS = frozenset(
+    [
+        "type",
+        "input_features",
+        "output_features",
+        "normalization_mapping",
+        "device",
+        "dtype",
+        "use_amp",
+        "use_peft",
+        "push_to_hub",
+        "repo_id",
+        "private",
+        "tags",
+        "license",
+        "pretrained_path",
+        "pretrained_revision",
+        "trust_remote_code",
+        "gradient_checkpointing",
+        "compile_model",
+        "compile_mode",
+    ]
+)
+TRAINING_KEY_PREFIXES = ("optimizer_", "scheduler_")
+
+# lerobot writes every key that it has, so a key is present if and only if the release that saved
+# the file was at least the one given here.
+RELEASE_BY_CONFIG_KEY = {"use_peft": "0.4.3", "pretrained_revision": "0.6.0"}
+RELEASE_BY_TRAINING_KEY = {"cudnn_deterministic": "0.5.0"}
+FIRST_RELEASE_WITH_PROCESSORS = "0.4.0"
 
 # The statistics that each of lerobot's range normalization modes maps to −1 and to 1.
 RANGE_STATISTICS = {
@@ -39,6 +103,102 @@ RANGE_STATISTICS = {
     "QUANTILES": ("q01", "q99"),
     "QUANTILE10": ("q10", "q90"),
 }
+
+
+class Vintage(NamedTuple):
+    """The range of lerobot releases that may have saved a checkpoint, which states no version."""
+
+    at_least: Version | None = None
+    before: Version | None = None
+
+    def is_before(self, release: str) -> bool | None:
+        """Return whether the checkpoint predates `release`, or None if its files cannot tell."""
+        if self.at_least and self.at_least >= Version(release):
+            return False
+        if self.before and self.before <= Version(release):
+            return True
+        return None
+
+    def __str__(self) -> str:
+        if self.at_least and self.before:
+            return f"a lerobot from {self.at_least} on, and before {self.before}"
+        if self.at_least:
+            return f"lerobot {self.at_least} or later"
+        return f"a lerobot before {self.before}"
+
+
+def read_vintage(
+    folder: CheckpointFolder,
+    config: Mapping[str, Any],
+    release_by_key: Mapping[str, str] | None = None,
+) -> Vintage:
+    """Work out which releases of lerobot may have saved the checkpoint.
+
+    `config` is its config.json. `release_by_key` gives the release that added each of some keys
+    that only this family's config has.
+    """
+    if "pretrained_path" not in config and not folder.has(PREPROCESSOR_FILE):
+        return Vintage(before=Version(FIRST_RELEASE_WITH_PROCESSORS))
+    markers = {**RELEASE_BY_CONFIG_KEY, **(release_by_key or {})}
+    vintage = _narrowed(Vintage(), config, markers)
+    is_open = any(
+        vintage.is_before(release) is None for release in RELEASE_BY_TRAINING_KEY.values()
+    )
+    if is_open and folder.has(TRAINING_FILE):
+        # `folder.json` would add the file to the checkpoint hash, which has never covered it.
+        training_config = read_document(folder.path / TRAINING_FILE)
+        vintage = _narrowed(vintage, training_config, RELEASE_BY_TRAINING_KEY)
+    return vintage
+
+
+def _narrowed(
+    vintage: Vintage, document: Mapping[str, Any], release_by_key: Mapping[str, str]
+) -> Vintage:
+    """Narrow a vintage by the keys that a file has and lacks. A key that is present counts more."""
+    reached = [Version(release) for key, release in release_by_key.items() if key in document]
+    if vintage.at_least:
+        reached.append(vintage.at_least)
+    at_least = max(reached, default=None)
+    bounds = [Version(release) for release in release_by_key.values()]
+    if vintage.before:
+        bounds.append(vintage.before)
+    not_reached = [release for release in bounds if at_least is None or release > at_least]
+    return Vintage(at_least, min(not_reached, default=None))
+
+
+def require_known_keys(
+    where: str,
+    config: Mapping[str, Any],
+    known: Collection[str],
+    fixed_values: Mapping[str, Any] | None = None,
+) -> None:
+    """Decline a config that has a key that vlatune would otherwise ignore.
+
+    `known` are the keys that the caller reads, or that cannot change the actions. `fixed_values`
+    are those that it can honor at only one value. `where` names the config in the message.
+    """
+    fixed_values = fixed_values or {}
+    for key, value in config.items():
+        if key in fixed_values:
+            if value != fixed_values[key]:
+                raise UnsupportedVariantError(
+                    f"{where} sets {key} to {json.dumps(value):.60}, and vlatune's own network "
+                    f"runs only {json.dumps(fixed_values[key])}."
+                )
+        elif key not in known:
+            raise UnsupportedVariantError(
+                f"{where} has the key {key!r:.60}, which vlatune does not know and which may "
+                "change the actions."
+            )
+
+
+def require_known_config(
+    config: Mapping[str, Any], known: Collection[str], fixed_values: Mapping[str, Any] | None = None
+) -> None:
+    """Apply `require_known_keys` to config.json. `known` lists only the family's own keys."""
+    training_keys = [key for key in config if key.startswith(TRAINING_KEY_PREFIXES)]
+    all_known = {*COMMON_CONFIG_KEYS, *training_keys, *known}
+    require_known_keys("config.json", config, all_known, fixed_values)
 
 
 @dataclass(frozen=True)
@@ -51,8 +211,7 @@ class ProcessorStep:
 
     def statistics(self, feature: str, *names: str) -> list[Tensor]:
         """Read the named statistics of a feature, such as its "mean" and "std"."""
-        files = [self.folder.file(self.state_file)] if self.state_file else []
-        stored = Weights(self.folder.name, files)
+        stored = self._open_state()
         keys = [f"{feature}.{name}" for name in names]
         if not all(key in stored for key in keys):
             raise InputError(
@@ -61,33 +220,46 @@ class ProcessorStep:
             )
         return [checked_statistic(stored.read(key, *stored.shape(key))) for key in keys]
 
+    def features_with_statistics(self) -> set[str]:
+        """Return the features that have statistics, which are those of the training data set."""
+        return {key.rpartition(".")[0] for key in self._open_state().names}
+
+    def _open_state(self) -> Weights:
+        files = [self.folder.file(self.state_file)] if self.state_file else []
+        return Weights(self.folder.name, files)
+
 
 class Pipeline(dict[str, ProcessorStep]):
     """The steps of a processor file, by name.
 
     Each of `orders` lists supported steps in the only order that vlatune can reproduce. A step
-    that is in none of them, is repeated or is out of order raises an InputError. So does looking up
-    a step that the file lacks.
+    that is in none of them, is repeated, is out of order or has an unknown key raises an
+    UnsupportedVariantError. Looking up a step that the file lacks raises a plain InputError.
     """
 
     def __init__(self, folder: CheckpointFolder, file: str, *orders: Sequence[str]) -> None:
         self._file = file
         for step in folder.json(file)["steps"]:
             name = step.get("registry_name") or step.get("class")
+            name = OLD_STEP_NAMES.get(name, name)
             config = step.get("config") or {}
+            if name in STEP_KEYS:
+                where = f"The step {name} in {file}"
+                require_known_keys(where, config, STEP_KEYS[name], STEP_FIXED_VALUES.get(name))
             if name in SKIPPED_STEPS and config.get("float_dtype") in (None, "float32", "float"):
                 continue
             is_supported = any(name in order for order in orders)
             if name in self or not is_supported:
-                raise InputError(
-                    f"{file} has a step that vlatune cannot run: {name} with {config!s:.100}. "
-                    "To run it, wrap the checkpoint in a class of your own (file.py:Name)."
+                raise UnsupportedVariantError(
+                    f"{file} has a step that vlatune cannot run: {name} with {config!s:.100}."
                 )
             self[name] = ProcessorStep(config, folder, step.get("state_file"))
         for order in orders:
             step_names = [name for name in self if name in order]
             if step_names != sorted(step_names, key=order.index):
-                raise InputError(f"{file} has its steps in an order that vlatune cannot reproduce.")
+                raise UnsupportedVariantError(
+                    f"{file} has its steps in an order that vlatune cannot reproduce."
+                )
 
     def __missing__(self, name: str) -> ProcessorStep:
         raise InputError(
@@ -136,7 +308,7 @@ def image_features(config: Mapping[str, Any]) -> list[str]:
     return [
         key
         for key, feature in config["input_features"].items()
-        if feature["type"] == "VISUAL" and "empty_camera_" not in key
+        if feature["type"] == "VISUAL" and PLACEHOLDER not in key
     ]
 
 
@@ -149,6 +321,73 @@ def observation_camera_names(features: Sequence[str], preprocessor: Pipeline) ->
     original_keys = {new: old for old, new in rename_map.items()}
     keys = [original_keys.get(feature, feature) for feature in features]
     return [key.removeprefix(IMAGES).removeprefix("observation.") for key in keys]
+
+
+class Cameras(NamedTuple):
+    """The camera slots of a model that are in use, in the model's order."""
+
+    features: tuple[str, ...]  # each slot's key in config.json
+    names: tuple[str, ...]  # the name of its camera in an observation
+    corrections: Mapping[str, str]  # see `ProcessorConfig.corrections`
+
+
+def read_cameras(
+    config: Mapping[str, Any], preprocessor: Pipeline, card_cameras: Mapping[str, str] | None
+) -> Cameras:
+    """Return the slots that had a camera in training, or else those that the card names.
+
+    This suits a model that masks its empty slots, as pi0 and SmolVLA do.
+    """
+    features = [
+        key for key, feature in config["input_features"].items() if feature["type"] == "VISUAL"
+    ]
+    slot_names = dict(zip(features, observation_camera_names(features, preprocessor), strict=True))
+    trained = _filled_slots(features, preprocessor)
+    if card_cameras is not None:
+        names = name_cameras(list(slot_names.values()), card_cameras)
+        in_use = tuple(key for key in features if slot_names[key] in card_cameras)
+        for key in trained:
+            if PLACEHOLDER in key and key not in in_use:
+                log.warning(
+                    "The checkpoint was trained with the camera %s, which the card's `cameras` "
+                    "leaves out. Add it there, unless you mean to run without it.",
+                    slot_names[key],
+                )
+        return Cameras(in_use, names, {})
+
+    corrections = {}
+    names = name_cameras([slot_names[key] for key in trained], None)
+    if trained != image_features(config):
+        corrections["camera_slots"] = (
+            f"it now reads the cameras that it was trained with ({', '.join(names)}), where it "
+            "used to read every slot but those named empty_camera"
+        )
+    return Cameras(tuple(trained), names, corrections)
+
+
+def _filled_slots(features: Sequence[str], preprocessor: Pipeline) -> list[str]:
+    """Return those of the model's image features that the training data filled.
+
+    A fine-tune keeps all the slots of its base model, and `rename_map` may fill only some of them,
+    or fill a placeholder. The statistics name the data set's cameras, before or after the renaming.
+    """
+    rename_map = preprocessor.config(RENAME).get("rename_map", {})
+    renamed_to = set(rename_map.values())
+    in_data_set = set()
+    if NORMALIZE in preprocessor:
+        keys = preprocessor[NORMALIZE].features_with_statistics()
+        in_data_set = {rename_map.get(key, key) for key in keys}
+    if in_data_set.intersection(features):
+        return [key for key in features if key in in_data_set or key in renamed_to]
+
+    filled = [key for key in features if key in renamed_to or PLACEHOLDER not in key]
+    # With no statistics to go by, take as empty only a base model's slots after the last that
+    # `rename_map` fills. Any other slot is asked of the robot, so that none is dropped in silence.
+    base_slots = [key for key in filled if BASE_MODEL_SLOT.fullmatch(key)]
+    if renamed_to.intersection(base_slots):
+        while base_slots[-1] not in renamed_to:
+            filled.remove(base_slots.pop())
+    return filled
 
 
 def require_action_size(config: Mapping[str, Any], size: int) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from vlatune.backends.base import ModelInput
+from vlatune.control.fingerprint import CORRECTIONS, NON_SQUARE_CORRECTIONS
 from vlatune.models.vla.processor_config import ProcessorConfig
 from vlatune.models.vla.serialize import TOKENIZER_FOLDER, Serializer, StoredClass
 from vlatune.spec import Observation, PolicySpec
@@ -123,6 +124,7 @@ class Processor(ABC):
             config.action_normalizer,
             *config.action_transforms,
             *self.texts(["an_example"], zero_state),
+            *sorted(config.corrections),
         ]
         return "\n".join(map(str, lines))
 
@@ -137,6 +139,8 @@ class Processor(ABC):
             "view": serializer.fields_of(config.resize),
             "statistics": hashlib.sha256(statistics.encode()).hexdigest()[:16],
             "tokenizer": " ".join(map(str, tokens)),
+            CORRECTIONS: dict(config.corrections),
+            NON_SQUARE_CORRECTIONS: dict(config.non_square_corrections),
         }
 
     def facts(self) -> dict[str, str]:

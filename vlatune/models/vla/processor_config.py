@@ -1,7 +1,7 @@
 """A VLA's preprocessing and postprocessing, as read from a checkpoint of any layout."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +36,13 @@ class ProcessorConfig:
     gripper: tuple[int, ...]  # action indices
     tokenizer_folder: CheckpointFolder
     groups: ModalityGroups | None = None
+    # How this checkpoint is run differently from how vlatune 0.1.0 ran it, as a clause in words by
+    # a short name. The names enter the checkpoint hash, so they never change. The clauses explain
+    # why an older run or profile is refused.
+    corrections: Mapping[str, str] = field(default_factory=dict)
+    # The same for changes that leave square frames alone. These stay out of the hash, so that what
+    # was measured on square frames remains valid.
+    non_square_corrections: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def horizon(self) -> int:

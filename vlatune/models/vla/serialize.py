@@ -28,19 +28,32 @@ class Filler(NamedTuple):
     value: Any
 
 
+class Omissible(NamedTuple):
+    """A key that was added to the format. It is written only if its value is not the default."""
+
+    attribute: str
+    default: Any
+
+
 class StoredClass(NamedTuple):
     """How one class appears in export.json."""
 
     tag: str
     cls: type
-    keys: Mapping[str, str | Filler]  # each key's attribute, which is also an __init__ argument
+    # Each key's attribute, which is also an __init__ argument.
+    keys: Mapping[str, str | Filler | Omissible]
 
     def fields_of(self, instance: Any) -> dict[str, Any]:
         """Return the instance's values by their stored keys."""
-        return {
-            key: source.value if isinstance(source, Filler) else getattr(instance, source)
-            for key, source in self.keys.items()
-        }
+        fields = {}
+        for key, source in self.keys.items():
+            if isinstance(source, Filler):
+                fields[key] = source.value
+            elif isinstance(source, str):
+                fields[key] = getattr(instance, source)
+            elif getattr(instance, source.attribute) != source.default:
+                fields[key] = getattr(instance, source.attribute)
+        return fields
 
 
 def same_names(*keys: str) -> dict[str, str]:
@@ -49,7 +62,7 @@ def same_names(*keys: str) -> dict[str, str]:
 
 
 # The keys of `ProcessorConfig`. A family's table starts with these.
-PROCESSOR_CONFIG_KEYS = {
+PROCESSOR_CONFIG_KEYS: dict[str, str | Omissible] = {
     "family": "family",
     "layout": "layout",
     "knobs": "defaults",
@@ -61,6 +74,8 @@ PROCESSOR_CONFIG_KEYS = {
     "gripper": "gripper",
     "tokenizer": "tokenizer_folder",
     "groups": "groups",
+    "corrections": Omissible("corrections", {}),
+    "non_square_corrections": Omissible("non_square_corrections", {}),
 }
 # The classes that any family may use. A family lists its own in `Processor.STORED_CLASSES`.
 SHARED_CLASSES = (
@@ -130,13 +145,17 @@ class Serializer:
             if key not in stored.keys:
                 raise InputError(f"{damaged}: its {tag} has the unknown key {key!r}. Export again.")
         arguments = {
-            attribute: fields[key]
-            for key, attribute in stored.keys.items()
-            if key in fields and not isinstance(attribute, Filler)
+            source if isinstance(source, str) else source.attribute: fields[key]
+            for key, source in stored.keys.items()
+            if key in fields and not isinstance(source, Filler)
         }
         try:
             inspect.signature(stored.cls).bind(**arguments)
         except TypeError:
-            missing = ", ".join(key for key in stored.keys if key not in fields)
+            missing = ", ".join(
+                key
+                for key, source in stored.keys.items()
+                if key not in fields and not isinstance(source, Omissible)
+            )
             raise InputError(f"{damaged}: its {tag} is missing {missing}. Export again.") from None
         return stored.cls(**arguments)
