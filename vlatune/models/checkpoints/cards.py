@@ -55,6 +55,7 @@ class ModelCard(ActionKeys):
     tokenizer: str | None = None
     base: str | None = None  # the model that a LoRA adapter or a GR00T fine-tune builds on
     embodiment: str | None = None  # GR00T's name for the robot
+    shifted_patch_positions: bool | None = None  # for a SmolVLA trained on transformers 4.55.1–4.57
     pad_state_in_prompt: bool = False
     openpi: OpenpiConfig | None = None
 
