@@ -150,17 +150,17 @@ class QwenVision(nn.Module):
 class QwenLayer(LanguageLayer):
     """A Qwen3 language layer: causal attention with normalized queries and keys, and an MLP."""
 
-    def __init__(self, loader: LayerLoader, name: str, config: Any) -> None:
-        heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-        super().__init__(loader, name, config.hidden_size, heads, "silu")
+    def __init__(
+        self, loader: LayerLoader, name: str, width: int, heads: Heads, eps: float
+    ) -> None:
+        super().__init__(loader, name, width, heads, "silu")
 
-        def load_scale(norm_name: str, width: int) -> Tensor:
-            return loader.exact.tensor(f"{name}.{norm_name}.weight", width)
+        def load_scale(norm_name: str, size: int) -> Tensor:
+            return loader.exact.tensor(f"{name}.{norm_name}.weight", size)
 
-        eps = config.rms_norm_eps
         attention_norm, mlp_norm = LANGUAGE_NORM_NAMES
-        self.attention_norm = rms_norm(load_scale(attention_norm, config.hidden_size), eps)
-        self.mlp_norm = rms_norm(load_scale(mlp_norm, config.hidden_size), eps)
+        self.attention_norm = rms_norm(load_scale(attention_norm, width), eps)
+        self.mlp_norm = rms_norm(load_scale(mlp_norm, width), eps)
         query_scales = load_scale("self_attn.q_norm", heads.size).expand(heads.queries, -1)
         key_scales = load_scale("self_attn.k_norm", heads.size).expand(heads.keys, -1)
         self.head_norm = rms_norm(torch.cat([query_scales, key_scales]), eps)
@@ -191,8 +191,12 @@ class QwenBackbone(nn.Module):
         self.embed_tokens = loader.table(embed_name, self.width)
         self.vision = QwenVision(loader, config.vision_config, self.width)
         layer_names = weights.layer_names(f"{LANGUAGE}.layers")
+        heads = Heads(
+            text_config.num_attention_heads, text_config.num_key_value_heads, text_config.head_dim
+        )
         self.layers = nn.ModuleList(
-            QwenLayer(loader, layer_name, text_config) for layer_name in layer_names[:max_layers]
+            QwenLayer(loader, layer_name, self.width, heads, text_config.rms_norm_eps)
+            for layer_name in layer_names[:max_layers]
         )
         self.inv_freq = frozen_parameter(_mrope_frequencies(text_config).to(loader.device))
 
