@@ -31,6 +31,7 @@ from vlatune.sweep.protocol import (
     default_folder,
     protocol_of,
     require_grip_was_kept,
+    require_no_corrections_since,
     versions,
 )
 from vlatune.sweep.setup import EvalSetup, load_policy
@@ -228,6 +229,7 @@ def open_session(
         if not setup.is_on_robot:
             executor = stack.enter_context(_open_executor(options, setup, loaded))
         store = stack.enter_context(open_store(folder.expanduser()))
+        require_no_corrections_since(store, setup.policy)
         store.require_protocol(protocol)
         evaluator: Evaluator
         if executor is None:

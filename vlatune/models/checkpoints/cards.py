@@ -6,6 +6,8 @@ docs/models.md lists the keys.
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+from pydantic import Field
+
 from vlatune.actions import ActionKeys
 from vlatune.config import StrictModel, int_range, read_toml, resolve_code_ref
 from vlatune.errors import InputError, match_choice
@@ -15,6 +17,7 @@ from vlatune.plugins import absolute_code_ref, is_code_ref
 
 Size = Annotated[int, int_range(1, 100_000)]
 Indices = tuple[Annotated[int, int_range(0, 100_000)], ...]
+ReleaseNumber = Annotated[str, Field(pattern=r"^\d+\.\d+(\.\d+)?$")]
 
 # The keys that are copied into the policy's spec.
 SPEC_KEYS = {"env", "protocol", "s", "N", *ActionKeys.model_fields}
@@ -56,6 +59,7 @@ class ModelCard(ActionKeys):
     base: str | None = None  # the model that a LoRA adapter or a GR00T fine-tune builds on
     embodiment: str | None = None  # GR00T's name for the robot
     shifted_patch_positions: bool | None = None  # for a SmolVLA trained on transformers 4.55.1–4.57
+    lerobot_version: ReleaseNumber | None = None  # the lerobot that trained it, such as "0.4.4"
     pad_state_in_prompt: bool = False
     openpi: OpenpiConfig | None = None
 
