@@ -11,6 +11,7 @@ from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError
 from vlatune.models.pi import aloha
 from vlatune.models.pi.network import PiSizes
+from vlatune.models.pi.pillow_letterbox import PillowLetterbox
 from vlatune.models.transforms.text import PiPrompt, pad_rows, require_length, require_vocabulary
 from vlatune.models.vla.processor import Processor, prompts_of
 from vlatune.models.vla.processor_config import ProcessorConfig
@@ -66,6 +67,7 @@ class PiProcessor(Processor):
                 "time_buckets": Filler(0),
             },
         ),
+        StoredClass("PillowLetterbox", PillowLetterbox, same_names("side")),
         *aloha.STORED_CLASSES,
     )
     PREFIX_INPUT_NAMES = ("images", "tokens", "real", "state")  # "real" is the attention mask
