@@ -40,7 +40,7 @@ class GrootFamily(VlaFamily):
     def recognizes(self, folder: CheckpointFolder) -> bool:
         """Return whether config.json names any version of GR00T."""
         config = read_config(folder)
-        names = _architecture_names(config)
+        names = architecture_names(config)
         is_native = NATIVE_NAME in names.lower() or OLDER_NAME.search(names) is not None
         return is_native or config.get("type") == LEROBOT_TYPE
 
@@ -81,14 +81,14 @@ class GrootFamily(VlaFamily):
         return GrootProcessor(config, tokenizer, sizes, patch_table.to(device))
 
 
-def _architecture_names(config: Mapping[str, Any]) -> str:
+def architecture_names(config: Mapping[str, Any]) -> str:
     """Return the names by which a transformers config calls its model, as one text to search."""
     return f"{config.get('model_type')} {config.get('architectures')}"
 
 
 def _refuse_older_versions(folder: CheckpointFolder, config: Mapping[str, Any]) -> None:
     """Raise InputError for GR00T N1.5 and N1.6."""
-    names = _architecture_names(config)
+    names = architecture_names(config)
     if config.get("type") == LEROBOT_TYPE:
         # lerobot states no version. Only N1.5 has the Eagle step, and NVIDIA's hub ids name theirs.
         steps = json.dumps(folder.json("policy_preprocessor.json"))
