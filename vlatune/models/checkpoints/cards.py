@@ -13,6 +13,7 @@ from vlatune.config import StrictModel, int_range, read_toml, resolve_code_ref
 from vlatune.errors import InputError, match_choice
 from vlatune.flow.solvers import MAX_N
 from vlatune.models.checkpoints.folder import is_hub_id
+from vlatune.models.checkpoints.groot_data_config import DataConfigOrName
 from vlatune.plugins import absolute_code_ref, is_code_ref
 
 Size = Annotated[int, int_range(1, 100_000)]
@@ -58,6 +59,8 @@ class ModelCard(ActionKeys):
     tokenizer: str | None = None
     base: str | None = None  # the model that a LoRA adapter or a GR00T fine-tune builds on
     embodiment: str | None = None  # GR00T's name for the robot
+    data_config: DataConfigOrName | None = None  # GR00T N1.5's, by NVIDIA's name or as a table
+    letterbox: bool | None = None  # whether GR00T's training padded each frame to a square
     shifted_patch_positions: bool | None = None  # for a SmolVLA trained on transformers 4.55.1–4.57
     lerobot_version: ReleaseNumber | None = None  # the lerobot that trained it, such as "0.4.4"
     pad_state_in_prompt: bool = False
