@@ -11,13 +11,17 @@ from vlatune.backends.base import Backend, uses_predict
 from vlatune.backends.placement import dtype_name, pick_device, pick_dtype
 from vlatune.config import path_to_str, shipped_files
 from vlatune.errors import InputError, describe_error, match_choice
-from vlatune.models.checkpoints.cards import ModelCard
+from vlatune.models.checkpoints.bucket import is_bucket_address
+from vlatune.models.checkpoints.cards import ModelCard, OpenpiConfig
 from vlatune.models.checkpoints.folder import CheckpointFolder, is_hub_id
+from vlatune.models.pi import presets
 from vlatune.models.registry import load_checkpoint
 from vlatune.models.remote import connect
 from vlatune.models.vla.family import require_transformers
 from vlatune.plugins import absolute_code_ref, import_class, is_code_ref
 from vlatune.spec import PolicySpec
+
+LEROBOT_SUBFOLDER = "pretrained_model"  # where a step of lerobot's training keeps the policy
 
 
 def load(
@@ -30,8 +34,9 @@ def load(
     """Return the policy that `model` names.
 
     Args:
-        model: A card's name or file, a checkpoint folder, a hub id, `file.py:Name`,
-            `module:Name`, a server's address, or a policy object.
+        model: A card's name or file, a checkpoint folder, a hub id, a gs:// address, the name of
+            one of openpi's released configs, `file.py:Name`, `module:Name`, a server's address,
+            or a policy object.
         device: Such as "cpu" or "cuda:1". By default the model's family chooses.
         dtype: "fp32", "bf16" or "fp8". Default: bf16 for a VLA on a GPU, and otherwise fp32.
         env: The environment, which matters only to a card with a checkpoint for each one.
@@ -48,18 +53,18 @@ def load(
         return _accept_user_policy(_construct(name), torch_device, torch_dtype)
 
     card = _find_card(name)
-    checkpoint = card.checkpoint_for(env)
-    if is_hub_id(checkpoint):
-        require_transformers()  # before anything downloads
-    elif card.revision and Path(checkpoint).is_dir():
+    checkpoint = _checkpoint_meant_by(card.checkpoint_for(env))
+    if card.revision and (Path(checkpoint).is_dir() or is_bucket_address(checkpoint)):
         raise InputError(f"{name}: a revision is for a hub id, and {checkpoint} is a folder.")
+    if is_hub_id(checkpoint) or is_bucket_address(checkpoint):
+        require_transformers()  # before anything downloads
     folder = CheckpointFolder(checkpoint, card.revision)
     policy = load_checkpoint(folder, card, torch_device, torch_dtype)
     _state_unsupported_knobs(policy)
 
     overrides = card.spec_fields()
     try:
-        policy.spec = dataclasses.replace(policy.spec, **overrides)
+        card.apply_to(policy)
     except InputError as error:
         raise InputError(f"{name} does not fit its checkpoint: {error}") from None
     card_origins: dict[str, str] = {knob: "the card" for knob in ("s", "N") if knob in overrides}
@@ -71,8 +76,30 @@ def absolute_model_ref(model: str) -> str:
     """Return a name for the same model that holds in any working folder."""
     path = Path(model).expanduser()
     if model not in shipped_files("backends") and path.exists():
-        return str(path.absolute())
+        return _checkpoint_meant_by(str(path.absolute()))
     return absolute_code_ref(model)
+
+
+def _checkpoint_meant_by(location: str) -> str:
+    """Return the checkpoint that lies next to a folder which users often name in its place.
+
+    Those are lerobot's folder for a training step, and the params/ of a JAX checkpoint. Any other
+    location is returned unchanged.
+    """
+    if is_bucket_address(location):
+        return location.rstrip("/").removesuffix("/params")
+    path = Path(location).expanduser()
+    if _exists(path / LEROBOT_SUBFOLDER) and not _exists(path / "config.json"):
+        # lerobot moves the link `last` as it trains, and a policy must not change under its run.
+        return str(path.resolve() / LEROBOT_SUBFOLDER)
+    if _exists(path / "_METADATA") and path.resolve().name == "params":
+        return str(path.resolve().parent)
+    return location
+
+
+def _exists(path: Path) -> bool:
+    """Return whether `path` exists. Unlike `Path.exists`, this never raises an OSError."""
+    return os.path.exists(path)  # noqa: PTH110
 
 
 def _find_card(name: str) -> ModelCard:
@@ -89,8 +116,12 @@ def _find_card(name: str) -> ModelCard:
         raise InputError(f"Name the class in the file too, as in {name}:Policy.")
     if "/" in name:
         return ModelCard(checkpoint=name)
-    alternatives = "; or give a card file, a checkpoint folder, a hub id or file.py:Name"
-    return ModelCard.read(shipped_cards[match_choice("model", name, shipped_cards, alternatives)])
+    if not presets.is_config_name(name):
+        alternatives = "; or give a card file, a checkpoint folder, a hub id or file.py:Name"
+        name = match_choice("model", name, [*shipped_cards, *presets.RELEASED], alternatives)
+    if name in shipped_cards:
+        return ModelCard.read(shipped_cards[name])
+    return ModelCard(checkpoint=presets.released_address(name), openpi=OpenpiConfig(config=name))
 
 
 def _construct(name: str) -> Backend:

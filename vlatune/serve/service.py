@@ -215,7 +215,7 @@ def _metadata(
     setting = deployment.setting
     spec = openpi.write_spec(policy.spec)
     spec["fixed"] = dict(policy.unsupported_knobs())
-    return {
+    metadata = {
         "s": setting.s,
         "action_horizon": setting.s if options.cuts else policy.spec.horizon,
         openpi.EXTENSION_KEY: {
@@ -233,3 +233,6 @@ def _metadata(
             "latency_ms": latency_ms,
         },
     }
+    if policy.reset_pose is not None:
+        metadata[openpi.RESET_POSE] = list(policy.reset_pose)
+    return metadata

@@ -31,6 +31,8 @@ EXTENSION_KEY = "vlatune"  # holds vlatune's extension, in a request and in the 
 VERSION = 1  # the extension's version
 # A sweep that chooses its own s sets this key in a stock request, to get all H actions.
 WHOLE_CHUNK = "vlatune_whole_chunk"
+# openpi's ALOHA client moves each arm to the joint angles under this key of the metadata.
+RESET_POSE = "reset_pose"
 
 MAX_SOLVER_NAME_LENGTH = 100
 BUILT_IN_ENV_NAME = re.compile(r"[a-z-]+|libero:\w+")  # as opposed to a reference to code

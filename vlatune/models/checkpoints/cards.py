@@ -3,15 +3,18 @@
 docs/models.md lists the keys.
 """
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import Field
 
 from vlatune.actions import ActionKeys
+from vlatune.backends.base import Backend
 from vlatune.config import StrictModel, int_range, read_toml, resolve_code_ref
 from vlatune.errors import InputError, match_choice
 from vlatune.flow.solvers import MAX_N
+from vlatune.models.checkpoints.bucket import is_bucket_address
 from vlatune.models.checkpoints.folder import is_hub_id
 from vlatune.models.checkpoints.groot_data_config import DataConfigOrName
 from vlatune.plugins import absolute_code_ref, is_code_ref
@@ -23,22 +26,35 @@ ReleaseNumber = Annotated[str, Field(pattern=r"^\d+\.\d+(\.\d+)?$")]
 # The keys that are copied into the policy's spec.
 SPEC_KEYS = {"env", "protocol", "s", "N", *ActionKeys.model_fields}
 # The keys that apply to every kind of checkpoint.
-COMMON_KEYS = {"checkpoint", "checkpoint_by_env", "revision", "description", *SPEC_KEYS}
-# The keys whose value is a folder or a Hugging Face hub id.
+COMMON_KEYS = {
+    "checkpoint",
+    "checkpoint_by_env",
+    "revision",
+    "description",
+    "prompt",
+    "reset_pose",
+    *SPEC_KEYS,
+}
+# The keys whose value is a folder, a Hugging Face hub id or a gs:// address.
 LOCATION_KEYS = ("checkpoint", "base", "tokenizer")
 
 
 class OpenpiConfig(StrictModel):
     """The values that openpi keeps in its Python training config, and not in the checkpoint.
 
-    The first five are required, because a wrong guess would raise no error and give wrong actions.
+    `config` supplies them all from a preset, and any other key overrides that. Without a preset,
+    the next five are required. docs/openpi.md says where to find each value.
     """
 
-    horizon: Size  # actions per chunk
-    state_dim: Size
-    action_dim: Size
-    state_in_prompt: bool
-    delta_actions: Indices  # the action dimensions that are offsets from the state
+    config: str | None = None  # the name of one of openpi's training configs
+    horizon: Size | None = None  # actions per chunk
+    state_dim: Size | None = None
+    action_dim: Size | None = None
+    state_in_prompt: bool | None = None
+    delta_actions: Indices | None = None  # the action dimensions that are offsets from the state
+    adapt_to_pi: bool | None = None  # convert between ALOHA's units and those of pi's base models
+    old_aloha_gripper: bool | None = None  # do so as openpi did before July 2025
+    lora_scales: tuple[float, float] | None = None  # alpha / rank: language model, action expert
     quantiles: bool | None = None  # normalize by quantiles; by default only for pi0.5, as in openpi
     assets: str | None = None  # which statistics to use, if assets/ holds several sets
     max_tokens: Size | None = None  # the prompt's limit
@@ -55,6 +71,8 @@ class ModelCard(ActionKeys):
     checkpoint_by_env: dict[str, str] | None = None  # if each environment has its own fine-tune
     s: Size | None = None  # the default number of actions to execute per chunk
     N: Annotated[int, int_range(1, MAX_N)] | None = None  # the default number of solver steps
+    prompt: str | None = None  # the instruction that a server uses for a request that has none
+    reset_pose: tuple[float, ...] | None = None  # a server tells this to openpi's ALOHA client
     cameras: dict[str, str] | None = None  # the checkpoint's camera name → the observation's
     tokenizer: str | None = None
     base: str | None = None  # the model that a LoRA adapter or a GR00T fine-tune builds on
@@ -95,6 +113,14 @@ class ModelCard(ActionKeys):
         """Return the fields of the policy's spec that this card sets."""
         return self.model_dump(include=SPEC_KEYS, exclude_none=True)
 
+    def apply_to(self, policy: Backend) -> None:
+        """Give a loaded policy the spec's fields and the serving defaults that this card sets."""
+        policy.spec = dataclasses.replace(policy.spec, **self.spec_fields())
+        if self.prompt is not None:
+            policy.default_prompt = self.prompt
+        if self.reset_pose is not None:
+            policy.reset_pose = self.reset_pose
+
     def require_only_keys(self, kind: str, *keys: str) -> None:
         """Refuse the card if it sets a key that is neither in `keys` nor common to all checkpoints.
 
@@ -106,8 +132,8 @@ class ModelCard(ActionKeys):
 
 
 def _resolve_location(card_folder: Path, location: str) -> str:
-    """Return a hub id unchanged, and anything else as an absolute path from the card's folder."""
+    """Return a hub id or an address unchanged, and make a path absolute from the card's folder."""
     location = location.strip()
-    if is_hub_id(location, card_folder):
+    if is_hub_id(location, card_folder) or is_bucket_address(location):
         return location
     return str(card_folder.absolute() / Path(location).expanduser())

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError, describe_error
-from vlatune.models.checkpoints.folder import CheckpointFolder
+from vlatune.models.checkpoints.folder import SENTENCEPIECE_FILE, CheckpointFolder
 from vlatune.spec import Array
 
 # Prompts are padded to a multiple of this many tokens, since each length needs its own CUDA graph.
@@ -26,7 +26,10 @@ def load_tokenizer(folder: CheckpointFolder) -> Any:
     from transformers import AutoTokenizer
 
     if not folder.has("tokenizer.json") and not folder.has("tokenizer_config.json"):
-        raise InputError(f"{folder.name} holds no tokenizer. Name one with `tokenizer` in a card.")
+        raise InputError(
+            f"{folder.name} holds no tokenizer. Name one with `tokenizer` in a card: a folder with "
+            f"tokenizer.json or, for pi0 and pi0.5, openpi's {SENTENCEPIECE_FILE}."
+        )
     try:
         return AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds
