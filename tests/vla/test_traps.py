@@ -254,12 +254,12 @@ def test_an_encoding_that_lerobot_would_ignore(copy_of):
     ("files", "message"),
     [
         (
-            {"params/_METADATA": {}, "assets/a/norm_stats.json": {}},
-            "openpi JAX.*convert_jax_model_to_pytorch",
+            {"params/_METADATA": {"tree_metadata": {}}, "assets/a/norm_stats.json": {}},
+            "JAX checkpoint, but not one of openpi's",
         ),
         (
             {"model.safetensors": {}, "config.json": {"action_horizon": 10}},
-            "openpi PyTorch.*State them in a card",
+            "openpi checkpoint.*Write a card",
         ),
         ({"config.json": {"model_type": "gr00t_n1_5"}}, "GR00T N1.5.*Fine-tune nvidia/GR00T-N1.7"),
         ({"config.json": {"model_type": "Gr00tN1d6"}}, "GR00T N1.6"),
@@ -272,7 +272,7 @@ def test_an_encoding_that_lerobot_would_ignore(copy_of):
         ),
         ({"config.json": {"type": "act"}}, "type 'act'.*class of your own"),
         ({"config.json": {"type": "pi0"}}, f"has no {BEFORE}"),
-        ({"pretrained_model/config.json": {}}, "subfolders: pretrained_model"),
+        ({"libero_goal/config.json": {}}, "subfolders: libero_goal"),
         (
             {"adapter_config.json": {"peft_type": "LORA", "use_dora": True}},
             "use_dora.*merge_and_unload",

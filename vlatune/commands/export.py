@@ -104,6 +104,8 @@ def _normalized_chunks(policy: Backend, trials: Sequence[tuple[Observation, Arra
 def _write(policy: Backend, folder: Path) -> None:
     """Have the policy's family write its files, and then write export.json."""
     spec = {key: getattr(policy.spec, key) for key in sorted(SPEC_KEYS)}
+    spec["prompt"] = policy.default_prompt or None
+    spec["reset_pose"] = policy.reset_pose
     manifest = {
         "format": FORMAT,
         "source": policy.checkpoint_hash(),

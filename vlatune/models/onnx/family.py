@@ -1,7 +1,5 @@
 """The folders that `vlatune export` writes. docs/speed.md describes their format."""
 
-import dataclasses
-
 import torch
 
 from vlatune.backends.base import Backend
@@ -47,7 +45,7 @@ class OnnxExportFamily(ModelFamily):
             )
         policy = writers[0].load_export(folder, manifest, device)
         saved = ModelCard.parse({"checkpoint": "."} | manifest["spec"], folder.path / MANIFEST)
-        policy.spec = dataclasses.replace(policy.spec, **saved.spec_fields())
+        saved.apply_to(policy)
         policy.origins = dict.fromkeys(("H", "s", "N"), MANIFEST)
         policy.is_export = True
         return policy
