@@ -217,7 +217,7 @@ def test_a_policy_too_slow_for_the_given_rate_is_refused(
 
 def test_an_arm_tolerates_no_overrun():
     with pytest.raises(vlatune.InputError, match="cannot keep"):
-        latency.require_delay(Setting(2, 2, delay=2), 20, [102] * 60, waiting=0.5)
+        latency.require_delay(Setting(2, 2, delay=2), 20, [102] * 60, robot_wait_steps=0.5)
 
 
 def test_a_fast_policy_is_tuned_with_no_delay_on_a_grids_episodes(clock):

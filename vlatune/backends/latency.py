@@ -3,6 +3,10 @@
 Latency is the time of one warmed-up call at batch size 1, from a raw observation to actions in host
 memory. A "kind of call" is a `BatchKey`: the solver config, the sample count, and whether the call
 is guided.
+
+A delay is the number of control steps from an observation until its chunk arrives. s is the number
+of actions executed from each chunk, and N is the number of solver steps. A phase is a stage of a
+task, such as approach or grasp, with its own s, N or solver.
 """
 
 import itertools
@@ -24,11 +28,12 @@ from vlatune.machine import cpu_wait_seconds
 from vlatune.spec import Observation, PolicySpec
 
 # Each kind of call is timed TARGET_CALLS times. A slow policy stops earlier, after MAX_SECONDS per
-# kind, but not before MIN_CALLS. A fast one continues for MIN_SECONDS, but not past MAX_CALLS.
+# kind, but not before MIN_CALLS. A fast one gets extra calls, up to MAX_CALLS in all, until it has
+# used EXTRA_CALLS_UNTIL_SECONDS per kind.
 MIN_CALLS = 3
 TARGET_CALLS = 60
 MAX_CALLS = 100
-MIN_SECONDS = 0.1
+EXTRA_CALLS_UNTIL_SECONDS = 0.1
 MAX_SECONDS = 6.0
 
 MIN_CALLS_FOR_P95 = 19  # on average, 95% of later calls are faster than the slowest of 19
@@ -42,7 +47,7 @@ ATTEMPTS = 3
 MAX_SECONDS_BEFORE_THIRD_ATTEMPT = 30.0
 
 CLIENT_TOLERANCE = 0.1  # two undisturbed measurements of one policy can differ by this fraction
-SIGNIFICANCE_LEVEL = 0.1  # for the binomial test in `meets_delay`
+SIGNIFICANCE_LEVEL = 0.1  # for the binomial test in `meets_deadline`
 
 log = logging.getLogger("vlatune")
 
@@ -55,7 +60,7 @@ class Timings(NamedTuple):
 
     def of_slowest(self, setting: Setting) -> Sequence[float]:
         """Return the timings of whichever of the setting's kinds of call has the highest p95."""
-        return max((self.ms[batch_key] for batch_key in _calls_of(setting)), key=p95_ms)
+        return max((self.ms[batch_key] for batch_key in _call_kinds_of(setting)), key=p95_ms)
 
 
 def time_calls(
@@ -86,7 +91,7 @@ def time_calls(
 
 def time_setting(policy: Backend, obs: Observation, setting: Setting) -> Sequence[float]:
     """Time the policy at one setting, and return the milliseconds of its slowest kind of call."""
-    batch_keys = _calls_of(setting)
+    batch_keys = _call_kinds_of(setting)
     timings = time_calls(
         lambda request: sample_batch(policy, [request]), policy.spec, obs, batch_keys
     )
@@ -104,7 +109,7 @@ def p95_ms(timings_ms: Sequence[float]) -> float:
     ordered = sorted(timings_ms)
     if len(ordered) < MIN_CALLS_FOR_P95:
         return ordered[-1] * (1 + FEW_CALLS_MARGIN)
-    rank = math.ceil(19 * (len(ordered) + 1) / 20)
+    rank = math.ceil(19 * (len(ordered) + 1) / 20)  # 19 / 20 is 0.95, without its rounding error
     return ordered[rank - 1]
 
 
@@ -113,21 +118,12 @@ def delay_in_steps(timings_ms: Sequence[float], rate_hz: float) -> int:
     return math.ceil(p95_ms(timings_ms) / 1000 * rate_hz)
 
 
-def meets_delay(
-    delay: int, rate_hz: float, timings_ms: Sequence[float], waiting: float | None = None
-) -> bool:
-    """Return False if significantly more than 5% of calls take longer than `delay` control steps.
+def meets_deadline(allowed_steps: float, rate_hz: float, timings_ms: Sequence[float]) -> bool:
+    """Return False if significantly more than 5% of calls take over `allowed_steps` control steps.
 
     This test is more lenient than `delay_in_steps`, so that a second measurement does not overturn
     the first by chance.
-
-    Args:
-        waiting: For a real robot, the fraction of a step that it can wait for a chunk when `delay`
-            is 0. A robot gets no tolerance beyond its delay. None means a network client, which
-            gets CLIENT_TOLERANCE and, when `delay` is 0, can harmlessly wait for one step.
     """
-    client_steps = (delay or 1) * (1 + CLIENT_TOLERANCE)
-    allowed_steps = (delay or waiting) if waiting else client_steps
     num_calls = len(timings_ms)
     num_late = sum(ms / 1000 * rate_hz > allowed_steps for ms in timings_ms)
     # The probability of at least this many late calls, if each call is late 5% of the time.
@@ -142,22 +138,38 @@ def require_delay(
     setting: Setting,
     rate_hz: float | None,
     timings_ms: Sequence[float],
-    waiting: float | None = None,
+    robot_wait_steps: float | None = None,
 ) -> None:
-    """Refuse a setting whose delay is too short for this latency. See `meets_delay`."""
+    """Raise an InputError if calls this slow would arrive after the setting's delay has passed.
+
+    `robot_wait_steps` is the fraction of a control step that a robot driven from this machine can
+    wait for a chunk at a delay of 0. Leave it out if the chunks go to a network client.
+    """
     if rate_hz is None:
         if setting.delay:
             raise InputError("A delay counts control steps, so give the client's rate with --rate.")
-    elif not meets_delay(setting.delay, rate_hz, timings_ms, waiting):
-        tune_option = "with --delay measured" if waiting else "without --delay, which measures it"
+        return
+
+    if robot_wait_steps is None:
+        # At a delay of 0, a client can harmlessly wait for one step.
+        allowed_steps = (setting.delay or 1) * (1 + CLIENT_TOLERANCE)
+        tune_option = "without --delay, which measures it"
+    else:
+        # A late chunk would stop the robot, so it gets no tolerance.
+        allowed_steps = setting.delay or robot_wait_steps
+        tune_option = "with --delay measured"
+
+    if not meets_deadline(allowed_steps, rate_hz, timings_ms):
+        needed_steps = delay_in_steps(timings_ms, rate_hz)
+        unit = "step" if needed_steps == 1 else "steps"
         raise InputError(
             f"This machine cannot keep a delay of {setting.delay} steps at {rate_hz:g} Hz: a call "
-            f"takes up to {p95_ms(timings_ms):.0f} ms, which needs "
-            f"{delay_in_steps(timings_ms, rate_hz)}. Tune here {tune_option}; or check the rate."
+            f"takes up to {p95_ms(timings_ms):.0f} ms, which needs {needed_steps} control {unit}. "
+            f"Run `vlatune tune` here {tune_option}; or check the control rate."
         )
 
 
-def _calls_of(setting: Setting) -> list[BatchKey]:
+def _call_kinds_of(setting: Setting) -> list[BatchKey]:
     """Return the distinct kinds of call that a setting makes. Its phases may make several."""
     return list(dict.fromkeys(phase_setting.batch_key for phase_setting in setting.phase_settings))
 
@@ -172,7 +184,7 @@ def _time_interleaved(
     cpu_wait_before = cpu_wait_seconds()
     started = time.perf_counter()
     for turn in range(MAX_CALLS):
-        seconds_allowed = MAX_SECONDS if turn < TARGET_CALLS else MIN_SECONDS
+        seconds_allowed = MAX_SECONDS if turn < TARGET_CALLS else EXTRA_CALLS_UNTIL_SECONDS
         if turn >= MIN_CALLS and time.perf_counter() - started > seconds_allowed * len(requests):
             break
         for request in requests:

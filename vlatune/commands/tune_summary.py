@@ -1,4 +1,9 @@
-"""The sentences in which `vlatune tune` reports its outcome."""
+"""The sentences in which `vlatune tune` reports its outcome.
+
+`tune` first runs a race, which gives more episodes to the settings that could still win. The
+confirmation then compares the winner with the default on fresh episodes. The profile is the TOML
+file that holds the chosen setting, and "pp" means percentage points.
+"""
 
 from vlatune.commands.tune_result import DEFAULT_WINS
 from vlatune.control.setting import Setting
@@ -34,13 +39,14 @@ def _how_to_decide(confirmation: Confirmation) -> str:
     """Return a clause on what would settle an undecided comparison, or "" for a decided one."""
     if confirmation.more_episodes:
         confirmation_episodes = 2 * confirmation.episodes + confirmation.more_episodes
+        # The race takes RACE_SHARE of any budget, and the confirmation gets the rest.
         budget = round(confirmation_episodes / (1 - RACE_SHARE))
         return (
-            f"; about {confirmation.more_episodes:,} more episodes, "
+            f"; about {confirmation.more_episodes:,} more episodes would decide it, "
             f"which --budget {budget} would give"
         )
     if confirmation.verdict == UNSURE:
-        return "; that would take more starts or tasks, since repeats of these add too little"
+        return "; deciding it needs more initial states or tasks, since repeats add too little"
     return ""
 
 
@@ -52,6 +58,7 @@ def _describe_interval(confirmation: Confirmation) -> str:
         parts.append("widened for this run's earlier confirmations")
     if confirmation.earlier_cells > 1:
         parts.append(
-            f"allowing for {confirmation.earlier_cells} cells that a grid ran from these starts"
+            f"allowing for {confirmation.earlier_cells} settings that an earlier grid had tried "
+            "from the same initial states"
         )
     return ", ".join(parts)

@@ -1,6 +1,11 @@
 """Measure a run's inference latencies, and turn them into delays in control steps.
 
 Both are stored with the run, and reused only while they still hold on this machine.
+
+A delay is the number of control steps from an observation until its chunk arrives. A cell is one
+setting (a value for each knob) in a grid. s is the number of actions executed from each chunk, and
+N is the number of solver steps. A phase is a stage of a task, such as approach or grasp, with its
+own s, N or solver.
 """
 
 import dataclasses
@@ -16,7 +21,7 @@ import numpy as np
 from vlatune.backends import latency
 from vlatune.backends.base import Backend
 from vlatune.backends.energy import joules_per_call
-from vlatune.backends.latency import Timings, delay_in_steps, meets_delay, time_calls
+from vlatune.backends.latency import Timings, delay_in_steps, meets_deadline, time_calls
 from vlatune.control.knob_types import MAX_DELAY
 from vlatune.control.requests import InferenceRequest, dummy_request
 from vlatune.control.setting import BatchKey, Setting
@@ -36,7 +41,8 @@ log = logging.getLogger("vlatune")
 class LatencyMeter:
     """Times the policy at batch size 1 for one command. The workers must be idle meanwhile.
 
-    Latency depends only on a cell's kind of call (its `BatchKey`), so cells share measurements.
+    Latency depends only on a cell's kind of call (its `BatchKey`: N, the solver, the sample count
+    and whether it is guided), so cells share measurements.
     """
 
     def __init__(self, store: Store, policy: Backend, obs: Observation) -> None:
@@ -117,8 +123,8 @@ class LatencyMeter:
                 delay = stored_delay
             else:
                 log.warning(
-                    "The delay at s=%d N=%d was measured as %d steps and is now %d, so that cell "
-                    "starts afresh.",
+                    "The delay at s=%d N=%d was measured as %d steps and is now %d steps, so that "
+                    "cell starts afresh.",
                     cell.s,
                     cell.N,
                     stored_delay,
@@ -141,7 +147,8 @@ class LatencyMeter:
             self._metadata.latency(batch_key).disturbance
             for batch_key in _distinct_batch_keys([cell])
         )
-        is_long_enough = was_disturbed or meets_delay(delay, rate_hz, timings_ms, waiting=1.0)
+        allowed_steps = delay or 1  # a delay of 0 means that a call fits within one step
+        is_long_enough = was_disturbed or meets_deadline(allowed_steps, rate_hz, timings_ms)
         max_delay = delay_in_steps([ms * MAX_CHANGE for ms in timings_ms], rate_hz)
         return is_long_enough and delay <= max_delay
 
