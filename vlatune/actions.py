@@ -1,4 +1,8 @@
-"""What a policy's actions mean. Policies, environments, cards and profiles all use this type."""
+"""What a policy's actions mean. Policies, environments, cards and profiles all use this type.
+
+A card is a TOML file that describes a checkpoint. A profile is the TOML file in which `vlatune
+tune` saves a setting. A spec describes a loaded policy or an environment. A is the action's size.
+"""
 
 import dataclasses
 import re

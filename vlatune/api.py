@@ -1,4 +1,8 @@
-"""`vlatune.grid`, `vlatune.tune` and `vlatune.spread`: the commands as Python functions."""
+"""`vlatune.grid`, `vlatune.tune` and `vlatune.spread`: the commands as Python functions.
+
+s is the number of actions executed from each chunk, and N is the number of solver steps. A profile
+is the TOML file in which `vlatune tune` saves a setting.
+"""
 
 import logging
 import os

@@ -1,6 +1,12 @@
 """`Client`, with which a robot's own control loop gets its actions from `vlatune serve`.
 
 The client runs the same scheduler as a sweep, on the real clock. It does not import torch.
+
+A tick is one control step, and a replan is a request for a new chunk. A chunk has H actions of A
+dimensions, of which s are executed, and K candidates may be sampled for it. A phase is a stage of a
+task, such as approach or grasp, with its own s or solver settings. A delay is the number of control
+steps from an observation until its chunk arrives. A profile is the TOML file in which `vlatune
+tune` saves a setting. A card is a TOML file that describes a checkpoint.
 """
 
 import dataclasses

@@ -180,7 +180,10 @@ def resolve_code_ref(file: Path, name: str) -> str:
 
 
 def resolve_model_ref(file: Path, name: str) -> str:
-    """Resolve a `model` that is written in `file`. A shipped card's name is never a path."""
+    """Resolve a `model` that is written in `file` against that file's folder.
+
+    The name of a shipped card (a TOML file that describes a checkpoint) is never a path.
+    """
     if is_code_ref(name):
         return resolve_code_ref(file, name)
     if name in shipped_files("backends"):

@@ -5,6 +5,9 @@ Batch sizes count action chunks, so an observation with K samples counts K times
 Floating-point rounding depends on the batch size, and contact in a simulator can amplify that
 rounding into a different outcome. A small policy on a CPU therefore always runs deterministic
 requests in batches that are padded to one fixed size.
+
+Shapes: B observations, K sampled chunks for each, H actions per chunk, A action dimensions. A row
+is one observation of a batch, and a solver config is a solver with its number of steps.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""Made-up observations, for warming up, timing and exporting a policy without an environment."""
+"""Made-up observations, for warming up, timing and exporting a policy without an environment.
+
+B is the number of observations, and K the number of chunks to sample for each.
+"""
 
 from collections.abc import Iterator, Sequence
 

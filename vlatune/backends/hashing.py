@@ -1,4 +1,4 @@
-"""Identify a user's own policy, so that a run or a profile notices when it changes."""
+"""Identify a user's own policy, so that a stored run or a tuned setting notices when it changes."""
 
 import hashlib
 

@@ -1,4 +1,7 @@
-"""Checks on what goes into a policy and on what a user's own code returns."""
+"""Checks on what goes into a policy and on what a user's own code returns.
+
+B is the number of observations, and K the number of chunks to sample for each.
+"""
 
 from numbers import Integral
 

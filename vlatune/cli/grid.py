@@ -1,4 +1,7 @@
-"""`vlatune grid`."""
+"""`vlatune grid`.
+
+s is the number of actions executed from each chunk, and N is the number of solver steps.
+"""
 
 from typing import Any
 

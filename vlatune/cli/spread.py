@@ -1,4 +1,7 @@
-"""`vlatune spread`."""
+"""`vlatune spread`.
+
+N is the number of solver steps.
+"""
 
 from typing import Any
 

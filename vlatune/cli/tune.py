@@ -1,4 +1,7 @@
-"""`vlatune tune`."""
+"""`vlatune tune`.
+
+A profile is the TOML file in which `vlatune tune` saves a setting.
+"""
 
 from typing import Any
 

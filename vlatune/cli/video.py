@@ -1,4 +1,7 @@
-"""`vlatune video`."""
+"""`vlatune video`.
+
+A cell is one setting (a value for each knob) in a grid.
+"""
 
 import json
 from typing import Any

@@ -1,4 +1,8 @@
-"""`vlatune bench`: measure a policy's latency, throughput, memory and energy on this machine."""
+"""`vlatune bench`: measure a policy's latency, throughput, memory and energy on this machine.
+
+N is the number of solver steps. A call has three stages: preprocessing, the prefix (encoding the
+observation, once), and the solver's steps.
+"""
 
 import dataclasses
 import functools
@@ -24,8 +28,8 @@ from vlatune.spec import Array, Observation
 from vlatune.sweep.defaults import default_N, optional_N
 
 MIN_LATENCY_CALLS = 3
-# Stage times and throughput are medians, which need fewer calls than a p99 does.
-SHORT_SHARE = 0.3  # of --seconds
+# Stage times and throughput get this share of --seconds: a median needs fewer calls than a p99.
+MEDIAN_TIME_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,7 @@ class HasPreprocessing(Protocol):
         """Return the network's inputs."""
 
     def encode_prefix(self, obs: Observation, inputs: Any) -> Any:
-        """Return the context."""
+        """Return the encoded observation that the solver's steps are conditioned on."""
 
 
 def run_bench(options: BenchOptions, loaded: Backend | None = None) -> BenchResult:
@@ -159,7 +163,9 @@ class Bench:
     def throughput(self, obs: Observation, solver_config: SolverConfig, batch: int) -> Throughput:
         """Time calls on `batch` copies of the observation."""
         call = self._warmed_call(obs.take(np.zeros(batch, int)), solver_config)
-        ms = float(np.median(_repeat(lambda: self._call_ms(call), SHORT_SHARE * self._seconds)))
+        ms = float(
+            np.median(_repeat(lambda: self._call_ms(call), MEDIAN_TIME_SHARE * self._seconds))
+        )
         return Throughput(
             batch=batch,
             N=optional_N(self._policy.spec, solver_config.N),
@@ -178,7 +184,7 @@ class Bench:
         policy = self._policy
         if not isinstance(policy, Sampler):
             return StageTimes()
-        seconds = SHORT_SHARE * self._seconds
+        seconds = MEDIAN_TIME_SHARE * self._seconds
         times_ms = _repeat(lambda: self._time_stages(policy, obs, solver_config), seconds)
         preprocessing, prefix, step = np.median(times_ms, axis=0).tolist()
         if not isinstance(policy, HasPreprocessing):

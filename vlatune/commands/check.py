@@ -1,4 +1,9 @@
-"""`vlatune check`: try the model and the environment once, and describe what a sweep will use."""
+"""`vlatune check`: try the model and the environment once, and describe what a sweep will use.
+
+A chunk has H actions, s of them are executed, and N is the number of solver steps. A is the
+action's size, and K the number of sampled chunks. A card is a TOML file that describes a
+checkpoint.
+"""
 
 import time
 from collections.abc import Generator, Iterator

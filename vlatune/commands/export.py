@@ -25,7 +25,8 @@ from vlatune.plugins import require_package
 from vlatune.spec import Array, Observation
 
 TOLERANCE = 1e-4  # in the model's units
-CHECKED_SIZES = ((1, 1), (1, 2), (2, 1))  # (B, K), none of which the graphs are traced at
+# Each is (observations, chunks sampled per observation). The graphs are traced at none of them.
+CHECKED_SIZES = ((1, 1), (1, 2), (2, 1))
 
 log = logging.getLogger("vlatune")
 
@@ -92,7 +93,7 @@ def _exporting_family(policy: Backend) -> ModelFamily:
 
 
 def _normalized_chunks(policy: Backend, trials: Sequence[tuple[Observation, Array]]) -> Array:
-    """Return the chunks of every trial under two solvers, flattened, in the model's units."""
+    """Return the chunks of each (observation, noise) under two solvers, flat and normalized."""
     solver_configs = [SolverConfig(2, "euler"), SolverConfig(2, "midpoint")]
     values = []
     for obs, noise in trials:

@@ -1,4 +1,8 @@
-"""`vlatune grid`: run the same episodes at every combination of the knobs' values."""
+"""`vlatune grid`: run the same episodes at every combination of the knobs' values.
+
+Each combination is a cell. s is the number of actions executed from each chunk, and N is the number
+of solver steps.
+"""
 
 import logging
 from collections.abc import Callable, Sequence

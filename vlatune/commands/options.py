@@ -1,6 +1,10 @@
 """The options of the commands that take no grid file.
 
 They are apart from the commands so that `--help`, and a mistyped option, need not wait for torch.
+
+A cell is one setting (a value for each knob) in a grid. N is the number of solver steps. A card
+is a TOML file that describes a
+checkpoint.
 """
 
 from typing import Annotated

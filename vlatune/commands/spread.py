@@ -3,6 +3,9 @@
 Every (N, solver) gets the same observations and the same noise, so that their differences are due
 to the solver alone. `spread_observations` supplies the observations, and `spread_metrics` computes
 the figures.
+
+A chunk has H actions, s of them are executed, and N is the number of solver steps. Shapes: B
+observations, K sampled chunks for each, A action dimensions, D state dimensions.
 """
 
 import dataclasses

@@ -1,5 +1,6 @@
 """The figures of `vlatune spread`: computed per observation, and then averaged into a table row.
 
+s is the number of actions executed from each chunk, and N is the number of solver steps.
 Shapes: B observations, K sampled chunks for each, H actions per chunk, A action dimensions.
 """
 

@@ -4,6 +4,11 @@ The cells (the candidate settings) first run a race, which gives more episodes t
 still win. The winner is then compared with the model's default setting on fresh episodes. This
 module prepares the cells. `tune_race` runs them, `tune_summary` puts the outcome in words,
 `tune_result` holds the result types, and `tune_profile` writes the profile.
+
+A profile is the TOML file in which `vlatune tune` saves a setting. s is the number of actions
+executed from each chunk, and N is the number of solver steps. A delay is the number of control
+steps from an observation until its chunk arrives. The join is how a new chunk takes over from the
+old one.
 """
 
 import dataclasses

@@ -1,4 +1,8 @@
-"""Write the setting that `vlatune tune` chose as a profile, which `vlatune serve` can deploy."""
+"""Write the setting that `vlatune tune` chose as a profile, which `vlatune serve` can deploy.
+
+A profile is a TOML file that holds a setting, the conditions that it was measured under, and the
+evidence for it.
+"""
 
 import dataclasses
 import logging

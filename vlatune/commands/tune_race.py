@@ -1,5 +1,9 @@
 """The two stages of `vlatune tune`: the race among cells, and the confirmation of its winner.
 
+A cell is one candidate setting. The race gives more episodes to the cells that could still win, and
+the confirmation compares its winner with the default setting on fresh episodes. A start is an
+initial state. A phase is a stage of a task, such as approach or grasp, with settings of its own.
+
 The statistics are in `stats.race` and `stats.confirmation`. This module decides which episodes
 they get, and runs them.
 """
@@ -160,12 +164,14 @@ class Tuner:
         earlier_cells = 0
         if self._start_count and self._start_count > 1:
             lowest_start = int((indices % self._start_count).min())
+            # A grid that ran n episodes of a cell has used the starts below n.
             earlier_cells = sum(
                 count > lowest_start
                 for cell, count in grid_episode_counts.items()
                 if cell != default
             )
 
+        # Two confirmations are the same if they have the same settings, size and first episode.
         identity: list[Any] = [winner.stored(), default.stored(), successes[winner].size]
         if grid_episode_counts:
             identity.append(int(indices[0]))
@@ -174,10 +180,10 @@ class Tuner:
             successes[winner].ravel(),
             successes[default].ravel(),
             start_ids,
-            is_cheaper,
-            margin,
-            min(earlier_confirmations, MAX_HALVINGS),
-            earlier_cells,
+            is_cheaper=is_cheaper,
+            margin=margin,
+            earlier_looks=min(earlier_confirmations, MAX_HALVINGS),
+            earlier_cells=earlier_cells,
         )
 
     def _register_confirmation(self, identity: str) -> int:
@@ -221,6 +227,8 @@ class Tuner:
 
     def _episode_indices(self, first: int, for_the_race: bool) -> Array:
         """Return one stage's episode indices from `first` on: more than the budget can use."""
+        # Each stage owns only part of the indices, in runs up to one cycle of the starts long.
+        # Twice the budget, two cycles and a few spare indices leave either stage enough.
         count = 2 * self._options.budget // self._task_count + 2 * (self._start_count or 1) + 10
         indices = first + np.arange(count)
         return indices[is_race_episode(indices, self._start_count) == for_the_race]
@@ -240,6 +248,8 @@ class Tuner:
         """Warn of the first cell whose given delay is too short for this machine.
 
         That is not an error, because the user may be tuning for a faster machine.
+
+        A delay is the number of control steps from an observation until its chunk arrives.
         """
         rate_hz = self._session.setup.policy.spec.rate_hz
         for cell in cells:

@@ -1,4 +1,8 @@
-"""The result types of `vlatune tune`. Their fields are stored, and are the keys of `--json`."""
+"""The result types of `vlatune tune`. Their fields are stored, and are the keys of `--json`.
+
+A cell is one candidate setting. The race is the stage of `tune` that gives more episodes to the
+cells that could still win. A profile is the TOML file that holds the chosen setting.
+"""
 
 import dataclasses
 from collections.abc import Mapping

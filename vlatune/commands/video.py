@@ -1,4 +1,7 @@
-"""`vlatune video`: render chosen episodes of a stored run by replaying their actions."""
+"""`vlatune video`: render chosen episodes of a stored run by replaying their actions.
+
+A cell is one setting (a value for each knob) in a grid.
+"""
 
 import itertools
 import logging
@@ -127,7 +130,9 @@ def _matches(cell: Setting, options: VideoOptions) -> bool:
     """Return whether the cell has one of the values that the user gave for each knob."""
     knobs = cell.knobs()
     for name, texts in options.given_knobs().items():
-        if name == "phases":  # matched by label, since the profile file may be gone
+        # A cell's phases (stages of a task with their own knobs) come from a file, which may be
+        # gone by now. So they are matched by their label.
+        if name == "phases":
             wanted = [None if text.lower() == "none" else Path(text).stem for text in texts]
         else:
             wanted = [knob_value(name, text) for text in texts]

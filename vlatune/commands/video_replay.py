@@ -18,7 +18,7 @@ class ReplayJob(NamedTuple):
     """A stored episode, the cameras to render it with, and the video file to write."""
 
     episode: Episode
-    actions: bytes  # float32 [steps, A]
+    actions: bytes  # float32 [steps, action dimensions]
     rewards: bytes  # float64 [steps]
     success: bool
     cameras: tuple[str, ...]

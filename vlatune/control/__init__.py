@@ -4,7 +4,7 @@ A policy returns a chunk of H actions. The robot executes s of them and then rep
 new observation and gets a new chunk. The same code does this in a simulated sweep and on a real
 robot, so what was measured is what gets deployed. Nothing here imports torch.
 
-- `knobs`, `setting`, `phases`: the choices that can be tuned, such as s, N and the delay.
+- `knobs`, `setting`, `phases`: the choices that can be tuned, such as s and solver steps (N).
 - `scheduler`: the state machine that applies a setting. Start reading here.
 - `realtime`: runs a scheduler on the real clock.
 - `candidates`: picks one of several sampled chunks.

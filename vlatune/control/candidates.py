@@ -1,4 +1,7 @@
-"""Score and rank the K candidate chunks that were sampled for one observation."""
+"""Score and rank the K candidate chunks that were sampled for one observation.
+
+Shapes: H actions per chunk, A action dimensions, D state dimensions; n and m count actions too.
+"""
 
 from collections.abc import Callable
 

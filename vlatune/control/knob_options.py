@@ -1,4 +1,8 @@
-"""pydantic base classes with one optional field per knob, generated from the table of knobs."""
+"""pydantic base classes with one optional field per knob, generated from the table of knobs.
+
+A knob is one inference setting, such as the number of solver steps. A profile is the TOML file in
+which `vlatune tune` saves a setting.
+"""
 
 from typing import TYPE_CHECKING, Annotated, Any
 

@@ -10,10 +10,10 @@ from vlatune.flow.noise import Noise
 from vlatune.flow.solvers import MAX_N, SOLVERS
 from vlatune.plugins import is_code_ref
 
-JOINS = ("wait", "splice", "blend", "rtc")
-SELECTORS = ("first", "medoid", "closest")
-MAX_K = 64
-MAX_DELAY = 1000  # control steps
+JOINS = ("wait", "splice", "blend", "rtc")  # the ways for a new chunk to take over from the old
+SELECTORS = ("first", "medoid", "closest")  # the built-in ways to choose among candidate chunks
+MAX_K = 64  # candidate chunks per observation
+MAX_DELAY = 1000  # control steps from an observation until its chunk arrives
 MEASURED = "measured"  # in place of a delay: use the setting's own latency
 
 
@@ -29,8 +29,8 @@ def _check_delay_or_measured(value: Any) -> Any:
     return int_range(0, MAX_DELAY).func(value)  # type: ignore[call-arg]
 
 
-Horizon = Annotated[int, int_range(1, 100_000)]
-Steps = Annotated[int, int_range(1, MAX_N)]
+Horizon = Annotated[int, int_range(1, 100_000)]  # s, the actions executed from each chunk
+Steps = Annotated[int, int_range(1, MAX_N)]  # N, the solver steps
 SolverName = Annotated[str, one_of("solver", SOLVERS)]
 NoiseName = Annotated[str, AfterValidator(lambda text: str(Noise.parse(text)))]
 Delay = Annotated[int, int_range(0, MAX_DELAY)]

@@ -2,6 +2,10 @@
 
 `KnobValues` is the only list of them. The command-line options, the keys of grid files and
 profiles, the stored cells and the columns of results are all derived from its fields.
+
+A cell is one setting in a grid, and H is the length of a chunk. A profile is the TOML file in which
+`vlatune tune` saves a setting. A phase is a stage of a task, such as approach or grasp, with its
+own s, N or solver.
 """
 
 import dataclasses

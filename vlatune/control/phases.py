@@ -1,6 +1,10 @@
 """Phases: parts of a task that use their own s, N or solver, and the rules for when they apply.
 
 For example, a "grasp" phase can replan more often just before the gripper closes.
+
+s is the number of actions executed from each chunk, and N is the number of solver steps. A replan
+is a request for a new chunk, and the plan is the part of the current chunk that has not been
+executed.
 """
 
 from typing import Annotated, Self
@@ -85,7 +89,7 @@ class Phase(StrictModel):
     def holds(self, step: int, state: Array, gripper: Array) -> bool:
         """Return whether the phase has rules, and they all hold at this step and `state` [D].
 
-        `gripper` is as for `steps_until_gripper_rule`.
+        `gripper` [1 + n, G] holds the G gripper values of the last action and of n planned ones.
         """
         return (
             self.has_rule

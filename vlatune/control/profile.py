@@ -1,4 +1,8 @@
-"""A profile: the TOML file that `vlatune tune` writes and `vlatune serve` deploys."""
+"""A profile: the TOML file that `vlatune tune` writes and `vlatune serve` deploys.
+
+s is the number of actions executed from each chunk, and N is the number of solver steps. A phase is
+a stage of a task, such as approach or grasp, with its own s, N or solver.
+"""
 
 import itertools
 from pathlib import Path
@@ -34,7 +38,7 @@ class Profile(ActionKeys, Knobs):
     state_dim: Annotated[int, int_range(1, 100_000)] | None = None
     phase_function: str | None = None  # file.py:function, which chooses among the phases
     phases: tuple[Phase, ...] = Field((), max_length=MAX_PHASES)
-    fingerprint: Fingerprint | None = None
+    fingerprint: Fingerprint | None = None  # what the setting was measured with
     evidence: dict[str, Any] = Field(default_factory=dict)  # for people; vlatune never reads it
 
     @model_validator(mode="after")

@@ -1,4 +1,8 @@
-"""Combine the replans of one or more schedulers into a batched request to the policy."""
+"""Combine the replans of one or more schedulers into a batched request to the policy.
+
+A replan is one episode's request for its next chunk. N is the number of solver steps. Real-time
+chunking (RTC) guides a new chunk toward the rest of the old one.
+"""
 
 import dataclasses
 from collections.abc import Sequence

@@ -10,6 +10,11 @@ it in real time, with the same loop:
             scheduler.receive(candidates)             # the policy's answer takes over
         execute(scheduler.take(scheduler.queued))
 
+A chunk has H actions of A dimensions, and a replan (a request for a new chunk) is due after s of
+them. The policy answers with K candidate chunks, `delay` control steps later. A state has D
+numbers. A phase is a stage of a task, such as approach or grasp, with its own s, solver or number
+of solver steps, N.
+
 For example, take s = 4 and a delay of 2. Chunk b is sampled from the observation at step 4, and
 chunk c from the one at step 8. Each arrives two steps later, so its first two actions are skipped:
 
@@ -116,7 +121,7 @@ class Scheduler:
     Attributes:
         step: The number of actions given out so far.
         is_waiting: Whether `replan` has been called and its `receive` has not.
-        sources: Where those actions came from, in order, as (chunk number or HELD, count).
+        sources: Where those actions came from, as (chunk number or HELD, step count) pairs.
         replans: The number of replans in each phase. The key None means no phase.
     """
 
@@ -344,6 +349,7 @@ class Scheduler:
 def _fade_steps(s: int) -> int:
     """Return the number of steps over which the old chunk fades out under "blend" and "rtc".
 
-    A longer fade would make the robot react late to the new observation.
+    That is a quarter of s, since a longer fade would make the robot react late to the new
+    observation, but at least 2 so that the change is still gradual.
     """
     return max(s // 4, 2)

@@ -1,4 +1,10 @@
-"""A setting: how a policy is run in one cell of a grid, or under a profile."""
+"""A setting: how a policy is run in one cell of a grid, or under a profile.
+
+A chunk has H actions, s of them are executed, and N is the number of solver steps. A delay is the
+number of control steps from an observation until its chunk arrives. A cell is one setting in a
+grid. A profile is the TOML file in which `vlatune tune` saves a setting. A phase is a stage of a
+task, such as approach or grasp, with its own s, N or solver.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -135,6 +141,7 @@ class Setting(KnobValues):
                 f"s={longest_s} is longer than the policy's chunk of H={H} actions. "
                 f"Choose s from 1 to {H}."
             )
+        # A chunk runs until the next one is requested, and then on through that one's delay.
         chunk_runs_out = max(longest_s, self.delay) + self.delay > H
         must_hold_still = self.delay > 0 and (self.join == "wait" or chunk_runs_out)
         if must_hold_still and policy.action_kind is None:

@@ -2,6 +2,9 @@
 
 Every tally is a sum, so the tallies of many episodes can be added together. A "seam" is a step at
 which the robot starts on a new chunk, or resumes after holding still.
+
+A phase is a stage of a task, such as approach or grasp, with settings of its own. A is the action's
+size.
 """
 
 from collections.abc import Mapping, Sequence
@@ -26,7 +29,7 @@ MOTION_TALLIES = (
 
 
 def phase_key(phase: str | None) -> str:
-    """Return the key of the tally that counts a phase's replans."""
+    """Return the key of the tally that counts the chunks requested during a phase."""
     return f"replans in {phase}"
 
 
@@ -52,7 +55,11 @@ def episode_tallies(scheduler: Scheduler, actions: Array) -> dict[str, float]:
 def motion_tallies(
     actions: Array, sources: Sequence[tuple[int, int]], policy: PolicySpec
 ) -> dict[str, float]:
-    """Return the `MOTION_TALLIES` of `actions` [steps, A]. `sources` is `Scheduler.sources`."""
+    """Return the `MOTION_TALLIES` of `actions` [steps, A].
+
+    `sources` says where they came from: (chunk number or HELD, step count) pairs, in order. HELD
+    marks steps spent holding still.
+    """
     chunk_numbers, counts = np.array(sources).T
     # The episode may have ended before the last actions that the scheduler gave were executed.
     chunk_of_step = np.repeat(chunk_numbers, counts)[: len(actions)]
@@ -98,10 +105,11 @@ def reversal_rate(sums: Mapping[str, float]) -> float | None:
     return sums["reversals"] / sums["axis_steps"] if sums["axis_steps"] else None
 
 
-def counts_of(tallies: Mapping[str, float]) -> dict[str, float]:
+def reported_counts(tallies: Mapping[str, float]) -> dict[str, float]:
     """Return the tallies that reports show as plain counts, such as the safety filter's vetoes.
 
-    The others appear only through the metrics that are computed from them.
+    The others, such as "replans" (the number of chunks requested), appear only through the metrics
+    that are computed from them.
     """
     metric_inputs = (*MOTION_TALLIES, "steps", "replans")
     return {key: count for key, count in tallies.items() if key not in metric_inputs}

@@ -1,4 +1,7 @@
-"""The interface between a sweep and a simulator."""
+"""The interface between a sweep and a simulator.
+
+Shapes: D state dimensions, A action dimensions. An image is [H, W, 3].
+"""
 
 import importlib.metadata
 from abc import ABC, abstractmethod
@@ -14,7 +17,7 @@ from vlatune.errors import InputError, match_choice
 from vlatune.robot.file import RobotFile
 from vlatune.spec import Array, require_int_field, require_name_tuple
 
-STARTS_PER_SEED = 1_000_000
+STARTS_PER_SEED = 1_000_000  # how many initial states ("starts") each seed has to itself
 
 
 class Start(NamedTuple):
@@ -26,7 +29,7 @@ class Start(NamedTuple):
 
 
 class Episode(NamedTuple):
-    """Identifies an episode. It is fixed before anything runs, and is the same in every cell."""
+    """Identifies an episode. It is fixed before anything runs, and is the same at any setting."""
 
     task: str
     index: int  # type: ignore[assignment]  # it hides tuple.index
@@ -58,7 +61,7 @@ class EnvSpec:
     action_dim: int
     max_steps: int  # the time limit of an episode
     cameras: tuple[str, ...] = ()
-    shorter_states: tuple[int, ...] = ()  # a policy may take only the first n numbers, for these n
+    shorter_states: tuple[int, ...] = ()  # each n for which a policy may take just state[:n]
     tasks: tuple[str, ...] = ("default",)
     episodes: int = 100  # the default number per task and setting
     starts: int | None = None  # distinct initial states per task; episode k uses k mod `starts`
@@ -178,7 +181,7 @@ class NamedEnv:
         make: Starts a simulator. It is pickled, and called in a worker. A real robot has none.
         identity: Anything else that its results depend on, such as a hash of its code.
         robot: The robot file, if this is a real arm that runs on the real clock.
-        robot_facts: The fingerprint's entries for its robot file, whether it is real or simulated.
+        robot_facts: How its arm moves and what it sees, which must match to deploy a tuned setting.
     """
 
     def __init__(

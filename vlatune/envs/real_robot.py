@@ -1,6 +1,9 @@
 """Describe a real robot as an environment, and check that a policy may drive it.
 
 A real robot has no `Environment` object. sweep/on_robot.py and serve/robot.py run its episodes.
+
+A robot file is the TOML file that describes an arm. A card is a TOML file that describes a
+checkpoint.
 """
 
 import math
@@ -14,7 +17,7 @@ from vlatune.errors import InputError
 from vlatune.robot.file import RobotFile
 from vlatune.spec import PolicySpec
 
-DEFAULT_TRIALS = 20  # per task and cell
+DEFAULT_TRIALS = 20  # episodes per task and setting
 
 
 def robot_spec(robot: RobotFile, **other_fields: Any) -> EnvSpec:
@@ -71,7 +74,11 @@ def check_robot_fields(policy: PolicySpec) -> None:
 
 def check_open_loop_time(robot: RobotFile, setting: Setting) -> None:
     """Refuse a setting whose last action runs more than `max_blind_s` after its observation."""
+    # Each phase (a stage of the task) may execute its own number of actions, s, per chunk.
     longest_s = max(phase_setting.s for phase_setting in setting.phase_settings)
+    # The delay is the ticks (control steps) from an observation until its chunk arrives. The next
+    # chunk is requested after s ticks, or after the delay if that is longer, and this one then runs
+    # on until it arrives.
     ticks = max(longest_s, setting.delay) + setting.delay
     seconds = ticks / robot.rate_hz
     if seconds > robot.max_blind_s:

@@ -21,7 +21,8 @@ def connect_robot(
 ) -> Iterator[ControlProcess]:
     """Start a control process whose chunks come from `policy`. Nothing moves until it is armed.
 
-    `on_chunk` receives each observation, and the first candidate chunk [1, H, A] sampled for it.
+    `on_chunk` receives each observation, and the first chunk sampled for it,
+    [1, actions per chunk, action dimensions].
     """
 
     def sample(request: InferenceRequest) -> Array:

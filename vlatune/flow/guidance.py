@@ -2,6 +2,8 @@
 
 This is lerobot's variant. The paper backpropagates the error through the network. lerobot and
 vlatune take that Jacobian to be the identity, so guidance costs no extra network evaluation.
+
+A chunk has H actions of A dimensions.
 """
 
 from __future__ import annotations
@@ -58,7 +60,7 @@ def guided_velocity(
     All four tensors have the same shape. `N` is the number of solver steps.
     """
     strength = min(MAX_STRENGTH, N)  # any stronger, and a step of 1/N would overshoot the target
-    if 0 < t < 1:
+    if 0 < t < 1:  # the paper's guidance weight, which grows without bound toward either end
         strength = min((t**2 + (1 - t) ** 2) / (t * (1 - t)), strength)
     predicted_chunk = x - t * dx
     return dx - strength * weights * (target - predicted_chunk)

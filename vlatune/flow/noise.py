@@ -17,7 +17,7 @@ MAX_SCALE = 10.0
 class Noise(NamedTuple):
     """How an episode's noise is drawn.
 
-    The kind "fresh" draws new noise at every replan, "frozen" reuses the episode's first draw,
+    The kind "fresh" draws new noise for every chunk, "frozen" reuses the episode's first draw,
     and "scaled" multiplies fresh noise by `scale`.
     """
 
@@ -48,7 +48,7 @@ class Noise(NamedTuple):
         return f"scaled:{self.scale}".removesuffix(".0") if self.kind == "scaled" else self.kind
 
     def draws(self, shape: tuple[int, ...], seed: int, task: str, episode: int) -> Iterator[Array]:
-        """Yield float32 noise of `shape` for each replan of an episode, without end.
+        """Yield float32 noise of `shape` for each chunk of an episode, without end.
 
         The generator depends only on the seed, the task and the episode's index. Settings are
         therefore compared on the same noise, whichever worker runs them and in whatever order.

@@ -1,4 +1,7 @@
-"""Fixed-step solvers for dx/dt = v(x, t), from noise at t = 1 to actions at t = 0."""
+"""Fixed-step solvers for dx/dt = v(x, t), from noise at t = 1 to actions at t = 0.
+
+N is the number of solver steps.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,10 @@
 """Formats results as rows of text, for the tables in the terminal and in the HTML report.
 
 A row maps each column's heading to its text.
+
+A cell is one setting (a value for each knob) in a grid. s is the number of actions executed from
+each chunk, and N is the number of solver steps. NFE counts network evaluations, and "pp" means
+percentage points.
 """
 
 from collections.abc import Mapping, Sequence
@@ -34,7 +38,10 @@ def knob_columns(settings: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
 
 
 def paired_rows(paired: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
-    """Return a row for each difference between two runs that `standings.paired` gives."""
+    """Return a row for each difference in success rate between two runs at one setting.
+
+    Each of `paired` has the knobs, "run", "episodes", "difference" and its interval, "ci".
+    """
     return [
         {
             "run": pair["run"],
@@ -52,6 +59,7 @@ def cell_rows(cells: Sequence[CellResult]) -> list[dict[str, str]]:
     episode_counts_differ = len({cell.episodes for cell in cells}) > 1
     has_energy = any(cell.joules_per_step for cell in cells)
     has_streaming = any(cell.first_action_ms for cell in cells)
+    # Only a robot's safety filter counts "cycles", one for each chunk that it checks.
     has_safety_filter = any("cycles" in cell.counts for cell in cells)
     has_delay_or_join = any(cell.delay or cell.join != "splice" for cell in cells)
     rows = knob_columns([vars(cell) for cell in cells])

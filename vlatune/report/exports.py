@@ -1,4 +1,8 @@
-"""Exports a report's figures as JSON and CSV."""
+"""Exports a report's figures as JSON and CSV.
+
+A cell is one setting (a value for each knob) in a grid. Its gain is its success rate minus that of
+the baseline, the cell nearest the model's default.
+"""
 
 import csv
 import dataclasses

@@ -2,6 +2,9 @@
 
 The paths sampled for one observation spread out from one point, so they are called a *fan*. The
 plot has a row for each of a few observations, and a column for each (N, solver).
+
+A chunk has H actions, s of them are executed, and N is the number of solver steps. K is the number
+of sampled paths, and A the action's size.
 """
 
 import json

@@ -1,4 +1,8 @@
-"""Chooses the figures of a report, and writes their titles and captions. `plots` draws them."""
+"""Chooses the figures of a report, and writes their titles and captions. `plots` draws them.
+
+A cell is one setting (a value for each knob) in a grid. s is the number of actions executed from
+each chunk, and N is the number of solver steps.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,10 @@
-"""Gathers everything that a report says about one run. page.html reads these attributes by name."""
+"""Gathers everything that a report says about one run. page.html reads these attributes by name.
+
+A cell is one setting (a value for each knob) in a grid. s is the number of actions executed from
+each chunk, and N is the number of solver steps. The baseline is the cell nearest the model's
+default. A delay group is the cells that have the same lag from an observation to its chunk. A
+protocol is the conditions that a run's episodes share.
+"""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -140,7 +146,7 @@ class RunReport:
 
     @cached_property
     def ranked(self) -> list[CellRow]:
-        """The entries from the highest success rate to the lowest, by `shrunk_rates`."""
+        """The entries, best first, by success rates that are shrunk toward the mean of all."""
         successes = np.array([entry.result.successes for entry in self.entries])
         episodes = np.array([entry.result.episodes for entry in self.entries])
         order = np.argsort(-shrunk_rates(successes, episodes), kind="stable")

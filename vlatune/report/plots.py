@@ -1,6 +1,9 @@
 """Draws the report's figures as SVG that fits a phone and follows the page's light or dark theme.
 
 Each drawing function takes the axes to draw on. `svg` creates those axes and calls it.
+
+A cell is one setting (a value for each knob) in a grid. s is the number of actions executed from
+each chunk, and N is the number of solver steps.
 """
 
 import io
@@ -44,9 +47,8 @@ HEIGHT_INCHES = 2.9
 ROW_HEIGHT_INCHES = 0.36
 CURVE_POINTS = 200  # The most points drawn per curve.
 MAX_ROW_NAME_LENGTH = 60
-MIN_SHARE_RANGE = (
-    0.06  # An axis of shares spans at least this, so that whole percents can label it.
-)
+# An axis of shares spans at least this, so that whole percents can label it.
+MIN_SHARE_RANGE = 0.06
 
 
 class Series(NamedTuple):
@@ -62,6 +64,7 @@ def svg(draw: Callable[..., None], *data: Any, rows: int | None = None, **option
 
     With `rows`, the figure is sized for that many labeled rows, and has no y axis.
     """
+    # The axes leave 0.5 inches below them for the x label, and 0.1 above.
     height = HEIGHT_INCHES if rows is None else 0.65 + ROW_HEIGHT_INCHES * rows
     left_margin = 0.18 if rows is None else 0.04
     buffer = io.StringIO()

@@ -1,4 +1,8 @@
-"""Compares several runs: by their recommended cells, and by each cell that they share."""
+"""Compares several runs: by their recommended cells, and by each cell that they share.
+
+A cell is one setting (a value for each knob) in a grid. A protocol is the conditions that a run's
+episodes share, such as the environment and the seed.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -93,7 +97,7 @@ def _qualify_lead(runs: Sequence[RunReport], names: Sequence[str], leader: int) 
 
 
 def _difference(entry: CellRow, baseline: CellRow, comparisons: int = 1) -> Difference | None:
-    """Return the `paired_difference` between two runs' cells."""
+    """Return `entry`'s gain in success over `baseline`, or None if they share no episode."""
     return paired_difference(
         entry.run_results, entry.cell, baseline.run_results, baseline.cell, comparisons
     )

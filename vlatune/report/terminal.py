@@ -1,4 +1,10 @@
-"""Prints the table and summary with which each command ends."""
+"""Prints the table and summary with which each command ends.
+
+A cell is one setting (a value for each knob) in a grid. s is the number of actions executed from
+each chunk, and N is the number of solver steps. The race is the stage of `tune` that gives more
+episodes to the cells that could still win. A profile is the TOML file in which `vlatune tune` saves
+a setting.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import TextIO

@@ -1,4 +1,8 @@
-"""The interface that a robot driver implements, for an arm with any number of joints."""
+"""The interface that a robot driver implements, for an arm with any number of joints.
+
+A tick is one control step, and a trial is one episode on the arm. A robot file is the TOML file
+that describes the arm, and the control process is the only process that talks to it.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""What the control process does with an arm: connect, observe, move home and run trials."""
+"""What the control process does with an arm: connect, observe, move home and run trials.
+
+A trial is one episode on the arm, and a tick is one control step. In a shadow trial, every command
+is planned and none is sent. The safety layer turns the policy's actions into safe joint targets.
+"""
 
 import contextlib
 import gc
@@ -142,7 +146,7 @@ class Controller:
             ending = str(error)
             is_fault = True
         executed = np.array(targets, np.float32)
-        tallies = episode_tallies(scheduler, executed) if targets else {}
+        tallies = episode_tallies(scheduler, executed) if targets else {}  # the trial's counters
         tallies["late ticks"] = realtime.late_ticks
         tallies["watchdog stops"] = int(is_fault)
         return TrialOutcome(

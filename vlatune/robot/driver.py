@@ -1,4 +1,7 @@
-"""Load a user's robot driver, and check everything that passes between it and the control loop."""
+"""Load a user's robot driver, and check everything that passes between it and the control loop.
+
+A robot file is the TOML file that describes an arm. J is the number of joints.
+"""
 
 import contextlib
 import copy

@@ -1,4 +1,8 @@
-"""The robot file of an arm that runs on a user's own driver. docs/robots.md lists the keys."""
+"""The robot file of an arm that runs on a user's own driver. docs/robots.md lists the keys.
+
+A robot file is the TOML file that describes an arm, its cameras and its tasks. J is the number of
+joints.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence

@@ -45,8 +45,9 @@ class RobotFile(StrictModel):
 
     rate_hz: float = Field(ge=5, le=100, strict=True)  # control ticks per second
     home: tuple[Annotated[float, Field(strict=True)], ...]  # the joints at the start of a trial
-    max_blind_s: float = Field(1.0, gt=0, le=10, strict=True)  # from an observation to its action
-    trial_s: float = Field(60.0, gt=0, le=3600, strict=True)  # the time limit of a trial
+    # The longest time, in seconds, from an observation to the last action that is based on it.
+    max_blind_s: float = Field(1.0, gt=0, le=10, strict=True)
+    trial_s: float = Field(60.0, gt=0, le=3600, strict=True)  # the time limit of one episode
     cameras: dict[str, Camera] = Field(default_factory=dict)
     tasks: dict[str, str] = Field(default_factory=dict)  # the prompt for each task name
 
@@ -121,7 +122,7 @@ class RobotFile(StrictModel):
 
     @abstractmethod
     def facts(self) -> dict[str, Any]:
-        """Return how the arm moves and what it sees, which must match to deploy a profile."""
+        """Return how the arm moves and what it sees, which must match to deploy a tuned setting."""
 
     def _identity_without(self, *keys: str) -> dict[str, Any]:
         """Return the keys that differ from their defaults, except `keys`.

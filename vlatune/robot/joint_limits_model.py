@@ -1,4 +1,8 @@
-"""The safety rules for an arm whose shape is unknown: joint ranges and speeds only."""
+"""The safety rules for an arm whose shape is unknown: joint ranges and speeds only.
+
+J is the number of joints. A step is the change in their targets from one tick (one control step) to
+the next.
+"""
 
 from collections.abc import Sequence
 

@@ -2,6 +2,8 @@
 
 Every command comes to rest if no other follows. So the arm is safe as soon as the loop stops
 sending, even if the reason is that this process has frozen.
+
+A tick is one control step. A step is the change in the joint targets from one tick to the next.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""The records that the main process and the control process send each other."""
+"""The records that the main process and the control process send each other.
+
+A trial is one episode on the arm, a tick is one control step, and J is the number of joints.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,7 +11,8 @@ from vlatune.robot.file import RobotFile
 from vlatune.spec import Array, PolicySpec
 
 HEARTBEATS_PER_TICK = 4  # sent by the main process
-# With no delay, a chunk must arrive within this fraction of a tick to run on the same tick.
+# A setting with no delay runs a chunk on the tick of its observation. The chunk must then arrive
+# within this fraction of a tick.
 TICK_SHARE_WITH_NO_DELAY = 0.3
 
 
@@ -37,5 +41,5 @@ class TrialOutcome(NamedTuple):
     ending: str  # a sentence that says why it ended
     is_fault: bool  # a watchdog or the arm itself ended it
     targets: Array  # [ticks, J], or [ticks, J + 1] with a separate gripper
-    replans: int
+    replans: int  # how many chunks were requested
     tallies: dict[str, float]  # the episode's counters

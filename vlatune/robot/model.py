@@ -1,4 +1,8 @@
-"""What vlatune knows about an arm's motion, apart from how to talk to it."""
+"""What vlatune knows about an arm's motion, apart from how to talk to it.
+
+Shapes: K candidate chunks, n actions in each, A action dimensions, J joints, D state dimensions. A
+tick is one control step.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -57,7 +61,7 @@ class ArmModel(ABC):
 
     @abstractmethod
     def describe_move(self, start: Array, end: Array, gripper: float) -> str:
-        """Say how far the arm moves between two poses [J], for a shadow run."""
+        """Say how far the arm moves between two poses [J], for a run that only plans."""
 
     def policy_state(self, state: RobotState, motion: Motion) -> Array:
         """Return the state vector [D] that the policy observes."""

@@ -1,4 +1,8 @@
-"""Start the control process from the main process, and serve it chunks and a heartbeat."""
+"""Start the control process from the main process, and serve it chunks and a heartbeat.
+
+A trial is one episode on the arm. Shapes: K candidate chunks, H actions in each, A action
+dimensions.
+"""
 
 import contextlib
 import gc

@@ -1,4 +1,8 @@
-"""The safety layer, which stands between a policy's actions and an arm's joint targets."""
+"""The safety layer, which stands between a policy's actions and an arm's joint targets.
+
+Shapes: K candidate chunks, n actions in each, A action dimensions, J joints. A tick is one control
+step.
+"""
 
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -12,7 +16,14 @@ from vlatune.robot.model import SafePlan
 from vlatune.robot.motion import Motion, braking_steps
 from vlatune.spec import Array
 
-COUNTER_NAMES = ("cycles", "clips", "vetoes", "prefixes", "shortened", "stops")
+COUNTER_NAMES = (
+    "cycles",  # choices among candidate chunks
+    "clips",  # executed steps that a limit changed
+    "vetoes",  # candidates that were passed over, or not wholly safe
+    "prefixes",  # choices that ran only the safe beginning of a chunk
+    "shortened",  # choices that ran only a fraction of one step
+    "stops",  # choices that found nothing safe, so the arm braked
+)
 
 
 class QueuedStep(NamedTuple):

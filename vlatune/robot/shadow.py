@@ -1,4 +1,7 @@
-"""The safety layer of a shadow run, in which the policy sees the real robot but nothing moves."""
+"""The safety layer of a shadow run, in which the policy sees the real robot but nothing moves.
+
+A tick is one control step. `candidates` is [candidate chunks, ticks, action dimensions].
+"""
 
 from collections.abc import Callable
 

@@ -1,5 +1,9 @@
 """Compares a run's cells with a baseline, and says which cell to use and why.
 
+A cell is one setting (a value for each knob). s is the number of actions executed from each chunk,
+and N is the number of solver steps. A delay is the number of control steps from an observation
+until its chunk arrives.
+
 The baseline is the cell nearest the model's default setting. The terminal and the HTML report both
 print the sentences made here.
 """

@@ -3,6 +3,10 @@
 Episodes run side by side, and a success ends an episode early. So while a command is running, or
 after it was interrupted, successes are overrepresented in the store. To avoid that censoring bias,
 an episode is not counted until the episodes that started with it have had time to finish.
+
+A cell is one setting (a value for each knob) in a grid. The race is the stage of `tune` that gives
+more episodes to the cells that could still win. Its confirmation then tests the winner on fresh
+episodes. s is the number of actions executed from each chunk, and N is the number of solver steps.
 """
 
 import dataclasses
@@ -89,7 +93,8 @@ def coverage_of(store: Store) -> Coverage:
     requests = requests_of(store)
     tunes = _command_ids(store, "tune")
     last_finished_tune = _last_finished_tune(store)
-    # A tune's goal is a profile. Once one tune has written it, earlier tunes are owed no episodes.
+    # A tune's goal is a file of the best setting. Once one tune has written it, earlier tunes are
+    # owed no episodes.
     settled_tunes = {command for command in tunes if command <= last_finished_tune}
     open_tunes = tunes - settled_tunes
     stored: EpisodeSets = defaultdict(set)

@@ -26,11 +26,11 @@ class EpisodeResult(NamedTuple):
     job: EpisodeJob
     success: bool
     replans: int  # The number of times that the policy was asked for an action chunk.
-    actions: Array  # [steps, A], as executed.
+    actions: Array  # [steps, action dimensions], as executed.
     rewards: Array  # [steps]
     tallies: dict[str, float]  # Named counts and sums, which can be added up over episodes.
     seconds: float  # The time that the worker spent stepping this episode.
     observations: Observation | None  # A row per replan, if the job has `keep_observations`.
     # With the next two, sweep/env_changes.py notices that a user's own environment has changed.
-    start: Mapping[str, Any] | None = None  # A summary of the first step.
-    files: Mapping[str, bool] = {}  # The data files that the environment has opened so far.
+    start: Mapping[str, Any] | None = None  # The first step's state, prompt and mean image colors.
+    files: Mapping[str, bool] = {}  # Each data file opened so far, and whether it was only read.

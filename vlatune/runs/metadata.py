@@ -1,4 +1,8 @@
-"""What a run stores besides its episodes: what was run, and each setting's latency and spread."""
+"""What a run stores besides its episodes: what was run, and each setting's latency and spread.
+
+A cell is one setting (a value for each knob) in a grid. Its spread is how widely its sampled chunks
+scatter. A `BatchKey` is one kind of policy call: its N, solver, sample count and guidance.
+"""
 
 import statistics
 from collections.abc import Sequence

@@ -1,4 +1,10 @@
-"""Computes each cell's success rate, cost and other figures from a run's stored episodes."""
+"""Computes each cell's success rate, cost and other figures from a run's stored episodes.
+
+A cell is one setting (a value for each knob) in a grid. s is the number of actions executed from
+each chunk, and N is the number of solver steps. A phase is a stage of a task, such as approach or
+grasp, with its own s, N or solver. Tallies are an episode's named counters, such as its "steps" and
+its "replans" (calls of the policy).
+"""
 
 import dataclasses
 from collections import Counter
@@ -11,7 +17,7 @@ import numpy as np
 
 from vlatune.control.knobs import KnobValues
 from vlatune.control.setting import Setting
-from vlatune.control.tallies import counts_of, phase_key, reversal_rate, seam_jump
+from vlatune.control.tallies import phase_key, reported_counts, reversal_rate, seam_jump
 from vlatune.runs.metadata import LatencyStats, RunMetadata
 from vlatune.runs.store import Outcomes, Store
 from vlatune.spec import Array
@@ -27,7 +33,7 @@ class TaskResult:
     episodes: int
     successes: int
     steps_to_success: float | None  # The mean length of the solved episodes, if there are any.
-    counts: Mapping[str, float]  # As `CellResult.counts`, for this task alone.
+    counts: Mapping[str, float]  # Counters from the safety filter, the phases and the environment.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,11 +92,11 @@ class GridResult:
 
 
 class Cost(NamedTuple):
-    """What a cell costs to compute. `CellResult` has the same fields, and explains them."""
+    """What a cell costs to compute, per policy call and per control step."""
 
-    latency_ms: float
+    latency_ms: float  # The duration of one policy call at batch size 1.
     ms_per_step: float
-    nfe_per_step: float | None
+    nfe_per_step: float | None  # Network evaluations.
     joules_per_step: float | None
 
 
@@ -155,9 +161,9 @@ class RunResults:
         """
         tallies = tallies or {}
         phases = cell.phase_settings  # The first of these applies outside any phase.
-        batch_keys = [tallies.get(phase_key(phase.phase), 0) for phase in phases]
-        batch_keys[0] = tallies.get("replans", 1) - sum(batch_keys)
-        weights = np.array(batch_keys) / sum(batch_keys)
+        call_counts = [tallies.get(phase_key(phase.phase), 0) for phase in phases]
+        call_counts[0] = tallies.get("replans", 1) - sum(call_counts)
+        weights = np.array(call_counts) / sum(call_counts)
         timings = [self.metadata.latency(phase.batch_key) for phase in phases]
         latency_ms = float(weights @ [timing.typical_ms for timing in timings])
         steps_per_call = float(weights @ [cell.steps_between_calls(phase.s) for phase in phases])
@@ -205,7 +211,7 @@ class RunResults:
             seam_jump=seam_jump(tallies),
             reversal_rate=reversal_rate(tallies),
             starved=tallies["held_steps"] / tallies["steps"],
-            counts=counts_of(tallies),
+            counts=reported_counts(tallies),
             tasks=task_results,
         )
 
@@ -235,7 +241,7 @@ class RunResults:
             episodes=int(outcomes.stored[task_index].sum()),
             successes=len(solved_lengths),
             steps_to_success=float(solved_lengths.mean()) if len(solved_lengths) else None,
-            counts=counts_of(tallies),
+            counts=reported_counts(tallies),
         )
 
 

@@ -83,6 +83,7 @@ class Engine:
             with contextlib.suppress(RuntimeError):  # the event loop has closed
                 loop.call_soon_threadsafe(_resolve_futures, futures, outcomes)
             self._metrics.record_batch(sum(len(request.obs) for request in requests), seconds)
+            # Wait for at most half as long as the call took, so that a fast policy stays fast.
             self._wait_for_answered_clients(len(requests), min(seconds / 2, MAX_BATCH_WAIT_S))
 
     def _wait_for_answered_clients(self, client_count: int, timeout_s: float) -> None:

@@ -1,4 +1,8 @@
-"""The options of `vlatune serve`."""
+"""The options of `vlatune serve`.
+
+A profile is the TOML file in which `vlatune tune` saves a setting. A card is a TOML file that
+describes a checkpoint. s is the number of actions executed from each chunk.
+"""
 
 import ipaddress
 import os

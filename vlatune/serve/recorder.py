@@ -1,4 +1,7 @@
-"""Save a server's observations and chunks, as a folder of `.npz` files that `--data` reads."""
+"""Save a server's observations and chunks, as a folder of `.npz` files that `--data` reads.
+
+Shapes: B observations, H actions per chunk, A action dimensions.
+"""
 
 import logging
 import queue

@@ -1,4 +1,9 @@
-"""`vlatune serve --robot`: run a policy on a local robot. No network port is opened."""
+"""`vlatune serve --robot`: run a policy on a local robot. No network port is opened.
+
+A trial is one episode on the arm, and a tick is one control step. In a shadow trial, the arm is
+read but never moved. The safety layer counts clips (steps that a limit changed), vetoes (chunks
+that it refused) and stops (times that nothing was safe).
+"""
 
 import contextlib
 import logging
@@ -6,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vlatune.backends.batching import single_robot_batching
-from vlatune.control.tallies import counts_of
+from vlatune.control.tallies import reported_counts
 from vlatune.envs.base import NamedEnv
 from vlatune.envs.fit import require_fit
 from vlatune.envs.real_robot import check_open_loop_time, robot_env
@@ -47,7 +52,7 @@ def drive(options: ServeOptions) -> list[dict[str, Any]]:
     operator = Operator(is_present=not (options.sim or options.shadow))
     trial = Trial(
         setting=deployment.setting,
-        episode=(0, env.spec.tasks[0], 0),
+        episode=(0, env.spec.tasks[0], 0),  # the seed, the task and the episode's index
         prompt=prompt,
         is_shadow=options.shadow,
     )
@@ -71,7 +76,7 @@ def drive(options: ServeOptions) -> list[dict[str, Any]]:
         {
             "ending": outcome.ending,
             "ticks": len(outcome.targets),
-            "counts": counts_of(outcome.tallies),
+            "counts": reported_counts(outcome.tallies),
         }
         for outcome in outcomes
     ]

@@ -1,4 +1,8 @@
-"""Start and stop the network server: bind its ports, warm up the policy, serve, and shut down."""
+"""Start and stop the network server: bind its ports, warm up the policy, serve, and shut down.
+
+A chunk has H actions, of which a client should execute s. A stock client is one of openpi's or
+GR00T's own, as opposed to `vlatune.Client`.
+"""
 
 import asyncio
 import contextlib

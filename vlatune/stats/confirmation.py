@@ -1,6 +1,9 @@
 """The last stage of `tune`: test the chosen setting against the default on fresh, paired episodes.
 
 The test is for superiority or, if the chosen setting is cheaper, for non-inferiority.
+
+A cell is one setting (a value for each knob) in a grid. A start is an initial state, and several
+episodes may share one. A look is one use of this test in a run.
 """
 
 import math
@@ -60,7 +63,7 @@ def confirm(
     starts: Array | None,
     is_cheaper: bool,
     margin: float,
-    earlier: int = 0,
+    earlier_looks: int = 0,
     earlier_cells: int = 0,
 ) -> Confirmation:
     """Compare two settings on the same episodes, and return the verdict.
@@ -71,13 +74,14 @@ def confirm(
         starts: The number of each episode's initial state, or None if no state repeats.
         is_cheaper: Whether the chosen setting costs less compute than the default.
         margin: The non-inferiority margin: how much success rate a cheaper setting may lose.
-        earlier: The number of earlier confirmations in this run. Each halves the chance of a false
-            claim that this one may take (alpha spending), so that together they stay within 5%.
+        earlier_looks: How many times this test has already been made in this run. Each time halves
+            the chance of a false claim that this one may take (alpha spending), so that together
+            they stay within 5%.
         earlier_cells: The number of cells that a grid has run from these same initial states. The
             chosen cell may have been picked for its luck with them, so each counts as one
             comparison in a Bonferroni correction.
     """
-    comparisons = 2**earlier * max(earlier_cells, 1)
+    comparisons = 2**earlier_looks * max(earlier_cells, 1)
     gain, low, high = contrast(np.stack([chosen, default]), (1, -1), comparisons, starts)
     more_episodes = None
     if low > 0:
@@ -88,7 +92,9 @@ def confirm(
         verdict = WORSE
     else:
         verdict = UNSURE
-        # The effect to detect is the gain's distance from the threshold that it leans past.
+        # A verdict needs an interval wholly above -allowed_loss, or else wholly below 0. Plan for
+        # the one that the measured gain clears by more, since that takes fewer episodes. An effect
+        # smaller than the margin is not worth detecting.
         allowed_loss = margin if is_cheaper else 0.0
         effect_size = max(gain + allowed_loss, -gain, margin, MIN_DETECTABLE_GAIN)
         differences = chosen.astype(float) - default
@@ -101,7 +107,7 @@ def confirm(
         gain=gain,
         gain_ci=(low, high),
         more_episodes=more_episodes,
-        earlier_looks=earlier,
+        earlier_looks=earlier_looks,
         earlier_cells=earlier_cells,
     )
 
@@ -111,18 +117,22 @@ def _episodes_to_decide(
 ) -> int | None:
     """Estimate by power analysis how many more episodes, of both settings, would detect the effect.
 
-    `differences` is the chosen setting's outcome minus the default's, [episodes]. Return None if
-    the environment has too few initial states for any number of episodes to be enough.
+    `differences` is the chosen setting's outcome minus the default's, [episodes]. `effect_size` is
+    a difference in success rate, and `comparisons` is this look's Bonferroni divisor. Return None
+    if the environment has too few initial states for any number of episodes to be enough.
     """
     # The next confirmation is one more look, which doubles the number of comparisons.
     required_precision = (z_score(2 * comparisons) + POWER_Z_SCORE) ** 2 / effect_size**2
-    # In `contrast`, the mean of n episodes has variance var / n + 2 / n². Setting that equal to
-    # 1 / required_precision gives a quadratic in n.
+    # The mean of n episodes has variance var / n + 2 / n². The second term is there because
+    # `contrast` adds two pseudo-episodes, +1 and −1, whose squares raise var by 2 / n. Setting the
+    # sum equal to 1 / required_precision gives a quadratic in n.
     coefficients = [1, -required_precision * differences.var(), -2 * required_precision]
     effective_size = max(np.roots(coefficients))
     needed = _episodes_for_effective_size(effective_size, differences, starts)
     if not needed:
         return None
+    # The episodes so far did not decide, whatever the estimate says, and only a few more would
+    # barely narrow the interval. So ask for at least half as many again.
     more_per_setting = max(needed - len(differences), len(differences) / 2)
     return _round_up_to_two_digits(2 * more_per_setting)
 
@@ -142,6 +152,7 @@ def _episodes_for_effective_size(
         return effective_size
     episodes_per_start = len(differences) / start_count
     correlation = min((design_effect(differences, starts) - 1) / (episodes_per_start - 1), 1.0)
+    # However often they repeat, the starts are worth at most start_count / correlation episodes.
     headroom = 1 - effective_size * correlation / start_count
     if headroom <= 0:
         return None

@@ -1,7 +1,8 @@
 """Conclusions about a grid as a whole: whether s and N interact, and whether it was wide enough.
 
 s is the number of actions executed from each chunk, and N is the number of solver steps. A cell is
-one setting in the grid.
+one setting in the grid. A measured delay is a lag in control steps that was set from the cell's own
+latency.
 """
 
 import dataclasses

@@ -100,10 +100,11 @@ def contrast(
     of −1 for every two cells. Without them, a few episodes that agree would give zero width.
 
     Args:
-        outcomes: Successes as 0 or 1, [cells, episodes]. A column is the same episode in each cell.
+        outcomes: Successes as 0 or 1, [cells, episodes]. A cell is one of the settings compared,
+            and a column is the same episode in each cell.
         signs: +1 or −1 for each cell. (1, -1) gives the difference between two cells.
         comparisons: How many intervals must hold at once (Bonferroni correction).
-        starts: See the module's docstring.
+        starts: The number of each episode's initial state, or None if no state repeats.
     """
     per_episode = np.asarray(signs) @ outcomes.astype(np.float64)
     pairs = len(signs) // 2

@@ -18,16 +18,17 @@ SPLIT_PERIOD = 5  # Where initial states never repeat, 3 episodes in every 5 bel
 ROUNDS = 12
 FIRST_ROUND_SHARE = 0.15  # This share of the race's budget is spread evenly over the cells.
 POSTERIOR_DRAWS = 1000  # Monte Carlo draws per round, to estimate each cell's chance of winning.
-PRIOR_PRECISION = 25.0  # On the arcsine scale, where each trial adds a precision of 4.
+# On the arcsine scale each trial adds a precision of 4, so the prior is worth about six trials.
+PRIOR_PRECISION = 25.0
 
 
-def is_race_episode(indices: Array, starts: int | None) -> Array:
+def is_race_episode(indices: Array, start_count: int | None) -> Array:
     """Return which of a task's episode `indices` belong to the race and not to the confirmation.
 
-    `starts` is the number of initial states that the task has, or None if they never repeat. The
-    split follows them, so that the confirmation's initial states are held out from the race.
+    `start_count` is the number of initial states that the task has, or None if they never repeat.
+    The split follows them, so that the confirmation's initial states are held out from the race.
     """
-    period = starts if starts and starts > 1 else SPLIT_PERIOD
+    period = start_count if start_count and start_count > 1 else SPLIT_PERIOD
     race_episodes_per_period = min(round(period * RACE_SHARE), period - 1)
     return indices % period < race_episodes_per_period
 
@@ -90,6 +91,7 @@ def _posterior(successes: Array, trials: Array) -> tuple[Array, Array]:
     Anscombe's arcsine transform gives a rate from n trials a variance of about 1 / (4n), whatever
     the rate. The prior is normal too, and is centered on the mean of all cells.
     """
+    # Anscombe's offsets, 3/8 and 3/4, keep that variance right near rates of 0 and 1.
     observed = np.arcsin(np.sqrt((successes + 0.375) / (trials + 0.75)))
     precision = 4 * trials + PRIOR_PRECISION
     mean = (4 * trials * observed + PRIOR_PRECISION * observed.mean()) / precision
@@ -119,7 +121,9 @@ def _allocate_top_two(win_chances: Array, batches: int, generator: np.random.Gen
     way from the other cells. Systematic sampling rounds these shares to whole batches.
     """
     odds = win_chances / np.maximum(1 - win_chances, 1e-12)
+    # A cell whose chance is p leads with that chance. It is the challenger of a leader whose
+    # chance is q with chance p × q / (1 − q).
     shares = win_chances * (1 + odds.sum() - odds)
-    offset = generator.uniform(0.01, 0.99)
+    offset = generator.uniform(0.01, 0.99)  # Not near 0 or 1, where rounding could change the sum.
     cumulative_batches = np.floor(np.cumsum(shares) / shares.sum() * batches + offset)
     return np.diff(cumulative_batches, prepend=0).astype(int)

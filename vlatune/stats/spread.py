@@ -32,6 +32,7 @@ def centered_noise(generator: np.random.Generator, shape: tuple[int, ...]) -> Ar
     """
     K = shape[1]
     draws = generator.standard_normal(shape, np.float32)
+    # Centering shrinks the variance by (K − 1) / K, so scale it back to 1.
     return (draws - draws.mean(axis=1, keepdims=True)) * math.sqrt(K / (K - 1))
 
 
@@ -142,7 +143,10 @@ class GaussianFit:
         self._action_scatter = _flat_deviations(actions)
 
     def chunks(self, solver_config: SolverConfig) -> tuple[Array, Array]:
-        """Return the predicted chunks, first in the model's units and then in the robot's."""
+        """Return the predicted chunks, first in the model's units and then in the robot's.
+
+        They are what `solver_config`, a number of solver steps N and a solver, would draw.
+        """
         ratio_by_sigma = gaussian_gains(solver_config) / self._reference_gains
         ratios = np.interp(self._log_measured_gains, np.log(self._reference_gains), ratio_by_sigma)
         scatter = (self._components * ratios) @ self._principal_axes
@@ -161,6 +165,7 @@ def gaussian_gains(solver_config: SolverConfig) -> Array:
     variance = torch.from_numpy(SIGMAS) ** 2
 
     def velocity(x: torch.Tensor, t: float) -> torch.Tensor:
+        # This is E[noise − chunk | x], where x = t × noise + (1 − t) × chunk.
         return (t - (1 - t) * variance) / (t**2 + (1 - t) ** 2 * variance) * x
 
     return integrate(velocity, torch.ones_like(variance), solver_config).numpy()

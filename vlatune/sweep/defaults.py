@@ -1,4 +1,7 @@
-"""The values of s and N that a command tries when the user gives none."""
+"""The values of s and N that a command tries when the user gives none.
+
+A chunk has H actions, s of them are executed, and N is the number of solver steps.
+"""
 
 from collections.abc import Iterable
 
@@ -8,10 +11,10 @@ SHORT_S = 5  # if the default values of s include one this short, no shorter one
 
 
 def default_s(spec: PolicySpec) -> dict[str, int]:
-    """Return the execution horizons to sweep, each under the name that the log gives it.
+    """Return the values of s to sweep, each under the name that the log gives it.
 
     A fine-tuned model often states s = H and does far better at a fraction of it, so H/5 is added
-    when all the other values are long.
+    when all the other values are long: above both a third of the chunk and SHORT_S.
     """
     H = spec.horizon
     values = {"the default": spec.s, "H/2": max(H // 2, 1), "H": H}

@@ -4,6 +4,8 @@ The run's protocol (the conditions that two runs must share to be pooled) includ
 environment's source code. Three checks here cover whatever else the environment depends on: the
 hashes of the data files that it read, the first observation of its first episodes, and a replay
 of a few stored episodes.
+
+A cell is one of the run's settings.
 """
 
 import hashlib
@@ -130,7 +132,7 @@ class EnvChangeDetector:
     def _episodes_to_replay(self, initial_states: InitialStates) -> dict[ReplayCheck, bool]:
         """Choose each task's first stored episodes, and map each to whether it succeeded.
 
-        Where several cells ran an episode, a success is preferred, because it reveals the most.
+        Where several settings ran an episode, a success is preferred, because it reveals the most.
         """
         chosen: dict[tuple[str, int], tuple[Setting, bool]] = {}
         for cell, task, index, success in self._store.listing():
@@ -163,6 +165,7 @@ class EnvChangeDetector:
             )
         # The protocol is the conditions that the run's episodes share.
         prompt = self._store.fact("protocol")["prompt"]
+        # "probe" holds the few observations that the run stored when it began.
         obs = Observation.from_arrays(self._store.arrays("probe") or {})
         if replay.has_overlooked_instruction and set(obs.prompt or ()) == {prompt}:
             if not prompt and depends_on_instruction(policy, obs, replay.start["prompt"]):
@@ -191,6 +194,7 @@ def _differences(before: Replay, now: Replay) -> set[str]:
         differences.add("has another instruction")
     if not _is_close(before.start["state"], now.start["state"], TOLERANCE):
         differences.add("begins in another state")
+    # "shades" holds each image's mean color.
     if not _is_close(before.start["shades"], now.start["shades"], COLOR_TOLERANCE):
         differences.add("begins with another image")
     has_same_rewards = _is_close(before.rewards[:REPLAYED_STEPS], now.rewards, TOLERANCE)

@@ -17,7 +17,7 @@ class ReplayCheck(NamedTuple):
 
     episode: Episode
     cameras: tuple[str, ...]
-    actions: bytes  # float32 [steps, A]
+    actions: bytes  # float32 [steps, action dimensions]
     rewards: bytes  # float64 [steps]
     renders_every_step: bool = False  # otherwise only the reset is rendered
 
@@ -28,7 +28,7 @@ class ReplayCheck(NamedTuple):
 class Replay(NamedTuple):
     """What an episode did in its first steps."""
 
-    start: Mapping[str, Any]  # the first observation, as `summarize_reset` describes it
+    start: Mapping[str, Any]  # the first observation's "state", "prompt" and mean colors ("shades")
     rewards: Sequence[float]  # one per step
     success: bool | None  # None if the episode was not replayed to its end
     # The cameras for which version 0.1.0 wrongly took the image from render().

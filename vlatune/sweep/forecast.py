@@ -1,4 +1,10 @@
-"""Estimate how long a sweep will take, from a few timed simulator steps and policy calls."""
+"""Estimate how long a sweep will take, from a few timed simulator steps and policy calls.
+
+A cell is one setting (a value for each knob) in a grid. It replans (asks for a new chunk) every s
+steps. A `BatchKey` is one kind of policy call: its N, solver, sample count and guidance. The
+calibration set is a few observations that the run stored from its first episodes, with those
+episodes' mean cost.
+"""
 
 import time
 from collections.abc import Mapping

@@ -1,4 +1,8 @@
-"""Run a session's episodes in a pool of simulator workers."""
+"""Run a session's episodes in a pool of simulator workers.
+
+A cell is one setting (a value for each knob) in a grid. The calibration set (`probe`) is a few
+observations that a run keeps for timing the policy and for noticing that it has changed.
+"""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
@@ -48,11 +52,14 @@ class SimEvaluator:
 
     @property
     def partial_progress(self) -> float:
-        """The work done so far on episodes that are still running."""
+        """The work done so far on episodes that are still running, weighted by compute cost."""
         return self._runner.partial_progress
 
     def collect_calibration(self, task: str) -> tuple[Observation, Array]:
-        """Run the task's first episodes, and return observations from them and their mean cost."""
+        """Run the task's first episodes, and return observations from them and their mean cost.
+
+        The cost [3] is the steps, the policy calls and the simulator's seconds per episode.
+        """
         if self._setup.policy.spec.large:
             episode_count = LARGE_POLICY_EPISODES
             observation_count = LARGE_POLICY_OBSERVATIONS

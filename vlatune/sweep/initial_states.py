@@ -2,7 +2,7 @@
 
 In most environments an episode's index and the seed decide its initial state. Some benchmarks must
 first check each candidate with `Environment.vet`, and reject those that cannot be solved. That
-search is done once per run, and every cell uses its result.
+search is done once per run, and every setting uses its result.
 """
 
 import logging

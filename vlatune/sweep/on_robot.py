@@ -1,4 +1,10 @@
-"""Run a sweep's episodes on a real arm, in a hidden order, with the operator judging each."""
+"""Run a sweep's episodes on a real arm, in a hidden order, with the operator judging each.
+
+A trial is one episode on the arm, and a start is its initial state, which the operator sets up. A
+cell is one setting (a value for each knob) in a grid. A delay is the number of control steps from
+an observation until its chunk arrives. The calibration set (`probe`) is the observation on which
+the policy is timed.
+"""
 
 import contextlib
 import logging
@@ -70,7 +76,7 @@ class RobotEvaluator:
         It is taken where the arm stands, because the arm moves only for a trial that counts.
         """
         obs, _ = self._arm.look(self._prompt(task))
-        return obs, np.zeros(3)
+        return obs, np.zeros(3)  # the steps, policy calls and simulator seconds per episode
 
     def prepare(self, task: str, count: int) -> None:
         """Do nothing: the operator sets up each initial state by hand."""
@@ -82,7 +88,7 @@ class RobotEvaluator:
     def validate(self, probe: CalibrationSet, cell: Setting) -> None:
         """Refuse a setting that runs open loop for too long, or is too slow for its delay."""
         check_open_loop_time(self._robot, cell)
-        # Do not time a measured delay again: jitter could push it past a tick and reject it.
+        # Do not time a measured delay again: jitter could add a step to it and reject it.
         if not cell.is_measured:
             timings = time_setting(self._setup.policy, probe.obs, cell)
             require_delay(cell, self._robot.rate_hz, timings, TICK_SHARE_WITH_NO_DELAY)

@@ -1,4 +1,9 @@
-"""The options of the commands that run episodes. A grid file has the same keys."""
+"""The options of the commands that run episodes. A grid file has the same keys.
+
+A cell is one setting (a value for each knob) in a grid. s is the number of actions executed from
+each chunk, and N is the number of solver steps. A card is a TOML file that describes a checkpoint.
+A delay is the number of control steps from an observation until its chunk arrives.
+"""
 
 import os
 from collections.abc import Callable, Mapping

@@ -1,6 +1,9 @@
 """List a grid's cells, tasks and episodes before any of them runs.
 
-A cell is one `Setting` in the grid: one value for each knob.
+A cell is one `Setting` in the grid: one value for each knob. s is the number of actions executed
+from each chunk, N the number of solver steps, and K the number of candidate chunks. A delay is the
+number of control steps from an observation until its chunk arrives. Phases are stages of a task
+with their own s and N, and are read from a profile, the TOML file of a tuned setting.
 """
 
 import dataclasses

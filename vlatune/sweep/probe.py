@@ -3,6 +3,9 @@
 Latency and spread (how much chunks vary with the noise) are measured on these observations. When
 a run resumes, the stored actions show whether the policy is still the same. The store keeps the
 set under the name "probe".
+
+A cell is one setting (a value for each knob) in a grid. N is the number of solver steps. Shapes: B
+observations, H actions per chunk, A action dimensions.
 """
 
 import dataclasses
@@ -38,7 +41,7 @@ class CalibrationSet(NamedTuple):
 
     obs: Observation  # a batch of B
     actions: Array  # [B, H, A], from fixed noise
-    episode_cost: Array  # [3]: the mean steps, replans and simulator seconds per episode
+    episode_cost: Array  # [3]: the mean steps, policy calls and simulator seconds per episode
 
 
 class RolloutSample(NamedTuple):
@@ -46,7 +49,7 @@ class RolloutSample(NamedTuple):
 
     obs: Observation  # a batch of B
     episode_numbers: Array  # [B]: which of the episodes each observation is from
-    episode_cost: Array  # as in `CalibrationSet`
+    episode_cost: Array  # [3]: the mean steps, policy calls and simulator seconds per episode
 
 
 def load_calibration_set(
@@ -191,6 +194,7 @@ def _actions_agree(policy: Backend, before: Array, now: Array) -> bool:
     magnitudes = np.abs(before).max(axis=(0, 1))  # [A]
     max_tolerance = relative_tolerance * magnitudes.max()
     # A dimension in small units, beside one in large units, must not be free to change its sign.
+    # So its tolerance is half of its own magnitude, but no less than 1% of the largest tolerance.
     tolerances = np.clip(magnitudes / 2, max_tolerance / 100, max_tolerance) + 1e-6
     differs = ~(np.abs(now - before) <= tolerances)  # written so that NaN counts as different
     if policy.spec.actions.without_gripper(differs).any():

@@ -1,4 +1,10 @@
-"""An open run: its policy, its store and its evaluator, ready to run the episodes it lacks."""
+"""An open run: its policy, its store and its evaluator, ready to run the episodes it lacks.
+
+The store is the run's SQLite file. A cell is one setting (a value for each knob) in a grid. A chunk
+has H actions, s of them are executed, and N is the number of solver steps. A delay is the number of
+control steps from an observation until its chunk arrives. The calibration set (`probe`) is a few
+stored observations on which latency and spread (how widely sampled chunks scatter) are measured.
+"""
 
 import contextlib
 import dataclasses
@@ -60,10 +66,10 @@ class Evaluator(Protocol):
 
     @property
     def partial_progress(self) -> float:
-        """The work done on episodes that are still running, in `estimated_episode_cost`'s units."""
+        """The work done on running episodes: the sum of each one's share done times its cost."""
 
     def collect_calibration(self, task: str) -> tuple[Observation, Array]:
-        """Collect the observations and the episode cost for a new `CalibrationSet`."""
+        """Return observations, and the mean [steps, policy calls, seconds] of an episode."""
 
     def validate(self, probe: CalibrationSet, cell: Setting) -> None:
         """Raise `InputError` if the cell cannot run here."""

@@ -101,7 +101,7 @@ class Trainer:
         """
         warmup_steps = min(WARMUP_STEPS, self._total_steps / 10)
         warmup_factor = (step + 1) / warmup_steps
-        decay_factor = 2 * (1 - step / self._total_steps)
+        decay_factor = 2 * (1 - step / self._total_steps)  # 1 at the halfway point
         return LEARNING_RATE * min(1, warmup_factor, decay_factor)
 
     def _batch_loss(self, progress: float) -> torch.Tensor:

@@ -1,4 +1,9 @@
-"""Decides where a run's simulators and policy calls execute, and how many workers to start."""
+"""Decides where a run's simulators and policy calls execute, and how many workers to start.
+
+A slot is a numbered place in the worker pool, which holds one worker at a time. An environment's
+`lanes` is the number of episodes that one worker runs side by side. A batch-invariant policy is a
+small one on a CPU, which each worker's thread calls for itself.
+"""
 
 import contextlib
 import math

@@ -2,6 +2,9 @@
 
 Rendering is most of a simulator's cost. A policy that looks 15 steps back reads two frames per
 replan, so only those two are rendered, wherever the steps of later replans are known in advance.
+
+A replan is a request for a new chunk, which comes every s steps. A phase is a stage of a task that
+may have its own s. A lag is how many steps before a replan the policy looks.
 """
 
 from collections import deque
@@ -64,7 +67,8 @@ def _has_one_s(setting: Setting) -> bool:
 def _replan_steps(setting: Setting, policy: PolicySpec) -> Iterator[int]:
     """Yield the step of each replan after the first, by rehearsing a scheduler on blank chunks."""
     timing_only = Setting(s=setting.s, N=1, delay=setting.delay, join=setting.join)
-    scheduler = Scheduler(timing_only, policy, (0, "", 0), Hooks())
+    noise_key = (0, "", 0)  # any seed, task and episode will do, since the noise is never used
+    scheduler = Scheduler(timing_only, policy, noise_key, Hooks())
     blank_state = np.zeros(0, np.float32)
     blank_chunk = np.zeros((1, policy.horizon, policy.action_dim), np.float32)
     while True:

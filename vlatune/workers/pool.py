@@ -35,10 +35,13 @@ class WorkerHandle(Protocol):
     """The main process's connection to one worker, which may be on another machine."""
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Call a method of the worker's `VectorRollout`, and return its result."""
+        """Call a method of the worker's episode loop, `VectorRollout`, and return its result."""
 
     def advance(self, answers: Sequence[Array], jobs: Sequence[EpisodeJob]) -> WorkerReply:
-        """Call `VectorRollout.advance` in the worker."""
+        """Step the worker's episodes until each has finished or needs a new chunk.
+
+        `answers` holds the chunks for its previous requests, and `jobs` the episodes to begin.
+        """
 
     def stop(self) -> None:
         """Ask the worker to close its environments and exit, without waiting for it."""

@@ -2,6 +2,8 @@
 
 The two exchange pickled messages over a socket. The first message is the `WorkerConfig`, and each
 later one names a method of `VectorRollout` with its arguments. `process_main` is the other end.
+
+A `VectorRollout` is the loop in a worker that steps several episodes side by side.
 """
 
 import contextlib
@@ -59,7 +61,10 @@ class Worker:
             )
 
     def advance(self, answers: Sequence[Array], jobs: Sequence[EpisodeJob]) -> WorkerReply:
-        """Call `VectorRollout.advance` in the worker."""
+        """Step the worker's episodes until each has finished or needs a new chunk.
+
+        `answers` holds the chunks for its previous requests, and `jobs` the episodes to begin.
+        """
         return self.call("advance", answers, jobs)
 
     def call(self, method: str, *arguments: Any) -> Any:

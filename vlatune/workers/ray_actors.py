@@ -1,6 +1,8 @@
 """The Ray actor that hosts one worker on a node of the cluster.
 
 This module is separate from `ray_cluster` so that a worker's actor never imports torch.
+
+A `VectorRollout` is the loop in a worker that steps several episodes side by side.
 """
 
 import contextlib
@@ -54,9 +56,10 @@ class WorkerActor:
         self._worker.end(SECONDS_TO_CLOSE_WHEN_DONE)
 
     def advance(self, answers: Sequence[Array], jobs: Sequence[EpisodeJob]) -> tuple[Any, Any]:
-        """Call `VectorRollout.advance`, and return its requests apart from the rest of its reply.
+        """Step the worker's episodes, and return (its requests for chunks, the rest of its reply).
 
-        Ray stores the two separately, so the requests and their images skip the main process.
+        `answers` holds the chunks for its previous requests, and `jobs` the episodes to begin. Ray
+        stores the two results separately, so the requests and their images skip the main process.
         """
         reply = self._worker.advance(answers, jobs)
         return reply.requests, reply._replace(requests=[])

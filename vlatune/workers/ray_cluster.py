@@ -2,6 +2,9 @@
 
 A policy on the CPU gets one replica per node. Observations go straight from a worker to a replica.
 Only action chunks and finished episodes pass through the main process.
+
+A slot is a numbered place in the worker pool, which holds one worker at a time. A `VectorRollout`
+is the loop in a worker that steps several episodes side by side.
 """
 
 import contextlib
@@ -118,7 +121,10 @@ class RemoteWorker:
         return self._wait_for(self._actor.call.remote(method, *arguments))
 
     def advance(self, answers: Sequence[Array], jobs: Sequence[EpisodeJob]) -> WorkerReply:
-        """Call `VectorRollout.advance`. The reply's `requests` is a Ray reference, not a list."""
+        """Give the worker chunks and new episodes, and step it until it needs more chunks.
+
+        The reply's `requests` is a Ray reference, not a list.
+        """
         requests, reply = self._actor.advance.options(num_returns=2).remote(answers, jobs)
         return self._wait_for(reply)._replace(requests=requests)
 

@@ -1,4 +1,7 @@
-"""Runs episodes on a worker pool, and restarts the episodes of any worker that is lost."""
+"""Runs episodes on a worker pool, and restarts the episodes of any worker that is lost.
+
+A slot is a numbered place in the worker pool, which holds one worker at a time.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -32,7 +35,7 @@ class EpisodeRunner:
 
     @property
     def partial_progress(self) -> float:
-        """The work done so far on unfinished episodes, in the units of `estimated_episode_cost`."""
+        """The work done on running episodes: the sum of each one's share done times its cost."""
         return sum(self._partial_progress.values())
 
     def run(self, jobs: Iterable[EpisodeJob]) -> Iterator[list[EpisodeResult]]:

@@ -30,7 +30,11 @@ NARROW_MISS = 0.05  # metres: a failure that ends closer to the goal is counted 
 
 
 class Reach(Environment):
-    """A Franka that takes joint targets [7], and observes the state of `reach_state` [21]."""
+    """A Franka that takes joint targets [7], one per tick (control step).
+
+    The state [21] is the targets [7], their last change [7], the goal relative to the fingertips
+    [3], and a spherical obstacle's relative center and radius [4].
+    """
 
     def __init__(self, spec: EnvSpec, robot: FrankaFile, use_safety_layer: bool) -> None:
         self.spec = spec

@@ -1,4 +1,7 @@
-"""The planner that sets franka-reach's time limit, and whose paths its policy learns from."""
+"""The planner that sets franka-reach's time limit, and whose paths its policy learns from.
+
+A step is the change in the 7 joint targets from one tick (one control step) to the next.
+"""
 
 import itertools
 import math
@@ -77,6 +80,7 @@ def plan(body: CollisionModel, limits: JointLimits, start: Motion, goal: Array) 
         outward = middle[:2] / np.linalg.norm(middle[:2])
         directions = np.array([[0, 0, 1], [*outward, 0]])
         bulges = [posture(middle + detour @ directions) - posture(middle) for detour in DETOURS]
+        # The parabola 4u(1 − u) is 0 at both ends of the path, and 1 at its middle.
         detours = [path + 4 * PROGRESS * (1 - PROGRESS) * bulge for bulge in bulges]
         shortest = next(filter(is_clear, sorted(detours, key=path_length)), None)
         if shortest is None:
@@ -109,6 +113,7 @@ def _targets_along(path: Array, step: Array, limits: JointLimits) -> Array:
         remaining = distances[-1] - covered[-1]
         if remaining <= 1e-9 and len(covered) >= 4:
             break
+        # Braking in whole ticks from a speed v covers v(v + a) / 2a. Solve that for v.
         braking_term = 2 * acceleration * max(remaining, 0) + acceleration**2 / 4
         stoppable_speed = math.sqrt(braking_term) - acceleration / 2
         speed = min(CRUISE_SPEED, speed + acceleration, stoppable_speed)
@@ -116,5 +121,6 @@ def _targets_along(path: Array, step: Array, limits: JointLimits) -> Array:
     targets = np.transpose([np.interp(covered[1:], distances, joint) for joint in path.T])
 
     # The part of `step` that is not along the path carries the arm off it, and then fades out.
+    # It keeps 60% of its speed per tick, and 1.5 × (1 − 0.6^tick) is the sum of that series.
     tick = np.arange(1, len(targets) + 1)[:, None]
     return targets + sideways_step * 1.5 * (1 - 0.6**tick) * (1 - tick / len(targets))

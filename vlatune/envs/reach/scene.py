@@ -1,4 +1,7 @@
-"""Draw random franka-reach scenes that the planner can solve. Lengths are in metres."""
+"""Draw random franka-reach scenes that the planner can solve. Lengths are in metres.
+
+A tick is one control step.
+"""
 
 import functools
 import math

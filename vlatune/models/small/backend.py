@@ -1,4 +1,8 @@
-"""Run and save the checkpoints that `vlatune train` writes. docs/training.md has the format."""
+"""Run and save the checkpoints that `vlatune train` writes. docs/training.md has the format.
+
+Shapes: B observations, H actions per chunk, A action dimensions. s is the number of actions
+executed from each chunk, and N is the number of solver steps.
+"""
 
 import hashlib
 import json
@@ -100,7 +104,7 @@ class TrainedPolicy(Sampler):
             **manifest.model_dump(include={"s", "N", "env"}),
             **manifest.stated_actions(),
             past_actions=self.network.PAST_ACTIONS,
-            fixed=dict(self.network.FIXED),
+            fixed=dict(self.network.UNSUPPORTED_KNOBS),
         )
         self.origins = dict.fromkeys(("H", "s", "N"), MANIFEST)
         self.is_streaming = type(self.network).stream is not ActionHead.stream

@@ -2,6 +2,8 @@
 
 "World" coordinates are the robot's own. "Local" coordinates are relative to the current state,
 which makes actions easier to learn. States are [B, D], and action chunks are [B, H, A].
+
+B is the batch size, D the state's size, H the chunk's length and A the action's size.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""Recognize, load and export the checkpoints that `vlatune train` writes."""
+"""Recognize, load and export the checkpoints that `vlatune train` writes.
+
+A card is a TOML file that describes a checkpoint.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -178,8 +178,8 @@ class SmallNetwork(nn.Module):
         """
         parts = [inputs]
         for t in times:
-            phase = t[..., None] * self.frequencies
-            parts += [phase.sin(), phase.cos()]
+            angle = t[..., None] * self.frequencies
+            parts += [angle.sin(), angle.cos()]
         embedded = self.input(torch.cat(parts, dim=-1).to(encoded.dtype))
         return self.output(self.blocks(encoded + embedded)).float()
 

@@ -4,6 +4,8 @@ A step is the change in the target from one tick to the next. During each tick, 
 ramps evenly to the latest step divided by the tick's length. So the arm follows the quadratic
 B-spline whose control points are the targets: it trails them by half a tick, and it comes to rest
 on a target that is repeated.
+
+A tick is one control step. Shapes: K candidate chunks, n actions in each, A action dimensions.
 """
 
 import numpy as np
@@ -43,6 +45,8 @@ def follow_actions(
             wanted = chunk_step + gap.clip(-max_catch_up, max_catch_up)
         # Slow down near the end of a joint's range.
         room = np.maximum(limits.room(target, wanted), 0)
+        # Braking from a step v covers v² / (2 × max_step_change), so the first term uses an eighth
+        # of the room. The second keeps any one step to a third of it.
         max_approach = np.minimum(np.sqrt(limits.max_step_change * room) / 2, room / 3)
         wanted = _scale_down(wanted.clip(-max_approach, max_approach), limits.max_step)
         step = step + _scale_down(wanted - step, limits.max_step_change)

@@ -1,4 +1,7 @@
-"""The Franka's driver. It controls the joints' velocities through the franky library."""
+"""The Franka's driver. It controls the joints' velocities through the franky library.
+
+A tick is one control step. The robot file is the TOML file that describes the arm.
+"""
 
 import contextlib
 import time

@@ -3,6 +3,9 @@
 A segment of the path is safe if the clearance at its middle exceeds the furthest that any part of
 the arm can move within it. Otherwise the segment is halved, and each half is checked. Whatever
 cannot be proved counts as unsafe.
+
+K is the number of candidate motions, and n their length in ticks (control steps). A step is the
+change in the 7 joint targets from one tick to the next.
 """
 
 import numpy as np
@@ -25,9 +28,8 @@ class Certifier:
         self._body = body
         self._limits = limits
         self._clearance = clearance
-        self.checks_left = (
-            0  # poses that may still be checked; the caller sets it to bound the time
-        )
+        # How many more poses may be checked. The caller sets this, to bound the time.
+        self.checks_left = 0
 
     def safe_ticks(self, start: Motion, steps: Array) -> Array:
         """Return how many of each candidate's `steps` [K, n, 7] may be taken from `start`: [K].
@@ -79,6 +81,8 @@ class Certifier:
         tick, candidate, curve_kind = np.indices((n, K, CURVES_PER_TICK)).reshape(3, -1)
         needed = self._clearance + EXTRA_CLEARANCE_AT_REST * (curve_kind == AT_REST)
         # No part of the arm moves faster than this along a curve, in metres per unit of u.
+        # A quadratic Bézier curve's derivative is at most twice its longer control leg, and LEVERS
+        # holds the most metres that any part moves per radian of each joint.
         max_speed = 2 * (np.abs(np.diff(curves, axis=1)) @ LEVERS).max(axis=1)
 
         # Each unproved segment is a curve's index, and the parameter u (0 to 1) of its middle.

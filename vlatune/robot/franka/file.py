@@ -1,4 +1,8 @@
-"""A Franka's robot file. docs/franka.md lists the keys."""
+"""A Franka's robot file. docs/franka.md lists the keys.
+
+A robot file is the TOML file that describes an arm, its cameras and its tasks. A card is a TOML
+file that describes a checkpoint.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The Franka Hand. Commands and readings take longer than a tick, so each has its own thread."""
+"""The Franka Hand. Commands and readings outlast a control step, so each has its own thread."""
 
 import contextlib
 import threading

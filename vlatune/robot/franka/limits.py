@@ -1,4 +1,7 @@
-"""A Franka's joint limits, from franka_description and libfranka's rate_limiting.h."""
+"""A Franka's joint limits, from franka_description and libfranka's rate_limiting.h.
+
+A step is the change in a joint's target from one tick (one control step) to the next.
+"""
 
 from typing import NamedTuple
 

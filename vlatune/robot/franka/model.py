@@ -1,4 +1,8 @@
-"""A Franka's safety rules: its joint limits, and a proof that each motion is free of collisions."""
+"""A Franka's safety rules: its joint limits, and a proof that each motion is free of collisions.
+
+A tick is one control step. A step is the change in the 7 joint targets from one tick to the next. K
+is the number of candidate chunks, and n their length.
+"""
 
 from collections.abc import Sequence
 
@@ -18,7 +22,9 @@ from vlatune.spec import Array
 
 CHECKS_PER_TICK = 110  # poses that may be checked per tick to certify; they take about 1 ms
 MIN_BUDGET_TICKS = 8  # a shorter chunk still gets the checks for this many ticks
-BATCH_STARTS = [1, 4]  # the best candidate is usually safe, so it is certified alone
+# Candidates are certified in three batches, split at these ranks: the best alone, since it is
+# usually safe, then the next three, and then the rest.
+BATCH_SPLITS = [1, 4]
 SHORTENINGS = (0.5, 0.2)  # the fractions of the way from braking to a first step that are tried
 
 
@@ -46,7 +52,7 @@ class FrankaModel(ArmModel):
         steps, was_clipped = follow_actions(start, candidates, kind, self.limits, self.body)
         safe_ticks = np.zeros(K, int)
         self._certifier.checks_left = CHECKS_PER_TICK * max(n, MIN_BUDGET_TICKS)
-        for batch in np.split(np.flatnonzero(is_usable), BATCH_STARTS):
+        for batch in np.split(np.flatnonzero(is_usable), BATCH_SPLITS):
             if len(batch) and safe_ticks.max() < n:
                 safe_ticks[batch] = self._certifier.safe_ticks(start, steps[batch])
         best = int(safe_ticks.argmax())

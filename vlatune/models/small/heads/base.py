@@ -1,4 +1,7 @@
-"""The base class of the action heads, and the function that builds a head by its family's name."""
+"""The base class of the action heads, and the function that builds a head by its family's name.
+
+Shapes: B observations, D state dimensions, H actions per chunk, A action dimensions.
+"""
 
 import pkgutil
 from abc import ABC, abstractmethod
@@ -37,7 +40,7 @@ class ActionHead(SmallNetwork, ABC):
     """
 
     N: ClassVar[int] = 1  # the default number of solver steps
-    FIXED: ClassVar[Mapping[str, str]] = {}  # each knob that the family lacks, with the reason
+    UNSUPPORTED_KNOBS: ClassVar[Mapping[str, str]] = {}  # each with the reason for the user
     PAST_ACTIONS: ClassVar[int] = 0  # how many of the episode's latest actions the head reads
 
     @abstractmethod

@@ -1,4 +1,8 @@
-"""The denoising diffusion head, after Diffusion Policy (Chi et al., 2023)."""
+"""The denoising diffusion head, after Diffusion Policy (Chi et al., 2023).
+
+Shapes: B observations, H actions per chunk, A action dimensions. N is the number of denoising
+steps, and v is the diffusion "velocity", a mix of the noise and the chunk.
+"""
 
 import functools
 from typing import Any, ClassVar
@@ -30,7 +34,7 @@ class DiffusionHead(ActionHead):
     """Learns to denoise a chunk on a cosine noise schedule, and samples with DDIM."""
 
     N = 10
-    FIXED: ClassVar = {
+    UNSUPPORTED_KNOBS: ClassVar = {
         "solver": "DDIM is its own solver, and N counts its steps",
         "rtc": RTC_NEEDS_FLOW,
     }

@@ -1,4 +1,7 @@
-"""The flow matching head."""
+"""The flow matching head.
+
+Shapes: B observations, H actions per chunk, A action dimensions. N is the number of solver steps.
+"""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,7 @@
-"""The MeanFlow head (Geng et al., 2025)."""
+"""The MeanFlow head (Geng et al., 2025).
+
+Shapes: B observations, H actions per chunk, A action dimensions. N is the number of solver steps.
+"""
 
 import functools
 from typing import ClassVar
@@ -22,7 +25,7 @@ class MeanFlowHead(ActionHead):
     As in flow matching, t = 1 is noise and t = 0 is the chunk.
     """
 
-    FIXED: ClassVar = {
+    UNSUPPORTED_KNOBS: ClassVar = {
         "solver": "each of MeanFlow's N steps moves by a learnt average velocity",
         "rtc": RTC_NEEDS_FLOW,
     }

@@ -1,4 +1,7 @@
-"""The plain regression head, trained on the mean squared error (MSE)."""
+"""The plain regression head, trained on the mean squared error (MSE).
+
+Shapes: B observations, H actions per chunk, A action dimensions.
+"""
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -12,7 +15,7 @@ from vlatune.models.small.network import MlpShape
 class MseHead(ActionHead):
     """Predicts a chunk directly. Where the demonstrations disagree, it gives their average."""
 
-    FIXED = dict.fromkeys(
+    UNSUPPORTED_KNOBS = dict.fromkeys(
         ("N", "solver", "noise", "K", "rtc"), "MSE gives one chunk in one pass, and uses no noise"
     )
 

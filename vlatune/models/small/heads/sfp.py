@@ -11,6 +11,8 @@ Terms used here and in sfpj.py:
 - *Path units* are actions normalized with one mean and scale for the whole chunk. The network's
   usual normalization differs for each position in the chunk, which would distort the path.
 - A *stride* is the typical (root mean square) change from one action to the next.
+
+Shapes: B observations, H actions per chunk, A action dimensions.
 """
 
 from collections.abc import Callable, Iterator
@@ -37,7 +39,7 @@ Conditioner = Callable[[Tensor], Tensor]
 class SfpHead(ActionHead):
     """Learns a velocity along the action trajectory itself, and streams actions one at a time."""
 
-    FIXED: ClassVar = {
+    UNSUPPORTED_KNOBS: ClassVar = {
         "solver": "a streaming flow always takes N Euler steps per action",
         "rtc": RTC_NEEDS_FLOW,
     }

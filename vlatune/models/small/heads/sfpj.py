@@ -2,7 +2,10 @@
 
 A one-layer causal transformer encodes those actions, and the flow's network attends to the result.
 The episode's past actions arrive with the observation, so the policy keeps no state between calls.
-sfp.py explains the streaming flow, and the terms node, segment and path units.
+
+A streaming flow passes through each action of the chunk in turn. A node is an action on that path,
+and a segment is the line between two consecutive nodes. sfp.py has the details.
+Shapes: B observations, H actions per chunk, A action dimensions.
 """
 
 from dataclasses import dataclass
