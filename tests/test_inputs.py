@@ -224,7 +224,7 @@ def test_gymnasiums_nested_cameras_and_instruction_are_found(kitchen):
     step = env.reset(EPISODE, ["front", "wrist"])
     assert {name: frame.max() for name, frame in step.images.items()} == {"front": 1, "wrist": 2}
     assert step.prompt == "open the drawer"
-    with pytest.raises(vlatune.InputError, match=r"'side'.*: pixels/front, pixels/wrist"):
+    with pytest.raises(vlatune.InputError, match=r"'side'.* has pixels/front, pixels/wrist"):
         env.reset(EPISODE, ["side"])
 
 
