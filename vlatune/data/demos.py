@@ -7,16 +7,20 @@ total number of steps, E the number of episodes, D the state size and A the acti
 import functools
 import hashlib
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from vlatune.data.modality import MODALITY_FILE, Modality
 from vlatune.errors import InputError
-from vlatune.spec import Array, Observation
+from vlatune.spec import Array, ModalityGroups, Observation
 
 # Takes strictly increasing steps, and yields one camera's frame at each, as uint8 [H, W, 3].
 FrameReader = Callable[[Array], Iterator[Array]]
+
+log = logging.getLogger("vlatune")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +38,8 @@ class Demos:
     prompt_ids: Array | None = None  # [T], indices into `prompts`; None means the first for all
     cameras: Mapping[str, FrameReader] = field(default_factory=dict)
     frame_steps: Array | None = None  # the steps that have frames; None means all of them
+    unused: tuple[str, ...] = ()  # the arrays of an .npz file that none of the above came from
+    modality: Modality | None = None  # the names that a GR00T data set gives to its parts
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "state", _as_float32_rows("state", self.state))
@@ -54,6 +60,39 @@ class Demos:
 
     def __len__(self) -> int:
         return len(self.state)
+
+    def arranged_for(self, groups: ModalityGroups | None) -> "Demos":
+        """Return the data as a policy with these `groups` was trained to see it.
+
+        If the data names its groups too, the state and the action are rebuilt from the policy's
+        groups, in the policy's order. The cameras also get the names in meta/modality.json.
+        """
+        if self.modality is None:
+            return self
+        named_cameras = {}
+        for name, feature in self.modality.camera_features.items():
+            if camera_name(feature) in self.cameras:
+                named_cameras[name] = self.cameras[camera_name(feature)]
+        if groups is None:
+            log.info(
+                "The policy names no groups, so those in %s are not used: the state and the "
+                "actions keep their stored order.",
+                MODALITY_FILE,
+            )
+            # Such a policy was trained on the features' own names, so those win in a conflict.
+            return replace(self, cameras={**named_cameras, **self.cameras})
+        # A name that the file points at a missing feature must not fall back on another camera.
+        other_cameras = {
+            name: reader
+            for name, reader in self.cameras.items()
+            if name not in self.modality.camera_features
+        }
+        return replace(
+            self,
+            state=self.modality.join("state", groups.state),
+            action=self.modality.join("action", groups.action),
+            cameras=named_cameras | other_cameras,
+        )
 
     def steps_with_frames(self, cameras: Sequence[str]) -> Array:
         """Return the steps at which all of `cameras` have a frame."""
@@ -159,15 +198,7 @@ class Demos:
 
 
 def concatenate_demos(parts: Sequence[Demos]) -> Demos:
-    """Join several sets of demonstrations into one, in order."""
-    layouts = {
-        (part.state.shape[1], part.action.shape[1], frozenset(part.cameras)) for part in parts
-    }
-    if len(layouts) > 1:
-        raise InputError(
-            "the files differ in their cameras, or in the size of a state or action. Keep only "
-            "files that match in one folder."
-        )
+    """Join several sets of demonstrations, which have the same sizes and cameras, in order."""
     offsets = np.cumsum([0] + [len(part) for part in parts[:-1]])  # each part's first step
 
     def read_frames(camera: str, steps: Array) -> Iterator[Array]:
@@ -192,7 +223,13 @@ def concatenate_demos(parts: Sequence[Demos]) -> Demos:
         prompt_ids=np.array([id_by_prompt[prompt] for prompt in step_prompts]),
         cameras={name: functools.partial(read_frames, name) for name in parts[0].cameras},
         frame_steps=np.concatenate(frame_steps),
+        unused=tuple(dict.fromkeys(name for part in parts for name in part.unused)),
     )
+
+
+def camera_name(feature: str) -> str:
+    """Return the name of the camera whose frames are in this feature of a LeRobot data set."""
+    return feature.removeprefix("observation.images.").removeprefix("observation.")
 
 
 def are_increasing_integers(values: Array, low: int, high: int) -> bool:

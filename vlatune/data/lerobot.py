@@ -8,7 +8,8 @@ import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,28 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
-from vlatune.data.demos import Demos, FrameReader
+from vlatune.data.demos import Demos, FrameReader, camera_name
+from vlatune.data.images import decode_image
+from vlatune.data.modality import MODALITY_FILE, Modality
 from vlatune.data.video import read_frames
 from vlatune.errors import InputError
 from vlatune.spec import Array
 
-STATE_COLUMNS = ("observation.state", "observation.environment_state")  # joined, in this order
-INDEX_COLUMNS = ("episode_index", "frame_index", "task_index")
+# Each entry lists columns that are joined, in order. The first entry that a data set has is used.
+STATE_COLUMNS = (
+    ("observation.state", "observation.environment_state"),
+    ("observation.state",),
+    ("observation.environment_state",),
+    ("state",),  # openpi's LIBERO data
+    ("joint_position", "gripper_position"),  # openpi's DROID data
+)
+ACTION_COLUMNS = (("action",), ("actions",))  # lerobot's name, and openpi's
+# The first of these that is stored orders an episode's rows. NVIDIA's data has no frame_index.
+ORDER_COLUMNS = ("frame_index", "index", "timestamp")
 IMAGES_PER_READ = 256
 READ_BUFFER_BYTES = 1 << 20
+
+log = logging.getLogger("vlatune")
 
 
 def read_hub(repository: str) -> Demos:
@@ -62,54 +76,120 @@ def read_folder(folder: Path, find_video: Callable[[str], Path] | None = None) -
             f"this is not a LeRobot data set: meta/info.json cannot be read ({error!r}). "
             "Give the data set's top folder, or an .npz file."
         ) from None
-    state_columns = [name for name in STATE_COLUMNS if name in features]
-    if not state_columns or "action" not in features:
-        raise InputError(
-            f"the data set needs observation.state and action, and has {', '.join(features)}."
-        )
+    state_columns = _choose_columns("state", STATE_COLUMNS, features)
+    action_columns = _choose_columns("action", ACTION_COLUMNS, features)
 
-    files = _parquet_files(folder / "data")
     with _as_input_error("the data set's files"):
-        columns = _read_columns(files, [*state_columns, "action", *INDEX_COLUMNS], step_count)
-        row_of_step = np.lexsort([columns["frame_index"][:, 0], columns["episode_index"][:, 0]])
-        columns = {name: column[row_of_step] for name, column in columns.items()}
-        episode_index = columns["episode_index"][:, 0]
-        frame_index = columns["frame_index"][:, 0]
-        _, episode_lengths = np.unique(episode_index, return_counts=True)
-        task_indices, prompt_ids = np.unique(columns["task_index"][:, 0], return_inverse=True)
+        table = _Table(_parquet_files(folder / "data"), step_count)
+        _, episode_lengths = np.unique(table.episode_index, return_counts=True)
+        task_indices, prompt_ids = np.unique(table.column("task_index")[:, 0], return_inverse=True)
         prompt_by_task = _read_prompts(folder)
-
-        videos = _Videos(folder, info, episode_index, frame_index, find_video or folder.joinpath)
-        cameras: dict[str, FrameReader] = {}
-        for key, feature in features.items():
-            name = key.removeprefix("observation.images.").removeprefix("observation.")
-            if feature["dtype"] == "video":
-                cameras[name] = functools.partial(videos.frames, key)
-            elif feature["dtype"] == "image":
-                cameras[name] = functools.partial(_embedded_frames, files, key, row_of_step)
-
+        modality = Modality(folder, table.column) if (folder / MODALITY_FILE).is_file() else None
+        videos = _Videos(
+            folder, info, table.episode_index, table.frame_index, find_video or folder.joinpath
+        )
         return Demos(
-            state=np.concatenate([columns[name] for name in state_columns], axis=1),
-            action=columns["action"],
+            state=np.concatenate([table.column(name) for name in state_columns], axis=1),
+            action=np.concatenate([table.column(name) for name in action_columns], axis=1),
             episode_ends=episode_lengths.cumsum(),
             rate_hz=info.get("fps"),
             prompts=[prompt_by_task[task] for task in task_indices.tolist()],
             prompt_ids=prompt_ids,
-            cameras=cameras,
+            cameras=_find_cameras(features, table, videos, modality),
+            modality=modality,
         )
 
 
-def _read_columns(files: Sequence[Path], names: list[str], expected_rows: int) -> dict[str, Array]:
-    """Read the named numeric columns of all `files`, each as an array [rows, size]."""
-    tables = [pyarrow.parquet.ParquetFile(file).read(names) for file in files]
-    row_count = sum(len(table) for table in tables)
-    if row_count != expected_rows or row_count == 0:
-        raise InputError(
-            f"data/ holds {row_count} steps, and meta/info.json says {expected_rows}. "
-            "Copy or download the data set again."
-        )
-    table = pyarrow.concat_tables(tables)
-    return {name: _column_to_array(table[name]) for name in names}
+def _choose_columns(
+    what: str, choices: Sequence[tuple[str, ...]], features: Collection[str]
+) -> tuple[str, ...]:
+    """Return the first of `choices` whose columns are all among the data set's `features`."""
+    for columns in choices:
+        if all(name in features for name in columns):
+            return columns
+    accepted = ", ".join(" + ".join(columns) for columns in choices)
+    raise InputError(
+        f"the data set has no {what}. It needs one of: {accepted}. It has {', '.join(features)}."
+    )
+
+
+def _find_cameras(
+    features: Mapping[str, Any], table: "_Table", videos: "_Videos", modality: Modality | None
+) -> dict[str, FrameReader]:
+    """Return a frame reader for each feature that is a video or an image, by its camera's name."""
+    cameras: dict[str, FrameReader] = {}
+    for key, feature in features.items():
+        if feature["dtype"] == "image":
+            reader = functools.partial(_embedded_frames, table.files, key, table.row_of_step)
+            cameras[camera_name(key)] = reader
+        elif feature["dtype"] == "video":
+            # NVIDIA's data sets still list the full-size videos that they were shipped without.
+            is_unlisted = modality is not None and key not in modality.camera_features.values()
+            if is_unlisted and not videos.has_first_episode(key):
+                log.info("The data lists the camera %s, but has no videos of it.", key)
+            else:
+                cameras[camera_name(key)] = functools.partial(videos.frames, key)
+    return cameras
+
+
+class _Table:
+    """The Parquet `files` of a data set, as one table that is sorted by episode and frame.
+
+    Attributes:
+        row_of_step: The row [steps] of the files at which each step is stored.
+        episode_index: The episode [steps] that each step belongs to.
+        frame_index: Each step's position [steps] within its episode.
+    """
+
+    def __init__(self, files: Sequence[Path], expected_rows: int) -> None:
+        self.files = files
+        self._columns: dict[str, Array] = {}
+        row_count = 0
+        for path in files:
+            with _as_input_error(_name_in_data_set(path)):
+                row_count += pyarrow.parquet.read_metadata(path).num_rows
+        if row_count != expected_rows or row_count == 0:
+            raise InputError(
+                f"data/ holds {row_count} steps, and meta/info.json says {expected_rows}. "
+                "Copy or download the data set again."
+            )
+        stored_columns = pyarrow.parquet.read_schema(files[0]).names
+        order_column = next((name for name in ORDER_COLUMNS if name in stored_columns), None)
+        order = self._read_rows(order_column)[:, 0] if order_column else np.arange(row_count)
+        episode_of_row = self._read_rows("episode_index")[:, 0]
+        self.row_of_step = np.lexsort([order, episode_of_row])
+        self.episode_index = episode_of_row[self.row_of_step]
+        if order_column == "frame_index":
+            self.frame_index = order[self.row_of_step]
+        else:
+            episode_starts = np.searchsorted(self.episode_index, self.episode_index)
+            self.frame_index = np.arange(row_count) - episode_starts
+
+    def column(self, name: str) -> Array:
+        """Return a column of numbers as [steps, size]."""
+        if name not in self._columns:
+            self._columns[name] = self._read_rows(name)[self.row_of_step]
+        return self._columns[name]
+
+    def _read_rows(self, name: str) -> Array:
+        """Return a column of numbers as [rows, size], in the order in which it is stored."""
+        parts = []
+        for path in self.files:
+            where = _name_in_data_set(path)
+            with _as_input_error(where), pyarrow.parquet.ParquetFile(path) as file:
+                if name not in file.schema_arrow.names:
+                    raise InputError(
+                        f"{where} has no column {name!r}. It has "
+                        f"{', '.join(file.schema_arrow.names)}."
+                    )
+                parts.append(file.read([name]).select([name]))
+        with _as_input_error(f"the column {name!r}"):
+            return _column_to_array(pyarrow.concat_tables(parts)[name])
+
+
+def _name_in_data_set(path: Path) -> str:
+    """Return a Parquet file's path from the data set's folder, as data/CHUNK/FILE."""
+    return f"data/{path.parent.name}/{path.name}"
 
 
 class _Videos:
@@ -142,6 +222,11 @@ class _Videos:
                 relative_path, start_seconds = self._locate_episode(key, int(episode))
                 timestamps = start_seconds + self._frame_index[list(episode_steps)] / fps
                 yield from read_frames(self._find_video(relative_path), timestamps, fps)
+
+    def has_first_episode(self, key: str) -> bool:
+        """Return whether the video of the feature `key` exists for the first episode."""
+        relative_path, _ = self._locate_episode(key, int(self._episode_index[0]))
+        return self._find_video(relative_path).is_file()
 
     def _locate_episode(self, key: str, episode: int) -> tuple[str, float]:
         """Return the path of an episode's video, and the time in seconds at which it starts."""
@@ -188,8 +273,6 @@ def _embedded_frames(
 
 def _decode_images(path: Path, key: str, rows: Array) -> Iterator[Array]:
     """Yield the RGB images in column `key` of one Parquet file, at its increasing `rows`."""
-    import cv2
-
     with pyarrow.parquet.ParquetFile(path, buffer_size=READ_BUFFER_BYTES) as file:
         batches = file.iter_batches(IMAGES_PER_READ, columns=[key])
         batch_end = 0
@@ -198,9 +281,7 @@ def _decode_images(path: Path, key: str, rows: Array) -> Iterator[Array]:
                 images = next(batches).column(0)
                 batch_start = batch_end
                 batch_end += len(images)
-            encoded = np.frombuffer(images[row - batch_start]["bytes"].as_py(), np.uint8)
-            bgr = np.asarray(cv2.imdecode(encoded, cv2.IMREAD_COLOR))
-            yield bgr[..., ::-1]
+            yield decode_image(images[row - batch_start]["bytes"].as_py())
 
 
 def _read_prompts(folder: Path) -> dict[int, str]:

@@ -1,6 +1,7 @@
 """Chooses the reader for whatever `--data` names."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from vlatune.data.demos import Demos, concatenate_demos
@@ -28,7 +29,7 @@ def _read_source(source: str) -> Demos:
     if not is_lerobot_folder:
         npz_files = sorted(path.glob("[!.]*.npz"))
         if npz_files:
-            return concatenate_demos([read_npz(file) for file in npz_files])
+            return _read_npz_files(npz_files)
 
     from vlatune.data import lerobot  # pyarrow is slow to import
 
@@ -37,3 +38,29 @@ def _read_source(source: str) -> Demos:
     if HUB_ID.fullmatch(source) and path.suffix.lower() != ".npz":
         return lerobot.read_hub(source)
     raise InputError("there is no such file or folder.")
+
+
+def _read_npz_files(files: Sequence[Path]) -> Demos:
+    """Read and join the `.npz` files of a folder. An error names the file that caused it."""
+    parts = []
+    for file in files:
+        try:
+            parts.append(read_npz(file))
+        except InputError as error:
+            raise InputError(f"{file.name}: {error}") from None
+    expected = _describe_layout(parts[0])
+    for file, part in zip(files, parts, strict=True):
+        if _describe_layout(part) != expected:
+            raise InputError(
+                f"the files differ: {files[0].name} has {expected}, and {file.name} has "
+                f"{_describe_layout(part)}. Keep only files that match in one folder."
+            )
+    return concatenate_demos(parts)
+
+
+def _describe_layout(demos: Demos) -> str:
+    """Describe everything that must be the same in files that are joined."""
+    return (
+        f"state size {demos.state.shape[1]}, action size {demos.action.shape[1]} and the cameras "
+        f"{sorted(demos.cameras)}"
+    )

@@ -40,6 +40,7 @@ def train(options: TrainOptions, progress: Callable[[int, float, float], None]) 
     """
     demos = read_demos(options.data)
     manifest = _describe_policy(options, demos)
+    _warn_of_possible_mistakes(demos)
     examples = Examples(demos, manifest.network)
     folder = Path(options.out).expanduser()
     _prepare_output_folder(folder)
@@ -79,6 +80,18 @@ def train(options: TrainOptions, progress: Callable[[int, float, float], None]) 
         "parameters": parameter_count,
         **summary,
     }
+
+
+def _warn_of_possible_mistakes(demos: Demos) -> None:
+    """Point out what the user may have meant otherwise, before the training takes its time."""
+    if demos.unused:
+        log.warning("These arrays of the data are not used: %s.", ", ".join(demos.unused))
+    if len(demos.episode_ends) == 1:
+        log.warning(
+            "The data is one episode of %s steps. If it holds several, mark them with "
+            "episode_ends, or save one file per episode.",
+            f"{len(demos):,}",
+        )
 
 
 def _describe_policy(options: TrainOptions, demos: Demos) -> Manifest:
