@@ -5,6 +5,7 @@ import contextlib
 import ipaddress
 import logging
 import socket
+import sys
 import time
 from http import HTTPStatus
 from typing import Any
@@ -21,6 +22,13 @@ from vlatune.wire.fields import require_map
 
 MAX_CLIENTS = 128
 SECONDS_TO_SEND = 30  # a client that takes longer to read a reply is disconnected
+PING_INTERVAL_S = 20
+# A Python client answers pings on a thread, which cannot run while a simulator that is starting
+# holds the interpreter's lock. That can take many minutes.
+SECONDS_TO_ANSWER_PING = 30 * 60
+# The kernel of such a client still acknowledges packets. One that does not has lost its power or
+# its network, and gives up its place much sooner.
+SECONDS_TO_ACKNOWLEDGE = 60
 
 
 class WebsocketEndpoint:
@@ -33,6 +41,7 @@ class WebsocketEndpoint:
 
     def listen(self, server_socket: socket.socket) -> Any:
         """Return an async context manager that serves on `server_socket` while it is entered."""
+        _drop_unreachable_peers(server_socket)
         # The library's own logger would report every broken handshake.
         quiet_logger = logging.Logger("websockets", logging.CRITICAL)
         return serve(
@@ -42,7 +51,8 @@ class WebsocketEndpoint:
             compression=None,
             max_size=codecs.MAX_MESSAGE_BYTES,
             max_queue=1,
-            ping_timeout=60,
+            ping_interval=PING_INTERVAL_S,
+            ping_timeout=SECONDS_TO_ANSWER_PING,
             close_timeout=2,
             server_header=None,
             logger=quiet_logger,
@@ -119,6 +129,20 @@ class WebsocketEndpoint:
         return codecs.pack(
             {"actions": actions, "policy_timing": timing, "server_timing": timing, "s": service.s}
         )
+
+
+def _drop_unreachable_peers(server_socket: socket.socket) -> None:
+    """Have the kernel close each accepted connection whose peer stops acknowledging packets.
+
+    Only Linux has these options. Elsewhere, the limit on answering a ping ends the connection.
+    """
+    if sys.platform == "linux":
+        # Probe an idle connection, since no further ping is sent while one is unanswered.
+        server_socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        server_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PING_INTERVAL_S)
+        server_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, PING_INTERVAL_S)
+        timeout_ms = SECONDS_TO_ACKNOWLEDGE * 1000
+        server_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
 
 
 async def _send_with_timeout(connection: ServerConnection, message: str | bytes) -> None:
