@@ -91,6 +91,45 @@ def test_kept_verdicts_are_not_used_once_the_assets_change(calls):
         assert len(calls("expert")) == checks_so_far
 
 
+@pytest.fixture
+def current_checkout():
+    """The stand-in with its configs where RoboTwin now keeps them, and as they now read."""
+    checkout = shutil.copytree(INSTALL["checkout"], Path("current"))
+    (checkout / "env_cfg").mkdir()
+    configs = (checkout / "task_config").rename(checkout / "env_cfg/task_config")
+    for name, templates in [("demo_clean", "seen"), ("demo_randomized", "unseen")]:
+        with (configs / f"{name}.yml").open("a") as config:
+            print(f"eval_instruction: {templates}", file=config)
+    return checkout
+
+
+class AnyPrompt(LeftArm):
+    def encode(self, obs):
+        return torch.from_numpy(obs.state)
+
+
+@pytest.mark.parametrize(
+    ("protocol", "config", "templates"),
+    [("easy", "demo_clean", "seen"), ("hard", "demo_randomized", "unseen")],
+)
+def test_a_current_checkout_runs_with_the_instructions_that_its_config_names(
+    current_checkout, calls, protocol, config, templates
+):
+    options = INSTALL | {"checkout": current_checkout, "protocol": protocol, "tasks": "lift"}
+    result = run_grid(model=AnyPrompt(), s=2, N=1, episodes=1, **options)
+    task, played_config, seed, prompt, _ = min(calls("episode"))
+    assert (task, played_config, seed) == ("lift", config, 100_003)
+    assert prompt.startswith(f"{templates} lift")
+    assert result.protocol.get("instructions", "unseen") == templates
+
+
+def test_an_unknown_set_of_instructions_is_refused(current_checkout):
+    config = current_checkout / "env_cfg/task_config/demo_clean.yml"
+    config.write_text(config.read_text().replace("seen", "all"))
+    with pytest.raises(vlatune.InputError, match="must be seen or unseen, not 'all'"):
+        sweep(checkout=current_checkout)
+
+
 def test_hard_and_the_seed_choose_other_scenes(calls):
     sweep(protocol="Hard", seed=1, tasks="lift", s=2, episodes=1)
     assert min(calls("episode"))[:3] == ("lift", "demo_randomized", 200_003)

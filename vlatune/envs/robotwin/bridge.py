@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-INSTRUCTION_CANDIDATES = 100  # an instruction is drawn from this many, as in script/eval_policy.py
+INSTRUCTION_CANDIDATES = 100  # an instruction is drawn from this many, as in RoboTwin's script
 STDOUT_FD = 1
 
 Frames = dict[str, tuple[bytes, tuple[int, ...]]]  # each camera's uint8 RGB pixels and their shape
@@ -29,10 +29,10 @@ RawObservation = tuple[list[float], bool, Frames]  # the state, whether the task
 
 
 class RoboTwinServer:
-    """Holds one RoboTwin task at a time. `config` names a file in task_config/, without .yml."""
+    """Holds one RoboTwin task at a time. `config_file` is a .yml file in task_config/."""
 
-    def __init__(self, config: str) -> None:
-        self._settings = _read_settings(config)
+    def __init__(self, config_file: Path) -> None:
+        self._settings = _read_settings(config_file)
         self._task: Any = None
         self._task_name = ""
         self._scenes_built = 0
@@ -42,11 +42,11 @@ class RoboTwinServer:
         self._add_clutter = base_task.get_cluttered_table
         self._clutter_defaults = copy.deepcopy(self._add_clutter.__defaults__)
 
-    def vet(self, task_name: str, seed: int) -> dict[str, Any]:
+    def vet(self, task_name: str, seed: int, templates: str) -> dict[str, Any]:
         """Check that the scene of `seed` is stable, and that RoboTwin's scripted expert solves it.
 
         If so, return the `prompt` and the `notes` that `reset` takes. If not, return a `refusal`
-        that gives the reason.
+        that gives the reason. The prompt comes from the "seen" or the "unseen" `templates`.
         """
         try:
             self._build_scene(task_name, seed, {})
@@ -68,7 +68,7 @@ class RoboTwinServer:
         (candidates,) = instructions.generate_episode_descriptions(
             task_name, [episode_info], INSTRUCTION_CANDIDATES
         )
-        return {"prompt": str(random.choice(candidates["unseen"])), "notes": json.dumps(notes)}
+        return {"prompt": str(random.choice(candidates[templates])), "notes": json.dumps(notes)}
 
     def reset(
         self, task_name: str, seed: int, prompt: str, notes: str, cameras: list[str]
@@ -137,27 +137,27 @@ class RoboTwinServer:
         return [float(value) for value in state], bool(task.eval_success), frames
 
 
-def _read_settings(config: str) -> dict[str, Any]:
-    """Return the arguments that script/eval_policy.py gives a task, for one two-armed robot."""
-    settings = _read_yaml(f"task_config/{config}.yml")
+def _read_settings(config_file: Path) -> dict[str, Any]:
+    """Return the arguments that RoboTwin's evaluation gives a task, for one two-armed robot."""
+    settings = _read_yaml(config_file)
     (robot,) = settings["embodiment"]
-    robot_folder = _read_yaml("task_config/_embodiment_config.yml")[robot]["file_path"]
+    robot_folder = _read_yaml(config_file.with_name("_embodiment_config.yml"))[robot]["file_path"]
     for side in ("left", "right"):
         settings[f"{side}_robot_file"] = robot_folder
-        settings[f"{side}_embodiment_config"] = _read_yaml(f"{robot_folder}/config.yml")
+        settings[f"{side}_embodiment_config"] = _read_yaml(Path(robot_folder, "config.yml"))
     return settings | {
-        "task_config": config,
+        "task_config": config_file.stem,
         "dual_arm_embodied": True,
         "eval_mode": True,  # use unseen textures, and apply the step limits
         "render_freq": 0,  # open no window
     }
 
 
-def _read_yaml(path: str) -> Any:
-    return yaml.safe_load(Path(path).read_bytes())
+def _read_yaml(path: Path) -> Any:
+    return yaml.safe_load(path.read_bytes())
 
 
-def main(config: str) -> None:
+def main(config_file: Path) -> None:
     """Answer calls until standard input is closed."""
     # Import from the checkout, in place of this script's own folder.
     sys.path[:1] = [str(Path.cwd()), str(Path("description/utils").absolute())]
@@ -169,7 +169,7 @@ def main(config: str) -> None:
             method, *arguments = pickle.load(sys.stdin.buffer)
             try:
                 if server is None:  # built here, so that a failure to start becomes a reply
-                    server = RoboTwinServer(config)
+                    server = RoboTwinServer(config_file)
                 reply = getattr(server, method)(*arguments)
             except Exception as error:
                 reply = f"{type(error).__name__}: {error}"
@@ -178,4 +178,4 @@ def main(config: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(Path(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""The RoboTwin 2.0 environment, which evaluates as RoboTwin's script/eval_policy.py does."""
+"""The RoboTwin 2.0 environment, which evaluates as RoboTwin's own evaluation script does."""
 
 import contextlib
 import json
@@ -25,7 +25,8 @@ class RoboTwinInstall(NamedTuple):
     checkout: Path
     python: str  # the path of RoboTwin's interpreter
     python_path: str  # the user's own PYTHONPATH, since a worker runs with a different one
-    config: str  # the name of a file in task_config/, without .yml
+    config_file: Path  # a .yml file in the checkout's task_config folder
+    instructions: str  # the templates that instructions are drawn from: "seen" or "unseen"
     step_limits: Mapping[str, int]  # the maximum number of steps per episode, by task
     verdict_cache: Path  # the folder that keeps the results of `vet` for later runs
 
@@ -40,8 +41,9 @@ class RoboTwin(Environment):
     def __init__(self, spec: EnvSpec, install: RoboTwinInstall) -> None:
         self.spec = spec
         self._install = install
+        bridge = Path(__file__).with_name("bridge.py")
         self._process = subprocess.Popen(
-            [install.python, str(Path(__file__).with_name("bridge.py")), install.config],
+            [install.python, str(bridge), str(install.config_file)],
             cwd=install.checkout,  # RoboTwin finds its assets relative to this folder
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -59,7 +61,7 @@ class RoboTwin(Environment):
         try:
             verdict = json.loads(cache_file.read_bytes())
         except (OSError, ValueError):
-            verdict = self._call("vet", task, scene_seed)
+            verdict = self._call("vet", task, scene_seed, self._install.instructions)
             _cache_verdict(cache_file, verdict)
         return verdict.get("refusal") or Start(number, **verdict)
 

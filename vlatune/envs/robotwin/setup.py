@@ -14,11 +14,13 @@ from vlatune.envs.base import EnvSpec, NamedEnv
 from vlatune.envs.robotwin.env import RoboTwin, RoboTwinInstall
 from vlatune.errors import InputError, match_choice
 
-CONFIG_BY_PROTOCOL = {"easy": "demo_clean", "hard": "demo_randomized"}  # files in task_config/
-STEP_LIMITS_FILE = "task_config/_eval_step_limit.yml"
+CONFIG_BY_PROTOCOL = {"easy": "demo_clean", "hard": "demo_randomized"}  # files in the config folder
+CONFIG_FOLDERS = ("env_cfg/task_config", "task_config")  # in a current checkout, and an older one
+STEP_LIMITS_FILE = "_eval_step_limit.yml"
+DEFAULT_INSTRUCTIONS = "unseen"  # the templates to use if the config has no `eval_instruction`
 ACTION_MEANING = "target joint positions: left arm, left gripper, right arm, right gripper (1 open)"
-# The files of a checkout that affect an episode, besides the chosen config and the assets.
-HASHED_FILE_PATTERNS = ("envs/**/*.py", "description/**/*.json", "task_config/_*.yml")
+# The files of a checkout that affect an episode, besides its configs and the assets.
+HASHED_FILE_PATTERNS = ("envs/**/*.py", "description/**/*.json")
 # This script also imports numpy and yaml, so that it fails wherever bridge.py could not start.
 PRINT_VERSIONS_SCRIPT = """
 import importlib.metadata as metadata, numpy, yaml
@@ -31,7 +33,7 @@ def robotwin_env(protocol: str | None, checkout: str | None, python: str | None)
     """Check the installation, and describe `--env robotwin` without starting it.
 
     Args:
-        protocol: "easy" (the default), "hard", or the name of a file in task_config/.
+        protocol: "easy" (the default), "hard", or the name of a file in the task_config folder.
         checkout: The folder of RoboTwin's repository.
         python: The interpreter that has RoboTwin's dependencies.
     """
@@ -41,12 +43,10 @@ def robotwin_env(protocol: str | None, checkout: str | None, python: str | None)
             "interpreter with --python."
         )
     folder = Path(checkout).expanduser().absolute()
-    if not (folder / STEP_LIMITS_FILE).is_file():
-        raise InputError(
-            f"{checkout} is not a RoboTwin 2.0 checkout: it has no {STEP_LIMITS_FILE}."
-        )
-    protocol_name, config_file = _find_config(folder, protocol or "easy")
-    step_limits = _read_yaml(folder / STEP_LIMITS_FILE)
+    config_folder = _find_config_folder(folder)
+    protocol_name, config_file = _find_config(config_folder, protocol or "easy")
+    instructions = _instruction_set(config_file)
+    step_limits = _read_yaml(config_folder / STEP_LIMITS_FILE)
     spec = EnvSpec(
         state_dim=14,
         action_dim=14,
@@ -67,11 +67,22 @@ def robotwin_env(protocol: str | None, checkout: str | None, python: str | None)
     checkout_hash = _hash_checkout(folder, config_file)
     # Cached verdicts on seeds hold only for the same code, assets, simulator and planner.
     cache_key = f"{checkout_hash}-{_hash_asset_listing(folder)}-{sapien_version}-{mplib_version}"
+    identity = {
+        "protocol": protocol_name,
+        "checkout": checkout_hash,
+        "sapien": sapien_version,
+        "mplib": mplib_version,
+    }
+    # Runs and verdicts that state no instructions used the default ones, whatever their config.
+    if instructions != DEFAULT_INSTRUCTIONS:
+        identity["instructions"] = instructions
+        cache_key += f"-{instructions}"
     install = RoboTwinInstall(
         checkout=folder,
         python=interpreter,
         python_path=os.environ.get("PYTHONPATH", ""),
-        config=config_file.stem,
+        config_file=config_file,
+        instructions=instructions,
         step_limits=step_limits,
         verdict_cache=cache_folder() / "robotwin" / cache_key,
     )
@@ -79,20 +90,26 @@ def robotwin_env(protocol: str | None, checkout: str | None, python: str | None)
         name="robotwin",
         spec=spec,
         make=functools.partial(RoboTwin, spec, install),
-        identity={
-            "protocol": protocol_name,
-            "checkout": checkout_hash,
-            "sapien": sapien_version,
-            "mplib": mplib_version,
-        },
+        identity=identity,
     )
 
 
-def _find_config(checkout: Path, protocol: str) -> tuple[str, Path]:
+def _find_config_folder(checkout: Path) -> Path:
+    """Return the folder that holds the checkout's task configs."""
+    for name in CONFIG_FOLDERS:
+        if (checkout / name / STEP_LIMITS_FILE).is_file():
+            return checkout / name
+    raise InputError(
+        f"{checkout} is not a RoboTwin 2.0 checkout: it has no {STEP_LIMITS_FILE} in "
+        f"{' or '.join(CONFIG_FOLDERS)}."
+    )
+
+
+def _find_config(config_folder: Path, protocol: str) -> tuple[str, Path]:
     """Return the canonical name of `protocol` and its config file, which must name one robot."""
-    config_names = sorted(path.stem for path in checkout.glob("task_config/[!_.]*.yml"))
+    config_names = sorted(path.stem for path in config_folder.glob("[!_.]*.yml"))
     name = match_choice("protocol", protocol, [*CONFIG_BY_PROTOCOL, *config_names])
-    config_file = checkout / "task_config" / f"{CONFIG_BY_PROTOCOL.get(name, name)}.yml"
+    config_file = config_folder / f"{CONFIG_BY_PROTOCOL.get(name, name)}.yml"
     if len(_read_yaml(config_file).get("embodiment", ())) != 1:
         raise InputError(
             f"{config_file}: `embodiment` must name a single two-armed robot, such as aloha-agilex."
@@ -100,9 +117,21 @@ def _find_config(checkout: Path, protocol: str) -> tuple[str, Path]:
     return name, config_file
 
 
+def _instruction_set(config_file: Path) -> str:
+    """Return which instruction templates the config evaluates with: "seen" or "unseen"."""
+    stated = _read_yaml(config_file).get("eval_instruction", DEFAULT_INSTRUCTIONS)
+    instructions = str(stated).strip().lower()
+    if instructions not in ("seen", "unseen"):
+        raise InputError(
+            f"{config_file}: `eval_instruction` must be seen or unseen, not {stated!r}."
+        )
+    return instructions
+
+
 def _hash_checkout(checkout: Path, config_file: Path) -> str:
     """Hash the code, instructions and configuration that determine an episode."""
     files = sorted(path for pattern in HASHED_FILE_PATTERNS for path in checkout.glob(pattern))
+    files += sorted(config_file.parent.glob("_*.yml"))
     contents = b"".join(path.read_bytes() for path in [config_file, *files])
     return hashlib.sha256(contents).hexdigest()[:16]
 
