@@ -114,7 +114,7 @@ def _require_one_episode(
         if header.dtype.hasobject or kind not in EPISODE_FLAGS + EPISODE_NUMBERS + EPISODE_EXTENTS:
             continue
         values = file[name].ravel()
-        change_count = np.count_nonzero(values[1:] != values[:-1])
+        change_count = int(np.count_nonzero(values[1:] != values[:-1]))
         if len(values) != step_count:
             marks_several = kind in EPISODE_EXTENTS and len(values) > 1
         elif kind in EPISODE_NUMBERS:
