@@ -85,6 +85,7 @@ class RecordingSource:
     def __init__(self, policy: Backend, demos: Demos, options: SpreadOptions) -> None:
         self.policy = policy
         self.env_name = options.env or policy.spec.env
+        demos = demos.arranged_for(policy.spec.groups)
         self._demos = demos
         self._options = options
         # Describe the data as an environment, so that the same check matches it to the policy.
