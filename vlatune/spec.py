@@ -51,6 +51,11 @@ def resolve_camera_alias(name: str, offered: Container[str]) -> str:
     return name
 
 
+def recorded_past_camera(camera: str, lag: int) -> str:
+    """Return the name under which a server's recording keeps the frames from `lag` steps before."""
+    return f"{camera}@-{lag}"
+
+
 def as_float32(values: Any) -> Array:
     """Return a float32 copy. A value that is too large becomes infinity, with no warning."""
     with np.errstate(over="ignore"):
@@ -315,6 +320,11 @@ class PolicySpec:
         reads_language: Whether the policy needs an instruction. If so, it never runs without one.
         history_lags: How many control steps ago each of the `history` observations was made,
             oldest first, as in (30, 15). By default they are the steps just before the present.
+        action_statistics: The "low" and "high", or the "mean" and "std", of each action number in
+            the training data, in the robot's units. A number that depends on the state has None.
+            A policy whose gripper cannot be in the environment's convention is refused.
+        needs_square_frames: Whether the policy refuses other frames. If so, the made-up frames on
+            which it is timed are square too.
     """
 
     horizon: int
@@ -337,6 +347,10 @@ class PolicySpec:
     fixed: Mapping[str, str] = field(default_factory=dict, hash=False)
     reads_language: bool = False
     history_lags: tuple[int, ...] = ()
+    action_statistics: Mapping[str, Sequence[float | None]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
+    needs_square_frames: bool = False
 
     def __post_init__(self) -> None:
         for name in ("horizon", "action_dim", "s", "N"):
@@ -347,11 +361,23 @@ class PolicySpec:
         # Building the ActionSpace validates its fields, and turns `gripper` into a tuple.
         object.__setattr__(self, "gripper", self.actions.gripper)
         object.__setattr__(self, "history_lags", _checked_lags(self.history_lags, self.history))
+        has_known_names = set(self.action_statistics) in (set(), {"low", "high"}, {"mean", "std"})
+        sizes = {len(values) for values in self.action_statistics.values()}
+        if not has_known_names or not sizes <= {self.action_dim}:
+            raise InputError(
+                "PolicySpec's action_statistics must have 'low' and 'high', or 'mean' and 'std', "
+                f"with {self.action_dim} numbers each."
+            )
 
     @property
     def lags(self) -> tuple[int, ...]:
         """How many control steps ago each observation in `Observation.past` was made."""
         return self.history_lags or tuple(range(self.history, 0, -1))
+
+    @property
+    def reads_past_states(self) -> bool:
+        """Whether it may read the states in `Observation.past`. A GR00T reads only the frames."""
+        return self.history > 0 and self.groups is None
 
     @cached_property
     def actions(self) -> ActionSpace:

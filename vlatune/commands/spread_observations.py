@@ -13,7 +13,7 @@ from vlatune.data.sources import read_demos
 from vlatune.envs.base import EnvSpec, NamedEnv, task_named
 from vlatune.envs.fit import require_fit
 from vlatune.errors import InputError
-from vlatune.spec import Array, Observation
+from vlatune.spec import Array, Observation, recorded_past_camera
 from vlatune.sweep.initial_states import InitialStates
 from vlatune.sweep.options import SpreadOptions
 from vlatune.sweep.probe import collect_observations
@@ -97,6 +97,31 @@ class RecordingSource:
         )
         described = NamedEnv(f"the data in {options.data}", data_spec)
         self._cameras: Mapping[str, str] = require_fit(policy.spec, described, options.camera)
+        # The rows of a server's recording are requests, which are many steps apart.
+        self._has_past_cameras = bool(policy.spec.history_lags) and not demos.action.size
+        if self._has_past_cameras:
+            self._require_past_cameras()
+
+    def _require_past_cameras(self) -> None:
+        """Refuse a recording that lacks what the policy reads of earlier steps."""
+        spec = self.policy.spec
+        names = {name for lag in spec.lags for name in self._cameras_at(lag).values()}
+        if spec.reads_past_states or not names <= set(self._demos.cameras):
+            raise InputError(
+                f"The policy also reads the observation from {spec.lags[0]} steps before, which "
+                f"{self._options.data} lacks: it has no actions, so its rows may be any number of "
+                "steps apart. Use demonstrations or, for a GR00T, record again with this vlatune."
+            )
+
+    def _cameras_at(self, lag: int) -> Mapping[str, str]:
+        """Return the data's name for each of the policy's cameras, `lag` steps before a row."""
+        if not lag or not self._has_past_cameras:
+            return self._cameras
+        return {name: recorded_past_camera(source, lag) for name, source in self._cameras.items()}
+
+    def _steps_at(self, steps: Array, lag: int) -> Array:
+        """Return the rows that hold what was observed `lag` steps before each of `steps`."""
+        return steps if self._has_past_cameras else self._demos.earlier(steps, lag)
 
     def collect(self, batch_size: int) -> tuple[int, Iterator[ObservationBatch]]:
         """Choose the steps. Return their number, and their observations in batches."""
@@ -115,7 +140,7 @@ class RecordingSource:
         batch_sizes = [len(rows) for rows in step_batches]
         # Make one reader per step of history, oldest first, and one for the steps themselves.
         readers = [
-            demos.observations(demos.earlier(steps, lag), self._cameras, batch_sizes)
+            demos.observations(self._steps_at(steps, lag), self._cameras_at(lag), batch_sizes)
             for lag in (*spec.lags, 0)
         ]
         for rows, *past, current in zip(step_batches, *readers, strict=True):

@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Mapping
 
 from vlatune.envs.base import EnvSpec, NamedEnv
+from vlatune.envs.gripper_fit import require_gripper_fit
 from vlatune.errors import InputError, unknown_name_error
 from vlatune.spec import PolicySpec, resolve_camera_alias
 
 
 def require_fit(policy: PolicySpec, env: NamedEnv, renames: Mapping[str, str]) -> dict[str, str]:
-    """Check that the policy's actions, state and cameras match the environment's.
+    """Check that the policy's actions, gripper, state and cameras match the environment's.
 
     Args:
         renames: The user's --camera mapping, from the policy's camera names to the environment's.
@@ -26,6 +27,7 @@ def require_fit(policy: PolicySpec, env: NamedEnv, renames: Mapping[str, str]) -
     if policy.state_dim not in (None, env.spec.state_dim, *env.spec.shorter_states):
         conflicts.append(("state size", policy.state_dim, env.spec.state_dim))
     if not conflicts and not missing_cameras:
+        require_gripper_fit(policy, env)
         return cameras
 
     problems = [

@@ -51,8 +51,8 @@ class RequestParser(NamedTuple):
         texts = [_prompt_text(prompt) or self.prompt for prompt in prompts]
         return Observation(state, images, texts)
 
-    def _camera_frames(self, camera: str, offered: Mapping[Any, Any]) -> Array:
-        """Find the frames for the policy's `camera`, and return them as [B, height, width, 3]."""
+    def offered_name(self, camera: str, offered: Mapping[Any, Any]) -> str:
+        """Return the name under which a client sent the policy's `camera`."""
         name = resolve_camera_alias(self.cameras.get(camera, camera), offered)
         if name not in offered and camera in self.own_names:
             name = resolve_camera_alias(camera, offered)
@@ -61,6 +61,11 @@ class RequestParser(NamedTuple):
                 f"The policy needs the camera {name!r}; the request has {list(offered)!a:.200}. "
                 "Send it, or start the server with --camera POLICY=CLIENT."
             )
+        return name
+
+    def _camera_frames(self, camera: str, offered: Mapping[Any, Any]) -> Array:
+        """Find the frames for the policy's `camera`, and return them as [B, height, width, 3]."""
+        name = self.offered_name(camera, offered)
         frames = offered[name]
         if not isinstance(frames, np.ndarray) or frames.ndim != 4:
             raise InputError(f"The camera {name!r} must be a uint8 array, [H, W, 3] per frame.")

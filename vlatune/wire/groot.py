@@ -8,7 +8,8 @@ A server uses `modality_config`, `read_observation` and `write_actions`. A clien
 `write_observation` and `read_actions`.
 """
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,18 +67,25 @@ def modality_config(policy: PolicySpec, horizon: int) -> dict[str, Any]:
         "action": list(groups.action),
         "language": [LANGUAGE_KEY],
     }
+    steps_by_modality = {**_observed_steps(policy), "action": list(range(horizon)), "language": [0]}
     config = {}
     for modality, keys in keys_by_modality.items():
-        steps = horizon if modality == "action" else 1
-        fields = {"delta_indices": list(range(steps)), "modality_keys": keys}
+        fields = {"delta_indices": steps_by_modality[modality], "modality_keys": keys}
         config[modality] = MODALITY_CONFIG_MARKERS | {"as_json": fields}
     return config
+
+
+def history_lags(config: Mapping[str, Any]) -> tuple[int, ...]:
+    """Return how many steps ago each earlier observation that a server asks for was made."""
+    steps = {*config["video"]["delta_indices"], *config["state"]["delta_indices"]}
+    return tuple(-step for step in sorted(steps) if step < 0)
 
 
 def read_observation(message: Mapping[Any, Any], parser: RequestParser) -> tuple[Observation, bool]:
     """Return a client's batch of observations, and whether its layout was flat.
 
-    Only the last time step of each array is used.
+    For a policy with `history_lags`, the arrays must hold the time steps that `modality_config`
+    asks for. For any other, only the last time step of each is used.
     """
     state_groups: Mapping[Any, Any]
     videos: Mapping[Any, Any]
@@ -92,10 +100,30 @@ def read_observation(message: Mapping[Any, Any], parser: RequestParser) -> tuple
         state_groups = require_map(message["state"], "state")
         videos = require_map(message.get("video", {}), "video")
         language.extend(require_map(message.get("language", {}), "language").values())
-    state = _read_state(state_groups, groups_of(parser.policy).state)
-    frames = {name: _last_frames(video) for name, video in videos.items()}
+    policy = parser.policy
     prompts = next(filter(has_text, language), None)
-    return parser.observation(state, frames, prompts), is_flat
+
+    def observation_at(video_index: int, state_index: int) -> Observation:
+        state = _read_state(state_groups, groups_of(policy).state, state_index)
+        frames = {name: _frames_at(video, video_index) for name, video in videos.items()}
+        return parser.observation(state, frames, prompts)
+
+    obs = observation_at(-1, -1)
+    if not policy.history_lags:
+        return obs, is_flat
+    steps = _observed_steps(policy)
+    for camera in policy.cameras:
+        name = parser.offered_name(camera, videos)
+        _require_time_steps(f"The camera {name!r}", videos[name], 5, steps["video"])
+    reads_past_state = len(steps["state"]) > 1
+    if reads_past_state:
+        for name in groups_of(policy).state:
+            _require_time_steps(f"The state's {name!r}", state_groups[name], 3, steps["state"])
+    past = [
+        observation_at(index, index if reads_past_state else -1)
+        for index in range(-1 - policy.history, -1)
+    ]
+    return dataclasses.replace(obs, past=past), is_flat
 
 
 def write_actions(actions: Array, groups: ModalityGroups, is_flat: bool) -> dict[str, Array]:
@@ -112,15 +140,20 @@ def write_observation(
 ) -> dict[str, Any]:
     """Build the observation message for a server whose modality config is `config`.
 
-    If the server expects a history, the current observation is repeated to fill it.
+    `obs.past` holds the steps that `history_lags(config)` names. If it is empty, the present
+    observation stands in for them.
     """
+    past_by_lag = dict(zip(history_lags(config), obs.past, strict=False))
 
-    def add_time_axis(modality: str, parts: Mapping[str, Array]) -> dict[str, Array]:
-        steps = len(config[modality]["delta_indices"])
-        return {name: part[:, None].repeat(steps, axis=1) for name, part in parts.items()}
+    def observations_for(modality: str) -> list[Observation]:
+        return [past_by_lag.get(-step, obs) for step in config[modality]["delta_indices"]]
 
-    videos = add_time_axis("video", obs.images)
-    state_groups = add_time_axis("state", _split_groups(obs.state, groups.state))
+    videos = {
+        name: np.stack([at_step.images[name] for at_step in observations_for("video")], axis=1)
+        for name in obs.images
+    }
+    states = np.stack([at_step.state for at_step in observations_for("state")], axis=1)
+    state_groups = _split_groups(states, groups.state)
     prompts = list(obs.prompt or [""] * len(obs))
     language_key = config["language"]["modality_keys"][0]
     if not is_flat:
@@ -140,26 +173,42 @@ def read_actions(reply: Mapping[str, Array], groups: ModalityGroups, is_flat: bo
     return np.concatenate(list(parts.values()), axis=2)
 
 
-def _read_state(state_groups: Mapping[Any, Any], sizes: Mapping[str, int]) -> Array:
-    """Join the last time step of each state group [B, T, size] into one state [B, D]."""
+def _observed_steps(policy: PolicySpec) -> dict[str, list[int]]:
+    """Return the time steps of the video and of the state that a client must send, ending in 0."""
+    steps = [-lag for lag in policy.history_lags] + [0]
+    return {"video": steps, "state": steps if policy.reads_past_states else [0]}
+
+
+def _require_time_steps(description: str, values: Any, ndim: int, steps: Sequence[int]) -> None:
+    """Refuse `values` unless it has `ndim` axes, the second with an entry for each of `steps`."""
+    if np.ndim(values) != ndim or np.shape(values)[1] != len(steps):
+        raise InputError(
+            f"{description} must have the shape [B, {len(steps)}, ...], and not "
+            f"{list(np.shape(values))}. The policy reads the steps {list(steps)}, where 0 is the "
+            "present, as get_modality_config's delta_indices say."
+        )
+
+
+def _read_state(state_groups: Mapping[Any, Any], sizes: Mapping[str, int], index: int) -> Array:
+    """Join the time step `index` of each state group [B, T, size] into one state [B, D]."""
     parts = []
     for name, size in sizes.items():
         history = read_numbers(state_groups, name)
         if history.ndim != 3 or not history.size or size not in (ANY_SIZE, history.shape[2]):
             raise InputError(f"The state's {name!r} must have the shape [B, T, {size or 'D'}].")
-        parts.append(history[:, -1])
+        parts.append(history[:, index])
     if len({len(part) for part in parts}) > 1:
         raise InputError("The state's groups differ in their batch size.")
     return np.concatenate(parts, axis=1)
 
 
-def _last_frames(video: Any) -> Any:
-    """Return the last time step of a video [B, T, height, width, 3].
+def _frames_at(video: Any, index: int) -> Any:
+    """Return the time step `index`, counted from the end, of a video [B, T, height, width, 3].
 
     Any other value is returned unchanged, for `RequestParser` to check.
     """
-    if isinstance(video, np.ndarray) and video.ndim == 5 and video.size:
-        return video[:, -1]
+    if isinstance(video, np.ndarray) and video.ndim == 5 and video.shape[1] >= -index:
+        return video[:, index]
     return video
 
 

@@ -126,6 +126,47 @@ class LiberoGripper(nn.Module):
         return f"Action {self.index} is the gripper, turned into −1 for open and +1 for closed."
 
 
+class ConvertGripper(nn.Module):
+    """Maps the gripper actions at `indices` linearly from the model's values to the robot's.
+
+    `model` and `robot` each hold the value that opens the gripper, then the one that closes it.
+    """
+
+    def __init__(
+        self, indices: Sequence[int], model: Sequence[float], robot: Sequence[float]
+    ) -> None:
+        super().__init__()
+        self.indices = sorted(set(indices))
+        self.model = tuple(model)
+        self.robot = tuple(robot)
+
+    def forward(self, chunk: Tensor, state: Tensor) -> Tensor:
+        """Return the chunk with its gripper actions in the robot's values."""
+        return self._rescaled(chunk, self.model, self.robot)
+
+    def undo(self, chunk: Tensor, state: Tensor) -> Tensor:
+        """Return the chunk with its gripper actions in the model's values."""
+        return self._rescaled(chunk, self.robot, self.model)
+
+    def _rescaled(self, chunk: Tensor, source: Sequence[float], target: Sequence[float]) -> Tensor:
+        """Return a copy of the chunk, its grippers moved from one (open, closed) to another."""
+        source_open, source_closed = source
+        target_open, target_closed = target
+        scale = (target_closed - target_open) / (source_closed - source_open)
+        chunk = chunk.clone()
+        for index in self.indices:
+            chunk[..., index] = target_open + (chunk[..., index] - source_open) * scale
+        return chunk
+
+    def __str__(self) -> str:
+        model_open, model_closed = self.model
+        robot_open, robot_closed = self.robot
+        return (
+            f"Actions {self.indices} are grippers: {model_open:g} (open) becomes {robot_open:g}, "
+            f"and {model_closed:g} (closed) becomes {robot_closed:g}."
+        )
+
+
 def _rotation_matrix(pose: Tensor) -> Tensor:
     """Return the rotation matrix [..., 3, 3] of a pose [..., 9], by Gram–Schmidt on its rows."""
     first_row = F.normalize(pose[..., 3:6], dim=-1)
