@@ -238,6 +238,10 @@ def droid_robot():
     settings = {
         "use_relative_action": True,
         "letter_box_transform": True,
+        # Without albumentations, lerobot does not resize as NVIDIA's code does.
+        "use_albumentations": True,
+        "shortest_image_edge": None,
+        "crop_fraction": None,
         "formalize_language": False,
     }
     return "oxe_droid_relative_eef_relative_joint", modalities, numbers, settings

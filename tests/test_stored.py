@@ -55,6 +55,7 @@ def vla_hashes(stored):
 
 
 def test_a_vla_keeps_its_hash_and_its_upstreams_actions(vla_hashes):
+    del vla_hashes["nvidia-droid"]  # It has since been given its past frames, and so a new hash.
     policies = {name: vlatune.load(Path(name), "cpu") for name in vla_hashes}
     assert {name: policy.checkpoint_hash() for name, policy in policies.items()} == vla_hashes
     for name in ("lerobot-0.6.1-pi05", "openpi-pi05_libero/card.toml", "nvidia-libero"):

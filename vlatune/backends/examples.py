@@ -22,8 +22,8 @@ def example_observation(spec: PolicySpec, prompt: str, size: tuple[int, int]) ->
 
     The pattern is redder to the right and greener below, with grid lines to show any crop.
     """
-    height, width = size
-    y, x = np.indices(size)
+    height, width = _accepted_size(spec, size)
+    y, x = np.indices((height, width))
     grid_lines = (x % 80 < 4) | (y % 80 < 4)
     frame = (255 * np.stack([x / width, y / height, grid_lines], axis=2)).astype(np.uint8)
     state = np.zeros((1, spec.state_dim or DEFAULT_STATE_DIM))
@@ -43,7 +43,7 @@ def random_inputs(
     # All rows share one state, because a state that is written into the prompt changes its length.
     state = generator.normal(0, 0.3, (1, spec.state_dim or 0))
     for index, (batch_size, K) in enumerate(sizes):
-        height, width = TRIAL_FRAME_SIZES[index % len(TRIAL_FRAME_SIZES)]
+        height, width = _accepted_size(spec, TRIAL_FRAME_SIZES[index % len(TRIAL_FRAME_SIZES)])
         images = {
             camera: generator.integers(256, size=(batch_size, height, width, 3), dtype=np.uint8)
             for camera in spec.cameras
@@ -51,3 +51,8 @@ def random_inputs(
         prompt = prompts[index % len(prompts)]
         obs = Observation(state.repeat(batch_size, axis=0), images, [prompt] * batch_size)
         yield obs, generator.standard_normal((batch_size, K, *spec.noise_shape), np.float32)
+
+
+def _accepted_size(spec: PolicySpec, size: tuple[int, int]) -> tuple[int, int]:
+    """Return a frame's (height, width), cut to a square if the policy takes no other."""
+    return (min(size), min(size)) if spec.needs_square_frames else size

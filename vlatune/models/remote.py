@@ -21,6 +21,7 @@ import numpy as np
 from vlatune.addresses import without_secrets
 from vlatune.backends.base import PLACEHOLDER_PROMPT, Backend, Chunks
 from vlatune.backends.placement import pick_dtype
+from vlatune.control.fingerprint import CORRECTIONS
 from vlatune.control.knob_types import MAX_K
 from vlatune.control.requests import InferenceRequest
 from vlatune.control.setting import Setting
@@ -163,6 +164,7 @@ class BlackBoxServer(Backend):
         obs_shape: ObservationShape,
         server_info: Mapping[str, Any] | None = None,
         reads_language: bool = False,
+        history_lags: tuple[int, ...] = (),
     ) -> None:
         self._kind = kind
         self._address = address
@@ -187,6 +189,8 @@ class BlackBoxServer(Backend):
             large=True,
             fixed=dict.fromkeys(("N", "solver", "noise", "rtc"), UNSUPPORTED_KNOB_REASON),
             reads_language=reads_language,
+            history=len(history_lags),
+            history_lags=history_lags,
         )
         self.origins = {"H": "the server's answer", "s": "openpi's LIBERO client"}
 
@@ -216,6 +220,13 @@ class BlackBoxServer(Backend):
 
     def checkpoint_hash(self) -> str:
         return self.known_checkpoint_hash
+
+    def preprocessing_fingerprint(self) -> dict[str, Any]:
+        """Tell a run that vlatune 0.1.0 began from one that sends the server's past frames."""
+        if not self.spec.history:
+            return {}
+        clause = "it now sends the server the past frames that it asks for, and not the present one"
+        return {CORRECTIONS: {"past_frames": clause}}
 
     def served(self) -> Mapping[str, Any]:
         """Return what a vlatune server's profile fixes, or nothing for any other server."""
@@ -302,6 +313,7 @@ def _groot_server(connection: ZeroMq, obs_shape: ObservationShape) -> Backend:
                 infer=functools.partial(infer, codec=codec, is_flat=is_flat),
                 obs_shape=obs_shape,
                 reads_language=True,
+                history_lags=groot.history_lags(config),
             )
         except RunError as error:
             errors.append(error)

@@ -59,15 +59,17 @@ class Deployment(NamedTuple):
         """Whether the policy reads earlier observations or actions."""
         return bool(self.policy.spec.history or self.policy.spec.past_actions)
 
-    def beyond_stock_clients(self) -> str | None:
+    def beyond_stock_clients(self, sends_history: bool = False) -> str | None:
         """Name the features in use that openpi's and GR00T's own clients cannot run, if any.
 
-        Those clients keep no episode state, and wait for each chunk.
+        Those clients keep no episode state, and wait for each chunk. But GR00T's client does send
+        the earlier observations that a policy's `history_lags` name, which `sends_history` tells.
         """
+        lacks_memory = bool(self.policy.spec.past_actions) if sends_history else self.remembers
         setting = self.setting
         is_plain_join = setting.join == "wait" or (setting.join == "splice" and not setting.delay)
         needs = {
-            "a memory of the episode": self.is_pinned and self.remembers,
+            "a memory of the episode": self.is_pinned and lacks_memory,
             "phases": setting.phases is not None,
             "a correction": setting.correct is not None,
             "frozen noise": setting.noise == "frozen",

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlatune.errors import InputError
-from vlatune.spec import Array, Observation
+from vlatune.spec import Array, Observation, recorded_past_camera
 
 # A file is written as soon as it reaches any of these three limits.
 MAX_ENTRIES_PER_FILE = 1000
@@ -43,13 +43,15 @@ class Entry(NamedTuple):
 class Recorder:
     """Writes entries to `folder` on its own thread, so that a bad disk never delays a robot."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, history_lags: tuple[int, ...] = ()) -> None:
+        """`history_lags` are the policy's. The frames of those steps are recorded too."""
         try:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()  # fail now if the folder is not writable
         except OSError as error:
             raise InputError(f"Cannot record into {folder}: {error.strerror}.") from None
         self._folder = folder
+        self._history_lags = history_lags
         self._queue = queue.SimpleQueue[Entry | None]()  # None tells the thread to finish
         # Each counter is changed by only one thread, so none of them needs a lock.
         self._bytes_queued = 0
@@ -64,6 +66,8 @@ class Recorder:
         if self._bytes_queued - self._bytes_dequeued > MAX_QUEUED_BYTES:
             self._dropped_rows += len(obs)
             return
+        if self._history_lags:
+            obs = self._with_past_as_cameras(obs)
         entry = Entry(obs, chunks)
         self._bytes_queued += entry.nbytes
         self._queue.put(entry)
@@ -75,6 +79,15 @@ class Recorder:
         lost_rows = self._dropped_rows + self._failed_rows
         if lost_rows:
             log.warning("%s observations could not be recorded.", f"{lost_rows:,}")
+
+    def _with_past_as_cameras(self, obs: Observation) -> Observation:
+        """Return `obs` with the frames of each earlier step as more cameras."""
+        past = obs.past or [obs] * len(self._history_lags)
+        images = dict(obs.images)
+        for lag, earlier in zip(self._history_lags, past, strict=True):
+            for name, frames in earlier.images.items():
+                images[recorded_past_camera(name, lag)] = frames
+        return Observation(obs.state, images, obs.prompt)
 
     def _write_until_closed(self) -> None:
         """Collect entries from the queue, and write each file when it is full or old enough."""

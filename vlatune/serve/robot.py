@@ -60,7 +60,7 @@ def drive(options: ServeOptions) -> list[dict[str, Any]]:
     with contextlib.ExitStack() as stack:
         record = None
         if options.record:
-            recorder = Recorder(Path(options.record).expanduser())
+            recorder = Recorder(Path(options.record).expanduser(), policy.spec.history_lags)
             stack.callback(recorder.close)
             record = recorder.add
         with single_robot_batching(policy):

@@ -62,7 +62,9 @@ def serve(
         deployment = deploy(options)
         recorder = None
         if options.record:
-            recorder = Recorder(Path(options.record).expanduser())
+            recorder = Recorder(
+                Path(options.record).expanduser(), deployment.policy.spec.history_lags
+            )
             stack.callback(recorder.close)
         stack.enter_context(open_batcher(deployment.policy))
         latency_ms = warm_up(deployment)
@@ -180,7 +182,8 @@ def _log_startup(
 
 def _log_stock_client_advice(deployment: Deployment, options: ServeOptions) -> None:
     """Say how to configure openpi's and GR00T's own clients, so that they run the served s."""
-    unsupported = deployment.beyond_stock_clients()
+    lags = deployment.policy.spec.history_lags
+    unsupported = deployment.beyond_stock_clients(sends_history=bool(lags))
     if unsupported:
         log.info("  Use vlatune.Client: stock clients cannot run %s, and are refused.", unsupported)
         return
@@ -199,5 +202,11 @@ def _log_stock_client_advice(deployment: Deployment, options: ServeOptions) -> N
             "replan_steps or action_horizon, GR00T's n_action_steps). A client that runs all it "
             "gets needs this server started with --cut."
         )
-    if deployment.remembers:
+    if lags:
+        outcome = "are refused" if deployment.is_pinned else "begin an episode at each request"
+        log.info(
+            f"  GR00T's clients must send the steps {[-lag for lag in lags]} before the present "
+            f"one, as get_modality_config asks. openpi's send no history, and so {outcome}."
+        )
+    elif deployment.remembers:
         log.info("  They send no history, so the policy treats each request as an episode's first.")

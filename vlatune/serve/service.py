@@ -85,7 +85,6 @@ class Service:
         self._deployment = deployment
         self._options = options
         self._recorder = recorder
-        self._unsupported_by_stock_clients = deployment.beyond_stock_clients()
         self._noise_generator = np.random.default_rng()
         self._last_warning_time: dict[str, float] = {}
 
@@ -150,10 +149,11 @@ class Service:
         The shape is [B, s, A] if the server cuts chunks and `wants_whole` is false. Otherwise it
         is [B, H, A].
         """
-        if self._unsupported_by_stock_clients:
+        unsupported = self._deployment.beyond_stock_clients(sends_history=bool(obs.past))
+        if unsupported:
             raise InputError(
-                f"This server's setting needs {self._unsupported_by_stock_clients}, which a stock "
-                "client cannot run. Use vlatune.Client."
+                f"This server's setting needs {unsupported}, which a stock client cannot run. "
+                "Use vlatune.Client."
             )
         setting = self._deployment.setting
         spec = self.parser.policy

@@ -94,6 +94,7 @@ def write_request(request: InferenceRequest, wants_normalized: bool = False) -> 
         "images": obs.images,
         "prompt": None if obs.prompt is None else list(obs.prompt),
         "past": [{"state": earlier.state, "images": earlier.images} for earlier in obs.past],
+        "knows_history_lags": True,
         "past_actions": obs.past_actions,
         "noise": request.noise,
     }
@@ -164,6 +165,11 @@ def _read_observation_with_history(fields: Mapping[Any, Any], parser: RequestPar
     past_fields = fields.get("past") or []
     if not isinstance(past_fields, list) or len(past_fields) not in (0, policy.history):
         raise InputError(f"The policy takes {policy.history} past observations, or none.")
+    if past_fields and policy.history_lags and not fields.get("knows_history_lags"):
+        raise InputError(
+            f"The policy reads the observation from {policy.history_lags[0]} steps before, and "
+            "this client would send another. Upgrade vlatune on the client."
+        )
     past = [_read_observation(require_map(earlier, "past"), parser) for earlier in past_fields]
     obs = _read_observation(fields, parser)
     past_actions = None

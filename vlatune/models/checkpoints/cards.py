@@ -7,7 +7,7 @@ import dataclasses
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from vlatune.actions import ActionKeys
 from vlatune.backends.base import Backend
@@ -60,6 +60,26 @@ class OpenpiConfig(StrictModel):
     max_tokens: Size | None = None  # the prompt's limit
 
 
+class OpenAndClosed(StrictModel):
+    """The action that opens a gripper, and the one that closes it."""
+
+    open: float = Field(allow_inf_nan=False)
+    closed: float = Field(allow_inf_nan=False)
+
+    @model_validator(mode="after")
+    def _require_two_values(self) -> Self:
+        if self.open == self.closed:
+            raise ValueError("`open` and `closed` must differ.")
+        return self
+
+
+class GripperConversion(StrictModel):
+    """The gripper's values in a VLA's training data, and those that the robot takes."""
+
+    model: OpenAndClosed
+    robot: OpenAndClosed
+
+
 class ModelCard(ActionKeys):
     """The validated contents of a model card."""
 
@@ -79,6 +99,7 @@ class ModelCard(ActionKeys):
     embodiment: str | None = None  # GR00T's name for the robot
     data_config: DataConfigOrName | None = None  # GR00T N1.5's, by NVIDIA's name or as a table
     letterbox: bool | None = None  # whether GR00T's training padded each frame to a square
+    convert_gripper: GripperConversion | None = None
     shifted_patch_positions: bool | None = None  # for a SmolVLA trained on transformers 4.55.1–4.57
     lerobot_version: ReleaseNumber | None = None  # the lerobot that trained it, such as "0.4.4"
     pad_state_in_prompt: bool = False

@@ -19,6 +19,7 @@ from vlatune.errors import InputError
 from vlatune.flow.solvers import SolverConfig
 from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.transforms.text import MAX_CHARACTERS, require_length
+from vlatune.models.vla.gripper import action_statistics
 from vlatune.models.vla.network import CudaGraphNetwork, FlowNetwork
 from vlatune.models.vla.processor import Processor
 from vlatune.spec import Observation
@@ -54,7 +55,9 @@ class VlaBackend(FlowBackend):
         self.network = network
         self.device = network.device
         self.dtype = network.dtype
-        self.spec = processor.policy_spec()
+        self.spec = dataclasses.replace(
+            processor.policy_spec(), action_statistics=action_statistics(processor.config)
+        )
         self.origins = {knob: origin for knob, (_, origin) in processor.config.defaults.items()}
         self._sources = sources  # the folders whose files the checkpoint hash covers
         self._cached_time_embedding = functools.lru_cache(MAX_CACHED_TIMES)(self._embed_time)

@@ -20,6 +20,7 @@ from vlatune.models.onnx import graph
 from vlatune.models.transforms.text import load_tokenizer
 from vlatune.models.vla.acceleration import accelerate, eager_network
 from vlatune.models.vla.backend import VlaBackend
+from vlatune.models.vla.gripper import with_card_gripper, without_gripper_conversion
 from vlatune.models.vla.network import EagerNetwork, OnnxNetwork
 from vlatune.models.vla.parts import LayerLoader
 from vlatune.models.vla.processor import Processor
@@ -120,7 +121,8 @@ class VlaFamily(ModelFamily):
         device = device or default_device()
         dtype = vla_dtype(device, dtype)
         require_transformers()
-        config = self.read_config(config_folder, card)
+        config = self.read_config(config_folder, without_gripper_conversion(card))
+        config = with_card_gripper(config, card)
         tokenizer = self.load_tokenizer(config)
         network = self.build_network(
             LayerLoader.at_precision(open_weights(), device, dtype), config

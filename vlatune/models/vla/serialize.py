@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vlatune.errors import InputError
 from vlatune.models.checkpoints.folder import CheckpointFolder
-from vlatune.models.transforms.actions import AddState, ComposePose, LiberoGripper
+from vlatune.models.transforms.actions import AddState, ComposePose, ConvertGripper, LiberoGripper
 from vlatune.models.transforms.images import CenterCrop, Letterbox
 from vlatune.models.transforms.normalization import Normalizer
 from vlatune.spec import ModalityGroups
@@ -88,6 +88,7 @@ SHARED_CLASSES = (
     StoredClass("AddState", AddState, same_names("actions", "states", "state_dim")),
     StoredClass("ComposePose", ComposePose, same_names("action_at", "state_at")),
     StoredClass("LiberoGripper", LiberoGripper, same_names("index")),
+    StoredClass("ConvertGripper", ConvertGripper, same_names("indices", "model", "robot")),
 )
 
 
