@@ -1,5 +1,7 @@
 """The list of model families, and the choice among them for a checkpoint folder."""
 
+import logging
+
 import torch
 
 from vlatune.backends.base import Backend
@@ -8,8 +10,14 @@ from vlatune.models.checkpoints import lora
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.diffusion_policy.family import DiffusionPolicyFamily
-from vlatune.models.family import ModelFamily, read_config, stated_model_type
+from vlatune.models.family import (
+    ModelFamily,
+    UnsupportedVariantError,
+    read_config,
+    stated_model_type,
+)
 from vlatune.models.groot.family import GrootFamily
+from vlatune.models.lerobot_policy.family import LerobotPolicyFamily
 from vlatune.models.onnx.family import OnnxExportFamily
 from vlatune.models.pi.family import PiFamily
 from vlatune.models.small.family import SmallFamily
@@ -22,8 +30,12 @@ FAMILIES: tuple[ModelFamily, ...] = (
     DiffusionPolicyFamily(),
     GrootFamily(),
     PiFamily(),
+    LerobotPolicyFamily(),  # keep this last: it takes every checkpoint of lerobot's
 )
 MAX_SUBFOLDERS_LISTED = 8
+OWN_CLASS_ADVICE = "To run it, wrap the checkpoint in a class of your own (file.py:Name)."
+
+log = logging.getLogger("vlatune")
 
 
 def load_checkpoint(
@@ -36,7 +48,7 @@ def load_checkpoint(
     try:
         if folder.has(lora.CONFIG):
             return _load_lora(folder, card, device, dtype)
-        return find_family(folder).load(folder, card, device, dtype)
+        return _load_whole(folder, card, device, dtype)
     except InputError as error:
         if str(error).startswith(folder.name):
             raise
@@ -68,6 +80,28 @@ def find_family(folder: CheckpointFolder) -> ModelFamily:
     )
 
 
+def _load_whole(
+    folder: CheckpointFolder,
+    card: ModelCard,
+    device: torch.device | None,
+    dtype: torch.dtype | None,
+) -> Backend:
+    """Have the folder's family load it, or lerobot's own classes if that family declines."""
+    try:
+        return find_family(folder).load(folder, card, device, dtype)
+    except UnsupportedVariantError as error:
+        cause = str(error)
+    fallback = LerobotPolicyFamily()
+    if not fallback.recognizes(folder):
+        raise InputError(f"{cause} {OWN_CLASS_ADVICE}")
+    try:
+        policy = fallback.load(folder, card, device, dtype)
+    except InputError as error:
+        raise InputError(f"{cause} So vlatune turned to lerobot's own classes. {error}") from error
+    log.warning("%s So it runs on lerobot's own classes, which are slower.", cause)
+    return policy
+
+
 def _load_lora(
     adapter: CheckpointFolder,
     card: ModelCard,
@@ -90,4 +124,9 @@ def _load_lora(
     # The card's `base` named the adapter's base, so the family must not read it as anything else.
     card = ModelCard.parse(card.model_dump(exclude={"base"}, exclude_unset=True))
     family = find_family(adapter if adapter.has("config.json") else base)
-    return family.load_lora(adapter, base, card, device, dtype)
+    try:
+        return family.load_lora(adapter, base, card, device, dtype)
+    except UnsupportedVariantError as error:
+        raise InputError(
+            f"{error} Merge the adapter with PEFT first, so that lerobot's own classes can run it."
+        ) from error

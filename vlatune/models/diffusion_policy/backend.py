@@ -1,4 +1,9 @@
-"""Run lerobot's Diffusion Policy, on lerobot's own network and diffusers' schedulers."""
+"""Run lerobot's Diffusion Policy, on lerobot's own network and diffusers' schedulers.
+
+`lerobot_policy` does not serve here. lerobot's `predict_action_chunk` takes neither N nor a random
+generator, and has no `euler_integrate` to stop at. Through it, N would be fixed, each of K samples
+would encode the images again, and DDPM would be repeatable only one row at a time.
+"""
 
 import functools
 import hashlib
