@@ -1,0 +1,332 @@
+"""Read a GR00T N1.6 checkpoint: config.json, processor_config.json and statistics.json."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlatune.errors import InputError, match_choice
+from vlatune.models.checkpoints.cards import ModelCard
+from vlatune.models.checkpoints.folder import CheckpointFolder
+from vlatune.models.groot.statistics import GroupStatistics
+from vlatune.models.groot_eagle.config import (
+    PASSIVE_HEAD_KEYS,
+    choose_embodiment,
+    default_s,
+    name_all_cameras,
+    open_tokenizer,
+    read_count,
+    read_heads,
+    require_known_keys,
+    require_values,
+    warn_of_unknown_keys,
+)
+from vlatune.models.groot_eagle.encodings import (
+    SIN_COS,
+    JoinedNormalizer,
+    StateFeature,
+    read_statistics,
+    unchanged_where_constant,
+)
+from vlatune.models.groot_eagle.images import PadAndCrop
+from vlatune.models.groot_eagle.network import EagleShape
+from vlatune.models.groot_eagle.processor import EagleProcessorConfig
+from vlatune.models.transforms.images import CenterCrop
+from vlatune.models.transforms.normalization import Normalizer
+from vlatune.models.vla.processor_config import Default
+from vlatune.spec import Array
+
+FAMILY = "GR00T N1.6"
+BACKBONE = "nvidia/Eagle-Block2A-2B-v2"
+PROCESSOR_FILE = "processor_config.json"
+IDS_FILE = "embodiment_id.json"
+LIBERO_TAG = "libero_panda"
+# A fine-tune keeps the statistics of these robots, which the base model was trained on.
+BASE_MODEL_IDS = {"robocasa_panda_omron": 13, "gr1": 20, "behavior_r1_pro": 24}
+DROID_TAG = "oxe_droid"
+DEFAULT_EMBODIMENT_IDS = {
+    **BASE_MODEL_IDS,
+    "unitree_g1": 8,
+    LIBERO_TAG: 2,
+    "oxe_google": 0,
+    "oxe_widowx": 1,
+    DROID_TAG: 16,
+    "new_embodiment": 10,
+}
+RELEASED_DIT = {
+    "num_attention_heads": 32,
+    "positional_embeddings": None,
+    "interleave_self_attention": True,
+}
+
+# The keys of processor_config.json that are read, or that concern only training or padding.
+PROCESSOR_KEYS = (
+    "apply_sincos_state_encoding",
+    "clip_outliers",
+    "color_jitter_params",
+    "crop_fraction",
+    "extra_augmentation_config",
+    "formalize_language",
+    "image_crop_size",
+    "image_target_size",
+    "max_action_dim",
+    "max_action_horizon",
+    "max_state_dim",
+    "modality_configs",
+    "random_rotation_angle",
+    "shortest_image_edge",
+    "use_albumentations",
+    "use_percentiles",
+    "use_relative_action",
+)
+MODALITY_KEYS = (
+    "action_configs",
+    "delta_indices",
+    "mean_std_embedding_keys",
+    "modality_keys",
+    "sin_cos_embedding_keys",
+)
+ACTION_CONFIG_KEYS = ("rep", "type", "format", "state_key")
+REPRESENTATIONS = ("absolute", "delta", "relative")
+# The keys of config.json. It repeats the processor's settings, but the processor's file decides.
+CONFIG_KEYS = (
+    *PASSIVE_HEAD_KEYS,
+    *PROCESSOR_KEYS,
+    "action_horizon",
+    "add_pos_embed",
+    "attend_text_every_n_blocks",
+    "attn_dropout",
+    "backbone_model_type",
+    "backbone_trainable_params_fp32",
+    "collator_overwrite_image_inputs",
+    "diffusion_model_cfg",
+    "eagle_collator",
+    "load_bf16",
+    "model_name",
+    "model_revision",
+    "num_inference_timesteps",
+    "num_timestep_buckets",
+    "reproject_vision",
+    "select_layer",
+    "state_additive_noise_scale",
+    "state_dropout_prob",
+    "tune_llm",
+    "tune_top_llm_layers",
+    "tune_visual",
+    "tune_vlln",
+    "use_albumentations_transforms",
+    "use_alternate_vl_dit",
+    "use_flash_attention",
+    "use_vlln",
+)
+
+
+def read_n16(folder: CheckpointFolder, card: ModelCard) -> EagleProcessorConfig:
+    """Read an N1.6 checkpoint, as NVIDIA's code saves it."""
+    card.require_only_keys("GR00T N1.6", "cameras", "tokenizer", "embodiment", "letterbox")
+    config = folder.json("config.json")
+    has_subfolder = folder.has("processor") and not folder.has("statistics.json")
+    subfolder = "processor/" if has_subfolder else ""
+    settings = folder.json(subfolder + PROCESSOR_FILE)["processor_kwargs"]
+    require_known_keys(
+        PROCESSOR_FILE, settings, PROCESSOR_KEYS, model_name=BACKBONE, model_type="eagle"
+    )
+    statistics = folder.json(f"{subfolder}statistics.json")
+    saved_ids = folder.json(subfolder + IDS_FILE) if folder.has(subfolder + IDS_FILE) else {}
+
+    tags = [tag for tag in settings["modality_configs"] if statistics.get(tag)]
+    is_libero_fine_tune = set(tags) - set(BASE_MODEL_IDS) == {LIBERO_TAG}
+    tag = choose_embodiment(tags, card, LIBERO_TAG if is_libero_fine_tune else None)
+    is_libero = tag == LIBERO_TAG
+    modalities = settings["modality_configs"][tag]
+    _require_supported_modalities(modalities)
+    embodiment_ids = {**DEFAULT_EMBODIMENT_IDS, **saved_ids}
+    shape = _read_shape(config, embodiment_ids[match_choice("embodiment", tag, embodiment_ids)])
+    H = min(shape.horizon, len(modalities["action"]["delta_indices"]))
+    N = read_count(config, "num_inference_timesteps", 4)
+
+    groups = GroupStatistics(
+        modalities,
+        statistics[tag],
+        bool(settings.get("use_percentiles")),
+        bool(settings.get("use_relative_action")),
+    )
+    state_normalizer, state_features = _read_state_encoding(groups, settings)
+    letterbox = _choose_letterbox(settings, card, saved_ids, is_libero)
+    return EagleProcessorConfig(
+        family=FAMILY,
+        layout=f"NVIDIA, embodiment {tag}",
+        defaults={
+            "H": Default(H, f"the action's delta_indices in {PROCESSOR_FILE}"),
+            "s": default_s(H, is_libero),
+            "N": Default(N, "num_inference_timesteps in config.json"),
+        },
+        cameras=name_all_cameras(modalities["video"]["modality_keys"], card),
+        resize=_read_image_transform(settings, letterbox),
+        state_normalizer=state_normalizer,
+        action_normalizer=_read_action_normalizer(groups, H),
+        action_transforms=groups.action_steps(is_libero),
+        gripper=groups.gripper(),
+        groups=groups.modality_groups(is_libero),
+        tokenizer_folder=open_tokenizer(folder, card),
+        shape=shape,
+        state_features=state_features,
+        formalize_prompt=settings.get("formalize_language", True),
+    )
+
+
+def _read_shape(config: Mapping[str, Any], embodiment: int) -> EagleShape:
+    """Read the architecture from config.json, which leaves out the keys that have defaults."""
+    require_values("config.json", config, model_name=BACKBONE, use_alternate_vl_dit=True)
+    warn_of_unknown_keys("config.json", config, CONFIG_KEYS)
+    dit = config.get("diffusion_model_cfg", RELEASED_DIT)
+    return EagleShape(
+        language_layers=read_count(config, "select_layer", 16),
+        embodiment=embodiment,
+        horizon=read_count(config, "action_horizon", 16),
+        dit_heads=read_heads("config.json's diffusion_model_cfg", dit, is_dit=True),
+        dit_norm_eps=dit.get("norm_eps", 1e-5),
+        mixer_heads=None,
+        text_every=read_count(config, "attend_text_every_n_blocks", 2),
+        time_buckets=read_count(config, "num_timestep_buckets", 1000),
+        has_norm=config.get("use_vlln", True),
+        has_positions=config.get("add_pos_embed", True),
+    )
+
+
+def _require_supported_modalities(modalities: Mapping[str, Any]) -> None:
+    """Refuse a history of observations, and the encodings that forks of NVIDIA's code add."""
+    for name in ("video", "state", "action"):
+        where = f"The {name} modality in {PROCESSOR_FILE}"
+        settings_in_use = {key: value for key, value in modalities[name].items() if value}
+        require_known_keys(where, settings_in_use, MODALITY_KEYS)
+        if name != "action":
+            require_values(where, modalities[name], delta_indices=[0])
+    for action_config in modalities["action"].get("action_configs") or ():
+        settings_in_use = {key: value for key, value in action_config.items() if value}
+        require_known_keys(
+            f"An action config in {PROCESSOR_FILE}", settings_in_use, ACTION_CONFIG_KEYS
+        )
+        match_choice("action representation", str(action_config["rep"]), REPRESENTATIONS)
+
+
+def _read_state_encoding(
+    groups: GroupStatistics, settings: Mapping[str, Any]
+) -> tuple[Normalizer, list[StateFeature]]:
+    """Return the state's normalizer, and the groups that are then turned into sines and cosines."""
+    modality = groups.modalities["state"]
+    sin_cos_groups: list[str] = []
+    if settings.get("apply_sincos_state_encoding"):
+        sin_cos_groups = modality.get("sin_cos_embedding_keys") or []
+    normalizers = []
+    features = []
+    for group, span in groups.spans("state").items():
+        statistics = groups.statistics["state"][group]
+        if group in sin_cos_groups:
+            normalizers.append(Normalizer.identity(len(span)))
+            features.append(StateFeature(SIN_COS, span.start, span.stop))
+        elif group in (modality.get("mean_std_embedding_keys") or ()):
+            normalizers.append(_by_mean_and_std(statistics))
+        else:
+            mode, low, high = _read_range(statistics, groups.percentiles)
+            # NVIDIA takes a dimension for constant if NumPy's `isclose` holds for its bounds.
+            width = (high - low).where(~torch.isclose(high, low), 0)
+            clip = settings.get("clip_outliers", True)
+            normalizers.append(Normalizer.between(mode, low, width, clip))
+    return JoinedNormalizer.of(normalizers), features
+
+
+def _read_action_normalizer(groups: GroupStatistics, H: int) -> Normalizer:
+    """Return the actions' normalizer. A relative group has statistics for each of its actions."""
+    modality = groups.modalities["action"]
+    action_configs = modality.get("action_configs") or ()
+    relative_groups = [
+        group
+        for group, action_config in zip(modality["modality_keys"], action_configs, strict=False)
+        if groups.relative and str(action_config["rep"]).lower() == "relative"
+    ]
+    normalizers = []
+    for group in groups.spans("action"):
+        is_relative = group in relative_groups
+        statistics = groups.statistics["relative_action" if is_relative else "action"][group]
+        if group in (modality.get("mean_std_embedding_keys") or ()):
+            normalizers.append(_by_mean_and_std(statistics))
+        else:
+            mode, low, high = _read_range(statistics, groups.percentiles and not is_relative)
+            normalizers.append(Normalizer.between(mode, low, high - low, clip=True))
+    return JoinedNormalizer.of(normalizers, H)
+
+
+def _by_mean_and_std(statistics: Mapping[str, Any]) -> Normalizer:
+    mean, std = read_statistics(statistics, "mean", "std")
+    return unchanged_where_constant(Normalizer.standard(mean, std))
+
+
+def _read_range(statistics: Mapping[str, Any], use_percentiles: bool) -> tuple[str, Tensor, Tensor]:
+    """Return the names of the statistics that normalize to −1 and to 1, and then their values."""
+    names = ("q01", "q99") if use_percentiles else ("min", "max")
+    low, high = read_statistics(statistics, *names)
+    return " and ".join(names), low, high
+
+
+def _choose_letterbox(
+    settings: Mapping[str, Any], card: ModelCard, saved_ids: Mapping[str, int], is_libero: bool
+) -> bool:
+    """Return whether the code that trained the checkpoint padded each frame to a square."""
+    if not settings.get("use_albumentations"):
+        if card.letterbox is False:
+            raise InputError(
+                "This checkpoint was trained without albumentations, so it always pads its frames "
+                "to a square. Remove the card's `letterbox`."
+            )
+        return True
+    if card.letterbox is not None:
+        return card.letterbox
+    # NVIDIA's code has saved DROID's id in every checkpoint since three weeks before it began to
+    # pad. LIBERO's frames are square, so padding leaves them unchanged.
+    predates_letterbox = bool(saved_ids) and DROID_TAG not in saved_ids
+    if predates_letterbox or is_libero:
+        return False
+    raise InputError(
+        "NVIDIA's N1.6 code has padded frames to a square since 24 February 2026, and the "
+        "checkpoint does not say whether that code trained it. In a card, set `letterbox = true` "
+        "if LetterBoxPad is in gr00t/model/gr00t_n1d6/image_augmentations.py of the clone that "
+        "trained it, and otherwise `letterbox = false`. If your frames are square, either is right."
+    )
+
+
+def _read_image_transform(
+    settings: Mapping[str, Any], letterbox: bool
+) -> Callable[[Array, torch.device], Tensor]:
+    """Build the image transform that NVIDIA's processor uses outside training."""
+    if not settings.get("use_albumentations"):
+        target = _read_size(settings, "image_target_size")
+        crop = _read_size(settings, "image_crop_size")
+        if crop[0] > target[0] or crop[1] > target[1]:
+            raise InputError(f"{PROCESSOR_FILE} has a crop that is larger than its images.")
+        return PadAndCrop(target, crop)
+
+    edge = settings.get("shortest_image_edge", 512)
+    if edge is None:
+        edge = _read_size(settings, "image_target_size")[0]
+    fraction = settings.get("crop_fraction", 0.95)
+    if fraction is None:
+        crop_height = _read_size(settings, "image_crop_size")[0]
+        fraction = crop_height / _read_size(settings, "image_target_size")[0]
+    if not 0 < fraction <= 1:
+        raise InputError(f"{PROCESSOR_FILE} has a crop that is empty or larger than its images.")
+    return CenterCrop(
+        target=(edge, edge), edge=edge, fraction=fraction, letterbox=letterbox, by_area=True
+    )
+
+
+def _read_size(settings: Mapping[str, Any], key: str) -> tuple[int, int]:
+    """Return the height and width at a key of the processor's settings."""
+    size = settings.get(key)
+    if not isinstance(size, list) or len(size) != 2:
+        raise InputError(
+            f"{PROCESSOR_FILE} has {size!r:.40} as {key}, not a height and a width. "
+            "Restore the file."
+        )
+    return size[0], size[1]
