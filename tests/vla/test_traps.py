@@ -261,14 +261,14 @@ def test_an_encoding_that_lerobot_would_ignore(copy_of):
             {"model.safetensors": {}, "config.json": {"action_horizon": 10}},
             "openpi checkpoint.*Write a card",
         ),
-        ({"config.json": {"model_type": "gr00t_n1_5"}}, "GR00T N1.5.*Fine-tune nvidia/GR00T-N1.7"),
-        ({"config.json": {"model_type": "Gr00tN1d6"}}, "GR00T N1.6"),
+        ({"config.json": {"model_type": "gr00t_n1_5"}}, "has no experiment_cfg/metadata.json"),
+        ({"config.json": {"model_type": "Gr00tN1d6"}}, "has no processor_config.json"),
         (
             {
                 "config.json": {"type": "groot"},
                 BEFORE: {"steps": [{"registry_name": "groot_eagle_encode_v3"}]},
             },
-            "GR00T N1.5",
+            "has no policy_postprocessor.json",
         ),
         ({"config.json": {"type": "act"}}, "type 'act'.*class of your own"),
         ({"config.json": {"type": "pi0"}}, f"has no {BEFORE}"),

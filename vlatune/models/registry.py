@@ -17,6 +17,7 @@ from vlatune.models.family import (
     stated_model_type,
 )
 from vlatune.models.groot.family import GrootFamily
+from vlatune.models.groot_eagle.family import GrootN15Family, GrootN16Family
 from vlatune.models.lerobot_policy.family import LerobotPolicyFamily
 from vlatune.models.onnx.family import OnnxExportFamily
 from vlatune.models.pi.family import PiFamily
@@ -28,6 +29,8 @@ FAMILIES: tuple[ModelFamily, ...] = (
     OnnxExportFamily(),
     SmallFamily(),
     DiffusionPolicyFamily(),
+    GrootN15Family(),  # above N1.7, which takes every other GR00T from lerobot
+    GrootN16Family(),
     GrootFamily(),
     PiFamily(),
     LerobotPolicyFamily(),  # keep this last: it takes every checkpoint of lerobot's
