@@ -1,5 +1,6 @@
 """Read the processing of a GR00T N1.7 checkpoint, as NVIDIA saves it and as lerobot does."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,9 @@ from torch import nn
 from vlatune.errors import InputError, match_choice
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
+from vlatune.models.groot import keys
 from vlatune.models.groot.config import BACKBONE, read_image_transform, read_shape
+from vlatune.models.groot.images import read_native_images
 from vlatune.models.groot.processor import GrootProcessorConfig
 from vlatune.models.groot.statistics import GroupStatistics
 from vlatune.models.transforms.actions import LiberoGripper
@@ -26,12 +29,8 @@ DEFAULT_EMBODIMENT_IDS = {
     "new_embodiment": 10,
     "oxe_droid_relative_eef_relative_joint": 24,
 }
-DEFAULT_IMAGE_SETTINGS = {
-    "image_target_size": (256, 256),
-    "image_crop_size": (230, 230),
-    "shortest_image_edge": None,
-    "crop_fraction": None,
-}
+# NVIDIA's config.json leaves out a key that has these values. lerobot's defaults are different.
+NVIDIA_CONFIG_DEFAULTS = {"select_layer": 12, "vl_self_attention_cfg": None}
 # lerobot's names for the steps of its processors.
 PACK = "groot_n1_7_pack_inputs_v1"
 ENCODE = "groot_n1_7_vlm_encode_v1"
@@ -43,16 +42,19 @@ def read_native(
     folder: CheckpointFolder, config: Mapping[str, Any], card: ModelCard
 ) -> GrootProcessorConfig:
     """Read a checkpoint in NVIDIA's layout. `config` is its config.json."""
-    card.require_only_keys("this checkpoint", "cameras", "tokenizer", "embodiment")
+    card.require_only_keys("this checkpoint", "cameras", "tokenizer", "embodiment", "letterbox")
+    keys.require_known_model(config)
     has_subfolder = folder.has("processor") and not folder.has("statistics.json")
     subfolder = "processor/" if has_subfolder else ""
-    settings = folder.json(f"{subfolder}processor_config.json")["processor_kwargs"]
+    processor_file = folder.json(f"{subfolder}processor_config.json")
+    settings = processor_file["processor_kwargs"]
     statistics = folder.json(f"{subfolder}statistics.json")
     ids_file = f"{subfolder}embodiment_id.json"
     embodiment_ids = folder.json(ids_file) if folder.has(ids_file) else DEFAULT_EMBODIMENT_IDS
 
     usable_tags = [tag for tag in settings["modality_configs"] if statistics.get(tag)]
     tag = _choose_embodiment(usable_tags, card)
+    keys.require_known_processor(processor_file, tag)
     modalities = settings["modality_configs"][tag]
     _refuse_other_encodings(settings, modalities)
     groups = GroupStatistics(
@@ -61,12 +63,19 @@ def read_native(
         bool(settings.get("use_percentiles")),
         bool(settings.get("use_relative_action")),
     )
-    shape = read_shape(folder, config, _embodiment_id(embodiment_ids, tag))
+    shape = read_shape(
+        folder, {**NVIDIA_CONFIG_DEFAULTS, **config}, _embodiment_id(embodiment_ids, tag)
+    )
     H = min(shape.horizon, len(modalities["action"]["delta_indices"]))
     backbone = {"name": settings.get("model_name") or config.get("model_name", BACKBONE)}
-    image_settings = settings
-    if not settings.get("image_target_size"):
-        image_settings = settings | DEFAULT_IMAGE_SETTINGS
+    images = read_native_images(settings, config, card.letterbox)
+    frame_lags = read_frame_lags(modalities)
+    corrections = dict(images.corrections)
+    if frame_lags:
+        corrections["past_frames"] = (
+            f"it now gives the model the frames from {' and '.join(map(str, frame_lags))} steps "
+            "before, where it used to repeat the present one"
+        )
     return GrootProcessorConfig(
         family=FAMILY,
         layout=f"NVIDIA, embodiment {tag}",
@@ -76,7 +85,7 @@ def read_native(
             "N": _default_N(config, "config.json"),
         },
         cameras=_name_all_cameras(modalities["video"]["modality_keys"], card),
-        resize=read_image_transform(image_settings),
+        resize=images.resize,
         state_normalizer=groups.state_normalizer(settings.get("clip_outliers", True)),
         action_normalizer=groups.action_normalizer(H),
         action_transforms=groups.action_steps(libero_gripper=tag == LIBERO_TAG),
@@ -85,8 +94,30 @@ def read_native(
         tokenizer_folder=find_tokenizer(folder, card, backbone, "name"),
         shape=shape,
         formalize_prompt=settings.get("formalize_language", True),
-        frames_per_camera=len(modalities["video"].get("delta_indices") or [0]),
+        frames_per_camera=len(frame_lags) + 1,
+        frame_lags=frame_lags,
+        is_letterbox_unknown=images.is_letterbox_unknown,
+        corrections=corrections,
+        non_square_corrections=images.non_square_corrections,
     )
+
+
+def read_frame_lags(modalities: Mapping[str, Any]) -> tuple[int, ...]:
+    """Return how many steps before the present each of a camera's earlier frames was taken."""
+    state_steps = modalities["state"].get("delta_indices") or [0]
+    if state_steps != [0]:
+        raise InputError(
+            f"processor_config.json gives the state the delta_indices {state_steps!r:.40}, and "
+            f"vlatune gives GR00T only the present state. {keys.WRAPPING_ADVICE}"
+        )
+    steps = modalities["video"].get("delta_indices") or [0]
+    are_integers = isinstance(steps, list) and all(isinstance(step, int) for step in steps)
+    if not are_integers or steps[-1] != 0 or any(a >= b for a, b in itertools.pairwise(steps)):
+        raise InputError(
+            f"processor_config.json gives the video the delta_indices {steps!r:.40}, and vlatune "
+            f"takes only ones that rise to 0, the present. {keys.WRAPPING_ADVICE}"
+        )
+    return tuple(-step for step in steps[:-1])
 
 
 def read_lerobot(
@@ -98,9 +129,11 @@ def read_lerobot(
     post = Pipeline(
         folder, lerobot.POSTPROCESSOR_FILE, (DECODE_BY_GROUP, ABSOLUTE), (DECODE_AS_ONE, ABSOLUTE)
     )
+    _require_known_lerobot_keys(config, pre, post)
     pack = pre[PACK].config
     encode = pre[ENCODE].config
     base, base_config = _read_base(folder, config, card)
+    keys.require_known_model(base_config, "the base model's config.json")
     tag = pack["embodiment_tag"]
     shape = read_shape(base, base_config, _embodiment_id(pack["embodiment_mapping"], tag))
     H = min(shape.horizon, pack["valid_action_horizon"], config["chunk_size"])
@@ -113,7 +146,8 @@ def read_lerobot(
         default_N = _default_N(config, "config.json")
 
     state = _range_normalizer(pre[PACK], STATE, pack["clip_outliers"], config["input_features"])
-    transform = config.get("action_decode_transform", "auto")
+    transform = str(config.get("action_decode_transform", "auto") or "none").lower()
+    match_choice("action_decode_transform", transform, ("auto", "none", "libero"))
     libero_gripper = transform == "libero" or (transform == "auto" and tag == LIBERO_TAG)
     transforms: list[nn.Module]
     if DECODE_BY_GROUP in post:
@@ -155,8 +189,26 @@ def read_lerobot(
         tokenizer_folder=find_tokenizer(folder, card, encode, "model_name"),
         shape=shape,
         formalize_prompt=pack["formalize_language"],
+        # lerobot loads only the present frame in training, and repeats it as often as the base
+        # model has frames. So a fine-tune has never seen a past one, and gets no `frame_lags`.
         frames_per_camera=pack.get("video_horizon") or 1,
     )
+
+
+def _require_known_lerobot_keys(config: Mapping[str, Any], pre: Pipeline, post: Pipeline) -> None:
+    """Decline a fine-tune whose config.json or GR00T steps have a key that would be ignored."""
+    lerobot.require_known_config(config, keys.LEROBOT_KEYS, keys.LEROBOT_FIXED)
+    tables = [
+        (pre, PACK, keys.PACK_KEYS, keys.PACK_FIXED),
+        (pre, ENCODE, keys.ENCODE_KEYS, None),
+        (post, DECODE_BY_GROUP, keys.DECODE_BY_GROUP_KEYS, None),
+        (post, DECODE_AS_ONE, keys.DECODE_AS_ONE_KEYS, None),
+    ]
+    for pipeline, step, known, fixed in tables:
+        step_config = pipeline.config(step)
+        lerobot.require_known_keys(f"The step {step}", step_config, known, fixed)
+        if step_config.get("modality_config"):
+            keys.require_known_modalities(f"the step {step}", step_config["modality_config"])
 
 
 def _read_base(
@@ -244,8 +296,8 @@ def _refuse_other_encodings(settings: Mapping[str, Any], modalities: Mapping[str
     """Refuse the options that NVIDIA's processor honors and lerobot's, the reference, does not."""
     options = {key: settings.get(key) for key in ("use_mean_std", "exclude_state")}
     for modality in ("state", "action"):
-        keys = modalities[modality].get("mean_std_embedding_keys")
-        options[f"{modality} mean_std_embedding_keys"] = keys
+        groups = modalities[modality].get("mean_std_embedding_keys")
+        options[f"{modality} mean_std_embedding_keys"] = groups
     if settings.get("apply_sincos_state_encoding"):
         options["sin_cos_embedding_keys"] = modalities["state"].get("sin_cos_embedding_keys")
     for option, value in options.items():

@@ -1,5 +1,6 @@
 """The inputs and outputs of GR00T N1.7."""
 
+import dataclasses
 import functools
 import shutil
 from collections.abc import Sequence
@@ -13,10 +14,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from vlatune.backends.base import ModelInput
 from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError
 from vlatune.flow.solvers import MAX_N
 from vlatune.models.checkpoints.folder import CheckpointFolder
+from vlatune.models.groot.images import LETTERBOX_ADVICE, FixedCrop, require_square_frames
 from vlatune.models.groot.network import GrootLayout, GrootShape
 from vlatune.models.groot.qwen import patch_grid
 from vlatune.models.groot.sizes import GrootSizes
@@ -29,10 +32,11 @@ from vlatune.models.vla.serialize import (
     PROCESSOR_CONFIG_KEYS,
     TOKENIZER_FOLDER,
     Filler,
+    Omissible,
     StoredClass,
     same_names,
 )
-from vlatune.spec import Array, Observation
+from vlatune.spec import Array, Observation, PolicySpec
 
 MAX_TEXT_TOKENS = 512
 MAX_CACHED_LAYOUTS = 64
@@ -47,7 +51,11 @@ class GrootProcessorConfig(ProcessorConfig):
 
     shape: GrootShape | None = None  # None in an export, whose graphs hold the architecture
     formalize_prompt: bool  # whether the prompt is put in lower case, with no punctuation
-    frames_per_camera: int  # the present frame stands in for the past ones, as in lerobot
+    frames_per_camera: int
+    # How many steps ago each of the earlier frames was taken, oldest first. If there are several
+    # frames and no lags, they are all the present one, as lerobot trains.
+    frame_lags: tuple[int, ...] = ()
+    is_letterbox_unknown: bool = False  # if so, only square frames are accepted
 
 
 def read_image_settings(tokenizer_folder: CheckpointFolder) -> Any:
@@ -72,8 +80,11 @@ class GrootProcessor(Processor):
                 "shape": Filler(None),
                 "formalise": "formalize_prompt",
                 "frames": "frames_per_camera",
+                "frame_lags": Omissible("frame_lags", ()),
+                "is_letterbox_unknown": Omissible("is_letterbox_unknown", False),
             },
         ),
+        StoredClass("FixedCrop", FixedCrop, same_names("target", "crop", "letterbox")),
         StoredClass(
             "Sizes",
             GrootSizes,
@@ -124,7 +135,19 @@ class GrootProcessor(Processor):
         self._cached_tokens = functools.lru_cache(MAX_CACHED_PROMPTS)(self._tokenize)
 
     def images(self, obs: Observation) -> Tensor:
+        """Return every camera's image at the oldest step, then at each later one."""
+        present = self._images_at_one_step(obs)
+        if not self.config.frame_lags:
+            return present
+        # At an episode's start there is no past, and NVIDIA's clients repeat the first frame.
+        past = [self._images_at_one_step(earlier) for earlier in obs.past]
+        past = past or [present] * len(self.config.frame_lags)
+        return torch.cat([*past, present], dim=1)
+
+    def _images_at_one_step(self, obs: Observation) -> Tensor:
         """Return the cropped images, resized again to a whole number of tokens on each side."""
+        if self.config.is_letterbox_unknown:
+            require_square_frames(obs.images, self.config.cameras)
         images = [
             resize_bytes(image, self._size_in_whole_tokens(*image.shape[2:]), "bicubic")
             for image in self.resize_cameras(obs)
@@ -134,9 +157,9 @@ class GrootProcessor(Processor):
         return torch.stack(images, dim=1)
 
     def pixels(self, images: Tensor) -> Tensor:
-        """Return normalized patches. The present frame stands in for any earlier ones."""
+        """Return normalized patches. The present frame is repeated if it was so in training."""
         patches = patchify((images - self._mean) / self._std, self.sizes.patch, self.sizes.merge)
-        if self.config.frames_per_camera > 1:
+        if self.config.frames_per_camera > 1 and not self.config.frame_lags:
             return patches.repeat(1, self.config.frames_per_camera, 1, 1)
         return patches
 
@@ -164,15 +187,42 @@ class GrootProcessor(Processor):
         progress = float(Fraction(1 - t).limit_denominator(2 * MAX_N))
         return torch.tensor(float(int(progress * self.sizes.time_buckets)))
 
+    def policy_spec(self) -> PolicySpec:
+        """Add the earlier steps whose frames the model reads."""
+        return dataclasses.replace(
+            super().policy_spec(),
+            history=len(self.config.frame_lags),
+            history_lags=self.config.frame_lags,
+            needs_square_frames=self.config.is_letterbox_unknown,
+        )
+
     def facts(self) -> dict[str, str]:
-        """Add a note if the model was trained on past frames."""
+        """Add notes on past frames, and on a letterbox that the card must still state."""
+        config = self.config
         facts = super().facts()
-        if self.config.frames_per_camera > 1:
+        if config.frame_lags:
+            lags = " and ".join(map(str, config.frame_lags))
+            facts["history"] = f"The model also reads each camera's frame from {lags} steps before."
+        elif config.frames_per_camera > 1:
             facts["history"] = (
-                f"The model was trained on {self.config.frames_per_camera} frames of each camera. "
-                "As in lerobot, the present frame stands in for the earlier ones."
+                f"The model takes {config.frames_per_camera} frames of each camera. "
+                "As in lerobot's training, all of them are the present one."
+            )
+        if config.is_letterbox_unknown:
+            facts["letterbox"] = (
+                "The files do not tell whether frames were padded to a square in training, so "
+                f"only square ones are accepted. For others: {LETTERBOX_ADVICE}"
             )
         return facts
+
+    def model_input(self, obs: Observation) -> ModelInput:
+        """Return the images of the first observation, with any earlier ones, and its text."""
+        cameras = self.config.cameras
+        lags = self.config.frame_lags
+        names = [f"{camera} {lag} steps before" for lag in lags for camera in cameras]
+        images = self.images(obs)[0].permute(0, 2, 3, 1).cpu().numpy()
+        images_by_name = dict(zip([*names, *cameras], images, strict=True))
+        return ModelInput(images_by_name, self._chat_text(prompts_of(obs)[0]))
 
     def save_files(self, folder: Path) -> None:
         """Write the tokenizer, the image settings and the patch table."""
