@@ -44,23 +44,26 @@ def thumbnail(frame: Array, side: int) -> Array:
     return _resize_by_area(frame, side, side)
 
 
-def pad_to_square(images: Tensor, side: int) -> Tensor:
-    """Center images [B, 3, height, width] on a black square of `side` pixels."""
+def pad_to_square(images: Tensor, side: int, fill: float = 0) -> Tensor:
+    """Center images [B, 3, height, width] on a square of `side` pixels, black by default."""
     extra_rows = side - images.shape[2]
     extra_columns = side - images.shape[3]
     if not extra_rows and not extra_columns:
         return images
     top = extra_rows // 2
     left = extra_columns // 2
-    return F.pad(images, (left, extra_columns - left, top, extra_rows - top))
+    if fill < 0:
+        images = images.float()
+    return F.pad(images, (left, extra_columns - left, top, extra_rows - top), value=fill)
 
 
 @dataclass(frozen=True)
 class Letterbox:
-    """The image transform of pi0 and pi0.5: fit the whole frame in a square, and pad with black."""
+    """The image transform of pi0 and pi0.5: fit the whole frame in a square, and pad the rest."""
 
     side: int  # in pixels
     antialias: bool  # true for openpi, which resizes as Pillow does; false for lerobot
+    fill: float = 0.0  # the padding's value: black, except in old releases of lerobot
 
     def __call__(self, frames: Array, device: torch.device) -> Tensor:
         images = to_device(frames, device)
@@ -71,7 +74,7 @@ class Letterbox:
             images = resize_bytes(images, (height, width), "bilinear")
         elif images.shape[2:] != (height, width):
             images = F.interpolate(images.float(), (height, width), mode="bilinear")
-        return pad_to_square(images, self.side)
+        return pad_to_square(images, self.side, self.fill)
 
 
 @dataclass(frozen=True)

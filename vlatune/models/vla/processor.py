@@ -151,15 +151,18 @@ class Processor(ABC):
             decoding = (
                 "Units are restored and nothing is added: actions are as its data set has them."
             )
-        return {
+        facts = {
             "statistics": f"state: {config.state_normalizer}; actions: {config.action_normalizer}",
             "decoding": decoding,
             "tokenizer": config.tokenizer_folder.name,
         }
+        if config.trained_by:
+            facts["trained by"] = config.trained_by
+        return facts
 
     def model_input(self, obs: Observation) -> ModelInput:
         """Return the images and the text of the first observation, for `vlatune check`."""
-        images = self.images(obs)[0].float().round().to("cpu", torch.uint8)
+        images = self.images(obs)[0].float().clamp(0, 255).round().to("cpu", torch.uint8)
         channels_last = images.permute(0, 2, 3, 1).numpy()
         texts = self.texts(prompts_of(obs), self.normalized_state(obs))
         return ModelInput(dict(zip(self.config.cameras, channels_last, strict=True)), texts[0])

@@ -36,6 +36,7 @@ class ProcessorConfig:
     gripper: tuple[int, ...]  # action indices
     tokenizer_folder: CheckpointFolder
     groups: ModalityGroups | None = None
+    trained_by: str = ""  # the release that trained it and how that is known, if that matters
     # How this checkpoint is run differently from how vlatune 0.1.0 ran it, as a clause in words by
     # a short name. The names enter the checkpoint hash, so they never change. The clauses explain
     # why an older run or profile is refused.

@@ -74,13 +74,16 @@ PROCESSOR_CONFIG_KEYS: dict[str, str | Omissible] = {
     "gripper": "gripper",
     "tokenizer": "tokenizer_folder",
     "groups": "groups",
+    "trained_by": Omissible("trained_by", ""),
     "corrections": Omissible("corrections", {}),
     "non_square_corrections": Omissible("non_square_corrections", {}),
 }
 # The classes that any family may use. A family lists its own in `Processor.STORED_CLASSES`.
 SHARED_CLASSES = (
     StoredClass("Groups", ModalityGroups, same_names("state", "action", "has_libero_gripper")),
-    StoredClass("Letterbox", Letterbox, same_names("side", "antialias")),
+    StoredClass(
+        "Letterbox", Letterbox, {**same_names("side", "antialias"), "fill": Omissible("fill", 0.0)}
+    ),
     StoredClass(
         "CentreCrop", CenterCrop, same_names("target", "edge", "fraction", "letterbox", "by_area")
     ),
