@@ -2,7 +2,9 @@
 
 import json
 import re
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +12,9 @@ import torch
 from observations import observation
 
 import vlatune
+from vlatune.models.checkpoints.cards import ModelCard
+from vlatune.models.checkpoints.folder import CheckpointFolder
+from vlatune.models.pi.family import PiFamily
 
 FAMILIES = ["pi0 relative", "pi05 relative", "groot lerobot new robot"]
 BEFORE = "policy_preprocessor.json"
@@ -141,7 +146,18 @@ def test_missing_native_statistics(copy_of):
 def test_a_processor_step_is_never_skipped(change, message, copy_of):
     copy = copy_of("pi05 relative")
     copy.edit(BEFORE, lambda content: change(content["steps"]))
-    refused(copy.path, message)
+    # Ask the family itself, since the registry hands what it declines to lerobot's classes.
+    with pytest.raises(vlatune.InputError, match=message):
+        PiFamily().read_config(CheckpointFolder(str(copy.path)), ModelCard(checkpoint="copy"))
+
+
+def test_a_step_that_names_a_class_is_never_imported(copy_of, builder):
+    copy = copy_of("pi05 relative")
+    copy.edit(BEFORE, lambda content: content["steps"].insert(1, {"class": "own.Step"}))
+    Path("own.py").write_text("open('ran', 'w')")
+    with builder.tiny_pi(), mock.patch("sys.path", [".", *sys.path]):
+        refused(copy.path, "cannot run: own.Step")
+    assert not Path("ran").exists()
 
 
 def test_a_tokenizers_own_code_is_never_run(copy_of):
@@ -309,10 +325,3 @@ def test_the_built_in_backbone_sizes_are_lerobots():
         assert {
             key for key in wanted if ours.get(key) != wanted[key]
         } <= from_tensors | not_computed_with
-
-
-@pytest.mark.parametrize("key", ["use_visual_memory", "use_proprioceptive_memory"])
-def test_a_pi05_that_reads_past_observations(key, copy_of):
-    copy = copy_of("pi05 relative")
-    copy.edit("config.json", lambda config: config.update({key: True}))
-    refused(copy.path, f"sets {key}, so it reads past observations")

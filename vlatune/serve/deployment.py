@@ -158,13 +158,21 @@ def _require_no_corrections_since(options: ServeOptions, profile: Profile, polic
     else:
         benchmark = (profile.env or "").partition(":")[0]
         has_square_frames = benchmark in BENCHMARKS_WITH_SQUARE_FRAMES
-    corrections = measured.corrections_since(policy.preprocessing_fingerprint(), has_square_frames)
-    if corrections:
-        raise InputError(
-            f"{options.profile} was measured by an earlier vlatune, and this one runs the "
-            f"checkpoint differently: {'; '.join(corrections)}. Its results no longer hold, so "
-            "tune again."
+    preprocessing = policy.preprocessing_fingerprint()
+    corrections = measured.corrections_since(preprocessing, has_square_frames)
+    if not corrections:
+        return
+    advice = "Its results no longer hold, so tune again."
+    affects_square_frames = measured.corrections_since(preprocessing, has_square_frames=True)
+    if not measured.frame_size and not affects_square_frames:
+        advice = (
+            "The profile does not record the frames' shape, so repeat its tune command, which "
+            "keeps the old episodes if their frames were square."
         )
+    raise InputError(
+        f"{options.profile} was measured by an earlier vlatune, and this one runs the checkpoint "
+        f"differently: {'; '.join(corrections)}. {advice}"
+    )
 
 
 def _require_as_measured(

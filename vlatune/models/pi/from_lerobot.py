@@ -94,22 +94,62 @@ STATE_CORRECTION = (
 
 def read(folder: CheckpointFolder, config: Mapping[str, Any], card: ModelCard) -> PiProcessorConfig:
     """Read lerobot's processor files. `config` is the checkpoint's config.json."""
+    is_pi05 = config["type"] == "pi05"
     card_keys = ["cameras", "tokenizer", "base", "lerobot_version"]
-    if config["type"] == "pi05":
+    if is_pi05:
         card_keys.append("pad_state_in_prompt")
     card.require_only_keys("this checkpoint", *card_keys)
     _refuse_first_port(folder, config)
-    folder.file(PREPROCESSOR_FILE)  # an incomplete copy is reported before anything is inferred
+    lerobot.require_known_config(config, KNOWN_KEYS, FIXED_VALUES)
+    pre, post = _read_pipelines(folder, is_pi05)
     has_old_padding, trained_by = _read_padding(folder, config, card)
-    try:
-        return _read_processing(folder, config, card, has_old_padding, trained_by)
-    except UnsupportedVariantError as error:
-        if not has_old_padding and not card.pad_state_in_prompt:
-            raise
-        raise InputError(
-            f"{error} Today's lerobot cannot stand in, since it no longer pads its inputs as it "
-            "did before 0.5. Wrap the checkpoint in a class of your own (file.py:Name)."
-        ) from error
+    rtc_config = config.get("rtc_config")
+    if isinstance(rtc_config, dict) and rtc_config.get("enabled"):
+        log.warning("config.json turns on real-time chunking. Here that takes --join rtc.")
+
+    state = lerobot.read_normalizer(pre[NORMALIZE], STATE, "STATE", config["input_features"])
+    actions = lerobot.read_normalizer(
+        post[UNNORMALIZE], ACTION, "ACTION", config["output_features"]
+    )
+    lerobot.require_action_size(config, actions.size)
+    cameras = lerobot.read_cameras(config, pre, card.cameras)
+    corrections = dict(cameras.corrections)
+
+    state_numbers = state.size if STATE_TO_TEXT in pre else 0  # how many the prompt spells out
+    card_decides = "pad_state_in_prompt" in card.model_fields_set
+    was_padded = has_old_padding and STATE_TO_TEXT in pre
+    pads_state = card.pad_state_in_prompt if card_decides else was_padded
+    if pads_state:
+        padded_size = pre[STATE_TO_TEXT].config.get("max_state_dim", config["max_state_dim"])
+        state_numbers = max(padded_size, state.size)
+        if not card_decides and state_numbers != state.size:
+            corrections["padded_state"] = STATE_CORRECTION.format(count=state_numbers)
+
+    tokenizer_config = pre[TOKENIZE].config
+    image_size = _read_image_size(config)
+    has_newline = any(step in pre for step in ADD_NEWLINE)
+    frame_fill = OLD_FRAME_FILL if has_old_padding else 0.0
+    return PiProcessorConfig(
+        family="pi0.5" if is_pi05 else "pi0",
+        layout="lerobot",
+        defaults={
+            knob: Default(config[key], f"{key} in config.json")
+            for knob, key in DEFAULT_KEYS.items()
+        },
+        cameras=cameras.names,
+        resize=Letterbox(image_size, antialias=False, fill=frame_fill),
+        image_size=image_size,
+        state_normalizer=state,
+        action_normalizer=actions,
+        action_transforms=lerobot.relative_steps(pre, post, actions.size, state.size),
+        gripper=lerobot.indices_matching(config.get("action_feature_names"), ["gripper"]),
+        tokenizer_folder=find_tokenizer(folder, card, tokenizer_config, "tokenizer_name"),
+        prompt=PiPrompt(tokenizer_config["max_length"], state_numbers, newline=has_newline),
+        time_periods=(config["min_period"], config["max_period"]),
+        trained_by=trained_by,
+        corrections=corrections,
+        non_square_corrections={"frame_padding": FRAME_CORRECTION} if has_old_padding else {},
+    )
 
 
 def _refuse_first_port(folder: CheckpointFolder, config: Mapping[str, Any]) -> None:
@@ -179,63 +219,3 @@ def _read_image_size(config: Mapping[str, Any]) -> int:
             "images. Restore the file."
         )
     return resolution[0]
-
-
-def _read_processing(
-    folder: CheckpointFolder,
-    config: Mapping[str, Any],
-    card: ModelCard,
-    has_old_padding: bool,
-    trained_by: str,
-) -> PiProcessorConfig:
-    """Build the processor's config, given what `_read_padding` returned."""
-    is_pi05 = config["type"] == "pi05"
-    lerobot.require_known_config(config, KNOWN_KEYS, FIXED_VALUES)
-    pre, post = _read_pipelines(folder, is_pi05)
-    rtc_config = config.get("rtc_config")
-    if isinstance(rtc_config, dict) and rtc_config.get("enabled"):
-        log.warning("config.json turns on real-time chunking. Here that takes --join rtc.")
-
-    state = lerobot.read_normalizer(pre[NORMALIZE], STATE, "STATE", config["input_features"])
-    actions = lerobot.read_normalizer(
-        post[UNNORMALIZE], ACTION, "ACTION", config["output_features"]
-    )
-    lerobot.require_action_size(config, actions.size)
-    cameras = lerobot.read_cameras(config, pre, card.cameras)
-    corrections = dict(cameras.corrections)
-
-    state_numbers = state.size if STATE_TO_TEXT in pre else 0  # how many the prompt spells out
-    card_decides = "pad_state_in_prompt" in card.model_fields_set
-    was_padded = has_old_padding and STATE_TO_TEXT in pre
-    pads_state = card.pad_state_in_prompt if card_decides else was_padded
-    if pads_state:
-        padded_size = pre[STATE_TO_TEXT].config.get("max_state_dim", config["max_state_dim"])
-        state_numbers = max(padded_size, state.size)
-        if not card_decides and state_numbers != state.size:
-            corrections["padded_state"] = STATE_CORRECTION.format(count=state_numbers)
-
-    tokenizer_config = pre[TOKENIZE].config
-    image_size = _read_image_size(config)
-    has_newline = any(step in pre for step in ADD_NEWLINE)
-    frame_fill = OLD_FRAME_FILL if has_old_padding else 0.0
-    return PiProcessorConfig(
-        family="pi0.5" if is_pi05 else "pi0",
-        layout="lerobot",
-        defaults={
-            knob: Default(config[key], f"{key} in config.json")
-            for knob, key in DEFAULT_KEYS.items()
-        },
-        cameras=cameras.names,
-        resize=Letterbox(image_size, antialias=False, fill=frame_fill),
-        image_size=image_size,
-        state_normalizer=state,
-        action_normalizer=actions,
-        action_transforms=lerobot.relative_steps(pre, post, actions.size, state.size),
-        gripper=lerobot.indices_matching(config.get("action_feature_names"), ["gripper"]),
-        tokenizer_folder=find_tokenizer(folder, card, tokenizer_config, "tokenizer_name"),
-        prompt=PiPrompt(tokenizer_config["max_length"], state_numbers, newline=has_newline),
-        time_periods=(config["min_period"], config["max_period"]),
-        trained_by=trained_by,
-        corrections=corrections,
-        non_square_corrections={"frame_padding": FRAME_CORRECTION} if has_old_padding else {},
-    )
