@@ -242,11 +242,7 @@ def test_the_hash_follows_the_weights_and_not_their_place():
     shutil.copytree(PI05, "elsewhere/pi05_libero")
     assert hash_of("elsewhere/pi05_libero") == hash_of(PI05)
     store = open_store(PI05)
-    key = "params.action_out_proj.bias/0"
-    zarr = {"driver": "zarr", "kvstore": store / "params.action_out_proj.bias/"}
-    original_chunk = store[key]
-    tensorstore.open({**zarr, "kvstore": zarr["kvstore"].spec().to_json()}).result()[0] = 1
-    assert store[key] != original_chunk
+    store["params.time_mlp_in.bias/0"] = store["params.time_mlp_out.bias/0"]
     assert hash_of("elsewhere/pi05_libero") != hash_of(PI05)
 
 

@@ -64,7 +64,7 @@ def open_arrays(folder: CheckpointFolder, subfolder: str) -> dict[tuple[str, ...
 
 
 class OrbaxArray:
-    """One saved array. Reading along its first axes in order decompresses each chunk only once.
+    """A saved array. Reading along its first axes in order decompresses each chunk only once.
 
     `source` names the checkpoint in error messages.
     """
@@ -169,7 +169,7 @@ class _ChunkStream:
 
 
 class _ValueFile(io.RawIOBase):
-    """One value of the store, as a file that is read from start to end."""
+    """Presents a value of the store as a file that is read from start to end."""
 
     def __init__(self, store: Any, key: str) -> None:
         self._store = store

@@ -37,7 +37,7 @@ OUTER_LAYERS = (
 
 
 class Gemma(NamedTuple):
-    """One of the two Gemma transformers, which JAX stores side by side."""
+    """A Gemma transformer: the language model or the expert, which JAX stores side by side."""
 
     name: str  # the prefix of its tensors' names in the network
     suffix: str  # what JAX appends to the names of its modules
@@ -127,6 +127,7 @@ class JaxWeights(Weights):
         return source.rearrange(tensor)
 
     def _place_siglip(self) -> None:
+        """Place the vision tower, and the projection of its output, which JAX calls its head."""
         embeddings = f"{VISION}.embeddings"
         convolution = f"{embeddings}.patch_embedding"
         self._place(f"{convolution}.weight", f"{JAX_SIGLIP}/embedding/kernel", _outputs_first)
@@ -162,6 +163,7 @@ class JaxWeights(Weights):
             self._place_dense(f"{gemma.name}.{name}.dense", f"{module}/Dense_0")
 
     def _place_gemma_attention(self, gemma: Gemma, lora_scale: float | None) -> None:
+        """Place the four attention projections of every layer, with their adapters."""
         attention = f"{gemma.name}.layers.{{}}.self_attn"
         query = f"{JAX_GEMMA}/layers/attn/q_einsum{gemma.suffix}"
         key_value = f"{JAX_GEMMA}/layers/attn/kv_einsum{gemma.suffix}"
@@ -179,6 +181,7 @@ class JaxWeights(Weights):
         self._place(f"{attention}.o_proj.weight", f"{output}/w", _linear, adapter)
 
     def _place_gemma_mlp(self, gemma: Gemma) -> None:
+        """Place the three MLP matrices of every layer, with their adapters."""
         mlp = f"{gemma.name}.layers.{{}}.mlp"
         gate_and_up = f"{JAX_GEMMA}/layers/mlp{gemma.suffix}/gating_einsum"
         down = f"{JAX_GEMMA}/layers/mlp{gemma.suffix}/linear"

@@ -30,7 +30,7 @@ class Robot:
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
-    """One of openpi's configs. docs/openpi.md explains the fields that are also a card's keys."""
+    """An openpi training config. docs/openpi.md explains the fields that are also a card's keys."""
 
     robot: Robot
     assets: str
@@ -77,7 +77,7 @@ DROID_BY_POSITION = replace(
     DROID,
     card_keys={
         **DROID.card_keys,
-        "action_meaning": "7 target joint positions, then gripper (0 open, 1 closed)",
+        "action_meaning": "7 joint positions, then gripper (0 open, 1 closed)",
         "action_kind": "position",
     },
 )
