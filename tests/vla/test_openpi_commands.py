@@ -52,13 +52,18 @@ def test_both_of_openpis_aloha_clients_are_served():
             assert ActionChunkBroker(client, 25).infer(request)["actions"].shape == (14,)
 
 
-def test_an_aloha_export_gives_openpis_actions():
+def test_an_export_keeps_alohas_conversion_its_tokenizer_and_its_prompt(monkeypatch):
+    """None of those is in the graphs, which test_onnx.py covers, so torch stands in for them."""
     pytest.importorskip("onnxscript")
-    export(write_card(PI0, config="pi0_aloha_towel"), Path("export"))
+    card = write_card(PI0, config="pi0_aloha_towel")
+    network = vlatune.load(card, "cpu").network
+    monkeypatch.setattr("vlatune.models.vla.family._write_graphs", lambda *_: None)
+    monkeypatch.setattr("vlatune.models.vla.family.OnnxNetwork", lambda *_: network)
+    export(card, Path("export"))
     for folder in ("checkpoints", "tokenizer", "openpi-cache"):
         shutil.rmtree(folder)
     assert difference("export", "pi0_aloha_towel") < 1e-4
-    assert vlatune.load("export").reset_pose == (0, -1.5, 1.5, 0, 0, 0)
+    assert vlatune.load("export", "cpu").reset_pose == (0, -1.5, 1.5, 0, 0, 0)
 
 
 def test_lerobots_last_checkpoint_is_used_and_pinned_to_its_step(checkpoint):
