@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -50,7 +51,7 @@ class Hub(BaseHTTPRequestHandler):
         if is_api:
             info = {
                 "id": f"{owner}/{name}",
-                "sha": COMMIT,
+                "sha": self.commit(),
                 "siblings": [{"rfilename": f} for f in files],
             }
             return self.reply(200, json.dumps(info).encode())
@@ -64,6 +65,11 @@ class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.do_GET()
 
+    def commit(self):
+        """Return the commit that the request pins, or else that of the main branch."""
+        pinned = re.search("/([0-9a-f]{40})", self.path)
+        return pinned[1] if pinned else COMMIT
+
     def tag(self, file):
         return hashlib.sha1(file.read_bytes()).hexdigest()
 
@@ -71,7 +77,7 @@ class Hub(BaseHTTPRequestHandler):
         self.send_response(status)
         for name, value in {
             "Content-Length": len(body),
-            "X-Repo-Commit": COMMIT,
+            "X-Repo-Commit": self.commit(),
             **headers,
         }.items():
             self.send_header(name, value)
@@ -102,7 +108,7 @@ def publish_pi0(hub, copy_of):
         "policy_preprocessor.json", lambda content: content["steps"][3]["config"].update(name)
     )
     shutil.move(copy.path / "tokenizer", hub.root / "google/paligemma-3b-pt-224")
-    shutil.move(copy.path, hub.root / "lerobot/pi0_libero_finetuned")
+    shutil.move(copy.path, hub.root / "lerobot/pi0_libero_finetuned_v044")
     (hub.root / "google/paligemma-3b-pt-224/model.safetensors").touch()
 
 
@@ -111,7 +117,7 @@ def test_the_pi0_card_downloads_what_it_needs_and_then_works_offline(hub, copy_o
     Path("lerobot").mkdir()  # as beside a clone of it
     found = run_json("check", "--model", "pi0", "--env", ARM)
     assert (found["s"], found["H"]) == ("5, from the card", "50, from chunk_size in config.json")
-    assert "pi0_libero_finetuned/model.safetensors" in hub.fetched
+    assert "pi0_libero_finetuned_v044/model.safetensors" in hub.fetched
     assert "paligemma-3b-pt-224/model.safetensors" not in hub.fetched
     assert (
         run_json("check", "--model", "pi0", "--env", ARM, HF_HUB_OFFLINE="1")["hash"]
@@ -137,9 +143,9 @@ def test_a_gated_absent_or_unreachable_repository_is_named_with_the_fix(hub, cop
     publish_pi0(hub, copy_of)
     (hub.root / "google/paligemma-3b-pt-224/GATED").touch()
     assert "google/paligemma-3b-pt-224 is gated. Accept its terms" in refusal("pi0")
-    assert "pi0_libero_finetuned/model.safetensors" not in hub.fetched
+    assert "pi0_libero_finetuned_v044/model.safetensors" not in hub.fetched
     assert "the hub shows no me/absent" in refusal("me/absent")
-    assert "hf download lerobot/pi05_libero_finetuned --local-dir" in refusal(
+    assert "hf download lerobot/pi05_libero_finetuned_v044 --local-dir" in refusal(
         "pi05", HF_HUB_OFFLINE="1"
     )
 

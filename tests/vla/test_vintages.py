@@ -302,8 +302,11 @@ def test_visual_memory_under_the_older_tensor_names_reads_its_past_frames(copy_o
         "config.json", lambda config: config.update(memory, memory_temporal_attention_every=2)
     )
     copy.edit_tensors(older_names)
+    Path("old.toml").write_text(Path("wide.toml").read_text().replace("0.4.2-pi0", "copy"))
     with builder.tiny_pi():
         assert vlatune.load(copy.path, "cpu").spec.history == 2
+        with pytest.raises(vlatune.InputError, match="now gives the policy the past observations"):
+            deploy_profile("old.toml")
 
 
 def test_real_time_chunking_runs_as_stock_does_on_a_first_chunk(copy_of, stock, caplog):

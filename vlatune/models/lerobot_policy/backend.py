@@ -14,6 +14,7 @@ from torch import Tensor
 
 from vlatune.backends.base import Backend, Chunks, ModelInput
 from vlatune.backends.examples import example_observation
+from vlatune.control.fingerprint import CORRECTIONS
 from vlatune.errors import InputError
 from vlatune.flow.guidance import RtcTarget
 from vlatune.flow.solvers import SolverConfig
@@ -194,6 +195,16 @@ class LerobotBackend(Backend):
         for source in self._parts.sources:
             digest.update(source.digest())
         return digest.hexdigest()
+
+    def preprocessing_fingerprint(self) -> dict[str, Any]:
+        """Return how this checkpoint is run differently from how vlatune 0.1.0 ran it."""
+        corrections = {}
+        if self._policy.config.type == "pi05" and self._layout.lags:
+            corrections["memory"] = (
+                "it now gives the policy the past observations that it was trained with, where it "
+                "used to give only the present one"
+            )
+        return {CORRECTIONS: corrections}
 
     def checkpoint_facts(self) -> dict[str, str]:
         """Describe the checkpoint, by topic."""
