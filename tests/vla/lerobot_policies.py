@@ -238,10 +238,26 @@ def multi_task_dit(backbone):
     }
 
 
+def xvla(backbone):
+    save_tokenizer(backbone, bos=True)
+    text = {"model_type": "bart", "vocab_size": VOCABULARY, "d_model": 32}
+    for side in ("encoder", "decoder"):
+        text |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 48}
+    vision = {"embed_dim": [8] * 4, "depths": [1] * 4, "num_heads": [2] * 4, "num_groups": [2] * 4}
+    return CHUNK | {
+        "florence_config": {"text_config": text, "vision_config": vision | {"projection_dim": 32}},
+        "tokenizer_name": str(backbone),
+        "action_mode": "auto",
+        "hidden_size": 32,
+        "depth": 1,
+        "num_heads": 2,
+    }
+
+
 # Each function saves what the policy reads of its backbone, and returns the policy's settings.
 SETTINGS = {
     function.__name__: function
-    for function in (smolvla, eo1, wall_x, evo1, vla_jepa, pi05, act, vqbet, multi_task_dit)
+    for function in (smolvla, eo1, wall_x, evo1, vla_jepa, pi05, act, vqbet, multi_task_dit, xvla)
 } | {"pi0": pi05}
 
 

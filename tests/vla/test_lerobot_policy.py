@@ -173,6 +173,10 @@ def test_act_gives_lerobots_actions_and_has_no_sampling_knobs(tiny, saved, edite
     images, _ = policy.model_input(vlatune.Observation(obs.state, doubled))
     assert images["image"].shape == (64, 64, 3)
 
+    one_by_one = policy.sample(obs)
+    policy.batches_rows = True  # as on a GPU
+    assert_same_actions(policy.sample(obs), one_by_one)
+
 
 def swept_actions(model, steps, **options):
     """Run `vlatune.grid` for one short episode of Push-T, and return its actions."""
@@ -329,14 +333,24 @@ def test_a_policy_with_its_own_loop_is_repeatable(loaded):
         policy.sample(obs, 4)
 
 
-def test_an_unlisted_type_runs_by_lerobots_public_interface(tiny, saved, monkeypatch):
+@pytest.mark.parametrize("name", ["xvla", "smolvla"])
+def test_an_unlisted_type_runs_by_lerobots_public_interface(tiny, saved, monkeypatch, name):
     monkeypatch.delitem(traits.TRAITS, "smolvla")
-    policy = load(saved("smolvla"))
+    policy = load(saved(name))
     fields, obs, noise = inputs_for(policy)
-    stock = tiny.StockPolicy(saved("smolvla"))
+    stock = tiny.StockPolicy(saved(name))
     torch.manual_seed(zlib.crc32(noise[0].tobytes()))
     theirs = stock.chunks(fields)
     assert_same_actions(policy.sample(obs, noise=noise)[0], theirs[0])
+
+
+def test_a_loader_that_is_trusted_refuses_a_missing_tensor(edited):
+    file = edited("xvla") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    del tensors["model.transformer.norm.weight"]
+    save_file(tensors, file)
+    with pytest.raises(vlatune.InputError, match=r"Missing.*transformer\.norm\.weight"):
+        vlatune.load(file.parent)
 
 
 def test_check_describes_the_policy(saved):

@@ -18,7 +18,7 @@ from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.checkpoints.weights import SHARD_INDEX_FILE, WEIGHTS_FILE, Weights
 from vlatune.models.lerobot_policy.tensors import SkipRandomWeights, fill_policy
-from vlatune.models.lerobot_policy.traits import LEROBOT_VERSION, TRAITS, Traits
+from vlatune.models.lerobot_policy.traits import LEROBOT_VERSION, STRICT_LOADERS, TRAITS, Traits
 from vlatune.models.vla.lerobot import POSTPROCESSOR_FILE, PREPROCESSOR_FILE, TOKENIZE
 from vlatune.plugins import installed_version
 
@@ -71,7 +71,8 @@ def build(
         policy = _construct(config, folder, backbones)
     if is_fp32:
         policy.float()  # before it is filled, so that no stored bits are lost
-    fill_policy(policy, weight_files)
+    if config.type not in STRICT_LOADERS:
+        fill_policy(policy, weight_files)
     return LerobotParts(policy.to(device).eval(), preprocessor, postprocessor, sources)
 
 

@@ -82,6 +82,9 @@ TRAITS = {
     ),
 }
 
+# The unlisted types whose own loader renames older tensors, and raises on a missing or extra one.
+STRICT_LOADERS = ("xvla",)
+
 # The types that cannot run, each with the cause. vlatune calls a policy for many episodes at once
 # and at any interval, so a chunk must follow from the observations that the scheduler passes in.
 REFUSED_TYPES = {
