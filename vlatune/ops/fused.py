@@ -143,7 +143,7 @@ class FusedOps(PlainOps):
             tile,
             (queries, *self_tensors, *cache_tensors, split_outputs, log_sums),
             tokens=num_tokens,
-            causal_tokens={"all": 0, "first alone": 1, "causal": num_tokens}[mask],
+            causal_tokens={"first alone": 1, "causal": num_tokens}.get(mask, 0),
             samples=1 if kv_cache is None else num_sequences // len(kv_cache.keys),
             cached=cache_length,
             span=span,
@@ -158,6 +158,7 @@ class FusedOps(PlainOps):
             BLOCK_SIZE=block_size(head_dim),
             BLOCK_M=tile.queries,
             BLOCK_N=tile.keys,
+            LAST_UNSEEN=mask == "last unseen",
         )
         if log_sums is not None:
             self._kernels.launch(

@@ -19,8 +19,9 @@ from vlatune.ops.float8 import Float8Linear
 
 Activation = Literal["gelu", "silu"]  # GELU in its tanh approximation
 # The attention pattern within a sequence. With "first alone", the first token attends only to
-# itself, and the other tokens attend to the whole sequence.
-Mask = Literal["all", "causal", "first alone"]
+# itself, and the other tokens attend to the whole sequence. With "last unseen", the last token
+# before the padding attends to the whole sequence, and the others attend to every token but it.
+Mask = Literal["all", "causal", "first alone", "last unseen"]
 Matrix = nn.Linear | Float8Linear
 
 
@@ -130,14 +131,15 @@ class PlainOps:
     ) -> Tensor:
         """Attend to the queries' own sequence (`self_kv`), to a KV cache, or to both.
 
-        An observation's K samples share its row of `kv_cache`. `mask` applies to `self_kv` only.
+        An observation's K samples share its row of `kv_cache`. `mask` applies to `self_kv`, except
+        for "last unseen", which is for a padded sequence that passes its own keys as `kv_cache`.
         The result has its heads concatenated: [..., S, query heads · d].
         """
         if kv_cache is None:
             assert self_kv is not None
             return _self_attention(queries, self_kv, mask)
         if self_kv is None:
-            return _cache_attention(queries, kv_cache)
+            return _cache_attention(queries, kv_cache, mask)
         return _joint_attention(queries, self_kv, kv_cache, mask)
 
     def mlp(self, x: Tensor, up: nn.Linear, down: nn.Linear) -> Tensor:
@@ -181,7 +183,7 @@ def apply_rope(x: Tensor, rope: Rope) -> Tensor:
 
 def _self_attention(queries: Tensor, self_kv: KeyValues, mask: Mask) -> Tensor:
     """Attend within each sequence, with no KV cache."""
-    assert mask != "first alone", "only the action expert has this mask, and it has a cache"
+    assert mask in ("all", "causal"), "the other masks need a KV cache"
     q = queries.flatten(0, -4).transpose(1, 2)  # [sequences, heads, S, d]
     k = self_kv.keys.flatten(0, -4).transpose(1, 2)
     v = self_kv.values.flatten(0, -4).transpose(1, 2)
@@ -193,12 +195,15 @@ def _self_attention(queries: Tensor, self_kv: KeyValues, mask: Mask) -> Tensor:
     return attn_output.transpose(1, 2).reshape(*queries.shape[:-2], -1)
 
 
-def _cache_attention(queries: Tensor, kv_cache: KeyValues) -> Tensor:
+def _cache_attention(queries: Tensor, kv_cache: KeyValues, mask: Mask) -> Tensor:
     """Attend to a KV cache only, ignoring its padding."""
     keys = kv_cache.keys.transpose(1, 2)
     values = kv_cache.values.transpose(1, 2)
     attention_mask = None
-    if kv_cache.lengths is not None:
+    if mask == "last unseen":
+        group_size = queries.shape[-2] // keys.shape[1]
+        attention_mask = _last_unseen_mask(kv_cache).repeat_interleave(group_size, dim=1)[:, None]
+    elif kv_cache.lengths is not None:
         attention_mask = _attention_mask(kv_cache)[:, None, None]
     q = _group_by_kv_head(queries, keys.shape[1]).flatten(2, -2)
     attn_output = F.scaled_dot_product_attention(q, keys, values, attention_mask)
@@ -253,6 +258,15 @@ def _merge_heads(attn_output: Tensor, queries: Tensor) -> Tensor:
     group_size = queries.shape[-2] // attn_output.shape[1]
     by_token = attn_output.unflatten(2, (-1, group_size)).transpose(1, 2)
     return by_token.reshape(*queries.shape[:-2], -1)
+
+
+def _last_unseen_mask(kv_cache: KeyValues) -> Tensor:
+    """Return the "last unseen" mask [B, P, P], which is true where a query attends to a key."""
+    assert kv_cache.lengths is not None
+    token = torch.arange(kv_cache.keys.shape[1], device=kv_cache.keys.device)
+    last_token = kv_cache.lengths[:, None] - 1
+    visible_length = torch.where(token < last_token, last_token, last_token + 1)
+    return token < visible_length[..., None]
 
 
 def _attention_mask(kv_cache: KeyValues) -> Tensor:

@@ -26,6 +26,7 @@ from vlatune.models.vla.parts import LayerLoader
 from vlatune.models.vla.processor import Processor
 from vlatune.models.vla.processor_config import ProcessorConfig
 from vlatune.models.vla.serialize import TAG_KEY, Serializer
+from vlatune.ops.plain import PlainOps
 from vlatune.plugins import installed_version, missing_extra_error
 
 MIN_TRANSFORMERS = Version("5.4")
@@ -173,6 +174,7 @@ def _write_graphs(policy: VlaBackend, folder: Path) -> None:
     """Trace the network on example inputs. The names given to them are the graphs' input names."""
     processor = policy.processor
     network = eager_network(policy)
+    network.ops = PlainOps()  # only these can be traced
 
     def whole_prefix(pixels: Tensor, *text_and_state: Any) -> Any:
         return network.encode_prefix(network.embed_images(pixels), *text_and_state)

@@ -7,6 +7,7 @@ lets one GPU kernel do both the addition and the norm that follows it.
 Shapes: B observations, S tokens, and heads of size d.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,6 +33,17 @@ def rope_frequencies(dim: int, theta: float) -> Tensor:
     """Return the frequencies [dim / 2] of a rotary position embedding, in radians per position."""
     exponents = torch.arange(0, dim, 2).float() / dim
     return 1.0 / theta**exponents
+
+
+def time_sinusoids(time: Tensor, dim: int, periods: tuple[float, float]) -> Tensor:
+    """Return the sines and then the cosines [dim] of a flow time, which is a float64 scalar.
+
+    Their periods run geometrically from the shortest to the longest of `periods`.
+    """
+    shortest, longest = periods
+    fractions = torch.linspace(0, 1, dim // 2, dtype=torch.float64)
+    phases = math.tau / (shortest * (longest / shortest) ** fractions) * time
+    return torch.cat([phases.sin(), phases.cos()]).float()
 
 
 class EncoderNames(NamedTuple):
@@ -98,7 +110,10 @@ class EncoderLayer(GeluLayer):
 
 
 class LanguageLayer(nn.Module):
-    """The projections of a Gemma or Qwen layer. The caller supplies the norms and the attention."""
+    """The projections of a Gemma, Llama or Qwen layer. The caller supplies norms and attention.
+
+    If `heads` has no key heads, the layer projects only queries, as cross-attention needs.
+    """
 
     def __init__(
         self, loader: LayerLoader, name: str, width: int, heads: Heads, activation: Activation
@@ -108,11 +123,10 @@ class LanguageLayer(nn.Module):
         self.activation = activation
         query_dim = heads.queries * heads.size
         kv_dim = heads.keys * heads.size
-        qkv_sizes = {
-            f"{name}.self_attn.q_proj": query_dim,
-            f"{name}.self_attn.k_proj": kv_dim,
-            f"{name}.self_attn.v_proj": kv_dim,
-        }
+        qkv_sizes = {f"{name}.self_attn.q_proj": query_dim}
+        if heads.keys:
+            qkv_sizes[f"{name}.self_attn.k_proj"] = kv_dim
+            qkv_sizes[f"{name}.self_attn.v_proj"] = kv_dim
         self.qkv_proj = loader.fused(qkv_sizes, width, bias=False)
         self.o_proj = loader.linear(f"{name}.self_attn.o_proj", query_dim, width, bias=False)
         mlp_dim = loader.weights.shape(f"{name}.mlp.up_proj.weight")[0]

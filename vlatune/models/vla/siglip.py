@@ -1,4 +1,4 @@
-"""SigLIP, the vision tower of pi0 and pi0.5."""
+"""SigLIP, the vision tower of pi0, pi0.5 and SmolVLA."""
 
 import math
 
@@ -8,7 +8,8 @@ from vlatune.models.vla.layers import EncoderLayer, EncoderNames
 from vlatune.models.vla.parts import LayerLoader, frozen_parameter, linear_from, patchify
 from vlatune.ops.plain import PlainOps
 
-NUM_HEADS = 16  # the only size that cannot be read from the shape of a tensor
+# PaliGemma's values of the two settings that cannot be read from the shape of a tensor.
+NUM_HEADS = 16
 NORM_EPS = 1e-6
 LAYER_NAMES = EncoderNames(
     norms=("layer_norm1", "layer_norm2"),
@@ -22,7 +23,9 @@ LAYER_NAMES = EncoderNames(
 class Siglip(nn.Module):
     """A vision transformer that turns each patch of an image into one token."""
 
-    def __init__(self, loader: LayerLoader, name: str) -> None:
+    def __init__(
+        self, loader: LayerLoader, name: str, num_heads: int = NUM_HEADS, eps: float = NORM_EPS
+    ) -> None:
         super().__init__()
         weights = loader.weights
         # The patch convolution's stride equals its size, so it is a linear layer on flat patches.
@@ -41,10 +44,10 @@ class Siglip(nn.Module):
         self.image_size = math.isqrt(num_patches) * self.patch_size
 
         self.layers = nn.ModuleList(
-            EncoderLayer(loader, layer_name, LAYER_NAMES, NUM_HEADS, NORM_EPS)
+            EncoderLayer(loader, layer_name, LAYER_NAMES, num_heads, eps)
             for layer_name in weights.layer_names(f"{name}.encoder.layers")
         )
-        self.post_layernorm = loader.layer_norm(f"{name}.post_layernorm", self.width, NORM_EPS)
+        self.post_layernorm = loader.layer_norm(f"{name}.post_layernorm", self.width, eps)
 
     def forward(self, ops: PlainOps, images: Tensor) -> Tensor:
         """Encode images [views, 3, side, side] in [−1, 1] as tokens [views, patches, width]."""

@@ -36,6 +36,7 @@ def attention(
     BLOCK_SIZE: tl.constexpr,  # SIZE, rounded up to a power of two
     BLOCK_M: tl.constexpr,  # queries per program
     BLOCK_N: tl.constexpr,  # keys per iteration
+    LAST_UNSEEN: tl.constexpr,  # earlier tokens cannot attend to the cache's last unpadded token
     OVERLAP: tl.constexpr,
 ) -> None:
     """Compute attention for one block of queries, one key head and one split of the keys.
@@ -76,9 +77,11 @@ def attention(
     if cache_key_ptr is not None:
         visible_length = tl.full((BLOCK_M,), 0, tl.int32) + cache_stop
         if lengths_ptr is not None:
-            visible_length = tl.minimum(
-                visible_length, tl.load(lengths_ptr + sequence // samples).to(tl.int32)
-            )
+            length = tl.load(lengths_ptr + sequence // samples).to(tl.int32)
+            visible_length = tl.minimum(visible_length, length)
+            if LAST_UNSEEN:
+                before_last = tl.minimum(visible_length, length - 1)
+                visible_length = tl.where(token < length - 1, before_last, visible_length)
         max_score, weight_sum, accumulator = _attend(
             queries,
             cache_key_ptr + cache_offset,
