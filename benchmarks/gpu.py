@@ -1,9 +1,9 @@
 """Benchmark vlatune beside lerobot and realtime-vla on a GPU, within ten minutes.
 
-python benchmarks/gpu.py FOLDER [--models pi0,pi05,groot] [--realtime-vla CHECKOUT]
+python benchmarks/gpu.py FOLDER [--models pi0,pi05,groot,smolvla] [--realtime-vla CHECKOUT]
 python benchmarks/gpu.py FOLDER --tiny --device cpu    tries the script itself
 
-FOLDER keeps the full-size random checkpoints, 23 GB in all, and gets gpu.json. The command exits 1
+FOLDER keeps the full-size random checkpoints, 24 GB in all, and gets gpu.json. The command exits 1
 if a required figure is missed. Those figures are for an H100.
 
 Each engine has a process of its own. They all load and compile side by side, and while one is being
@@ -25,8 +25,17 @@ from pathlib import Path
 import gpu_jobs
 
 QUIET = "quiet"  # a job asks for the machine to itself, and gives it back with its next message
-LIMITS_MS = {("pi0", 10): 12, ("pi05", 10): 12, ("pi0", 2): 8, ("pi05", 2): 8, ("groot", 4): 10}
+LIMITS_MS = {
+    ("pi0", 10): 12,
+    ("pi05", 10): 12,
+    ("pi0", 2): 8,
+    ("pi05", 2): 8,
+    ("groot", 4): 10,
+    ("smolvla", 10): 6,
+}
 SPEED_UP = 1.5  # over realtime-vla
+REALTIME_VLA_MODELS = ("pi0", "pi05")
+SMOLVLA_SPEED_UP = 5  # over stock lerobot, which does not compile by default
 OBSERVATIONS_PER_SECOND = 170
 FIRST_ACTION_S = 60
 SWEEP_SHARE = 0.8
@@ -132,13 +141,16 @@ def requirements(results, models):
             tail = ratio(ms(model, N, key="p99_ms"), ms(model, N))
             yield f"{model}, N={N}: p99 over p50", tail, 0, TAIL
     for model in models:
-        if model != "groot" and results["has_realtime_vla"]:
+        if model in REALTIME_VLA_MODELS and results["has_realtime_vla"]:
             gain = ratio(ms(model, 10, "realtime-vla"), ms(model, 10))
             yield f"{model}: speed-up over realtime-vla", gain, SPEED_UP, float("inf")
         errors = (find("errors", "mean", model=model, engine=e) for e in ("vlatune", "lerobot"))
         yield f"{model}: bf16 error over lerobot's", ratio(*errors), 0, 1
         seconds = find("starts", "seconds", model=model)
         yield f"{model}: seconds to the first action", seconds, 0, FIRST_ACTION_S
+    if "smolvla" in models:
+        gain = ratio(ms("smolvla", 10, "lerobot"), ms("smolvla", 10))
+        yield "smolvla: speed-up over lerobot", gain, SMOLVLA_SPEED_UP, float("inf")
     if "pi05" in models:
         rate = ratio(32_000, ms("pi05", 10, batch=32))
         yield "pi05, batch 32: observations/s", rate, OBSERVATIONS_PER_SECOND, float("inf")
@@ -150,7 +162,7 @@ def main():
     """Run every job, print the figures and write gpu.json."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=lambda name: Path(name).absolute())
-    parser.add_argument("--models", default="pi0,pi05,groot")
+    parser.add_argument("--models", default="pi0,pi05,groot,smolvla")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--realtime-vla", help="a checkout of it")
     parser.add_argument("--compile-mode", default="reduce-overhead", help="for lerobot")
@@ -167,7 +179,8 @@ def main():
         vlatune_jobs.append((gpu_jobs.libero_sweep, options, "pi05"))
     peers = [[(gpu_jobs.lerobot_engine, options, model)] for model in models]
     if options.realtime_vla:
-        peers.append([(gpu_jobs.realtime_vla, options, m) for m in models if m != "groot"])
+        shared_models = [model for model in models if model in REALTIME_VLA_MODELS]
+        peers.append([(gpu_jobs.realtime_vla, options, model) for model in shared_models])
     precision_jobs = [(gpu_jobs.other_precisions, options, model) for model in models]
     run_side_by_side([vlatune_jobs, precision_jobs, *peers], results, deadline)
 

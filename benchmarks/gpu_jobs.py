@@ -20,9 +20,10 @@ CAMERAS = {
     "pi0": ("image", "image2"),
     "pi05": ("image", "image2"),
     "groot": ("image", "wrist_image"),
+    "smolvla": ("image", "image2"),
 }
-NOISE_SHAPES = {"pi0": (50, 32), "pi05": (50, 32), "groot": (40, 132)}
-DEFAULT_N = {"pi0": 10, "pi05": 10, "groot": 4}
+NOISE_SHAPES = {"pi0": (50, 32), "pi05": (50, 32), "groot": (40, 132), "smolvla": (50, 32)}
+DEFAULT_N = {"pi0": 10, "pi05": 10, "groot": 4, "smolvla": 10}
 ERROR_SAMPLES = 24  # a chunk's errors move together, so one chunk says little
 ENGINES_WITH_ERRORS = ("vlatune", "vlatune-fp8", "vlatune-fp32", "lerobot")
 

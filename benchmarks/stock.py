@@ -17,7 +17,8 @@ class Stock:
     def __init__(self, folder, tiny=True, bf16=False, device="cpu"):
         folder = Path(folder)
         stated = json.loads((folder / "config.json").read_text())
-        self.is_groot = stated.get("type") not in ("pi0", "pi05")
+        self.is_groot = stated.get("type") not in ("pi0", "pi05", "smolvla")
+        self.is_smolvla = stated.get("type") == "smolvla"
         config = (
             PreTrainedConfig.from_pretrained(folder) if "type" in stated else _native_config(folder)
         )
@@ -26,6 +27,9 @@ class Stock:
             config.use_bf16 = bf16
             config.n_action_steps = config.chunk_size  # or it cuts the chunk short
             patches = groot_backbone(config.base_model_path)
+        elif self.is_smolvla:
+            config.load_vlm_weights = False  # the checkpoint's own weights replace them anyway
+            patches = contextlib.nullcontext()
         else:
             config.dtype = torch.bfloat16 if bf16 else torch.float32
             patches = tiny_pi() if tiny else contextlib.nullcontext()
@@ -46,9 +50,13 @@ class Stock:
                 preprocessor_overrides={"device_processor": {"device": device}},
             )
         self.policy.to(device)
+        if self.is_smolvla and bf16:  # as `load_vlm_weights` leaves it; the expert is bf16 already
+            self.policy.model.vlm_with_expert.vlm.bfloat16()
+        elif self.is_smolvla:
+            self.policy.float()
 
     def compile(self, mode):
-        """As lerobot's `compile_model` does for pi, and NVIDIA's own benchmark for GR00T."""
+        """Compile as lerobot's `compile_model` does, or for GR00T as NVIDIA's benchmark does."""
         if self.is_groot:
             owner, name = self.policy._groot_model.action_head.model, "forward"
         else:
@@ -73,6 +81,9 @@ class Stock:
         batch, draw = self.before(batch), torch.tensor(noise[[row]], device=self.device)
         if self.is_groot:  # it does not take N as an argument
             self.policy._groot_model.action_head.num_inference_timesteps = N
+            chunk = self.policy.predict_action_chunk(batch, noise=draw)
+        elif self.is_smolvla:  # nor does this
+            self.policy.config.num_steps = N
             chunk = self.policy.predict_action_chunk(batch, noise=draw)
         else:
             chunk = self.policy.predict_action_chunk(batch, noise=draw, num_steps=N)

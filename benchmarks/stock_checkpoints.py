@@ -36,17 +36,23 @@ CHAT = (
     "{% if c.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
     "{% else %}{{ c.text }}{% endif %}{% endfor %}<|im_end|>\n{% endfor %}"
 )
+SMOLVLM_TOKENS = {
+    "fake_image_token": "<fake_token_around_image>",
+    "global_image_token": "<global-img>",
+    "image_token": "<image>",
+    "end_of_utterance_token": "<end_of_utterance>",
+}
 TINY_VOCABULARY = 512
 
 
-def save_tokenizer(folder, bos):
+def save_tokenizer(folder, bos, named_tokens=None):
     """A token a word and a token a digit, which gives prompts the length of the real ones."""
     core = tokenizers.Tokenizer(tokenizers.models.BPE())
     pieces = tokenizers.pre_tokenizers
     core.pre_tokenizer = pieces.Sequence([pieces.Digits(True), pieces.ByteLevel(False)])
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=TINY_VOCABULARY,
-        special_tokens=["<pad>", "<bos>", *QWEN_TOKENS],
+        special_tokens=["<pad>", "<bos>", *QWEN_TOKENS, *(named_tokens or {}).values()],
         initial_alphabet=pieces.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -55,7 +61,9 @@ def save_tokenizer(folder, bos):
         core.post_processor = tokenizers.processors.TemplateProcessing(
             "<bos> $A", None, [("<bos>", 1)]
         )
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", **(named_tokens or {})
+    )
     tokenizer.chat_template = CHAT
     tokenizer.save_pretrained(folder)
     return tokenizer
@@ -86,8 +94,8 @@ def statistics(size, seed, rows=()):
     }
 
 
-def data_set_statistics():
-    features = {"observation.state": statistics(8, 1), "action": statistics(7, 2)}
+def data_set_statistics(state_dim=8, action_dim=7):
+    features = {"observation.state": statistics(state_dim, 1), "action": statistics(action_dim, 2)}
     return {key: {k: torch.from_numpy(v) for k, v in one.items()} for key, one in features.items()}
 
 
@@ -164,6 +172,68 @@ def save_pi(
         randomise(policy)
         policy.save_pretrained(folder)
     before, after = make_pre_post_processors(config, dataset_stats=data_set_statistics())
+    before.steps[0].rename_map = renames or {}
+    before.save_pretrained(folder)
+    after.save_pretrained(folder)
+    return folder
+
+
+def save_smolvlm(folder, tiny):
+    """Save what SmolVLA takes from SmolVLM2-500M's repository: a config and a processor."""
+    tokenizer = save_tokenizer(folder, bos=False, named_tokens=SMOLVLM_TOKENS)
+    text = {"model_type": "llama", "rms_norm_eps": 1e-5, "rope_theta": 100_000, "dtype": "bfloat16"}
+    if tiny:
+        text |= {"hidden_size": 96, "intermediate_size": 128, "vocab_size": TINY_VOCABULARY}
+        text |= {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 16}
+        text |= {"num_hidden_layers": 4}
+        vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+        vision |= {"num_attention_heads": 2, "image_size": 64, "patch_size": 8}
+    else:
+        text |= {"hidden_size": 960, "intermediate_size": 2560, "vocab_size": 49_280}
+        text |= {"num_attention_heads": 15, "num_key_value_heads": 5, "head_dim": 64}
+        text |= {"num_hidden_layers": 32}
+        vision = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12}
+        vision |= {"num_attention_heads": 12, "image_size": 512, "patch_size": 16}
+    config = transformers.SmolVLMConfig(
+        text_config=text, vision_config=vision, scale_factor=4, pad_token_id=0
+    )
+    config.save_pretrained(folder)
+    processor = transformers.SmolVLMProcessor(
+        image_processor=transformers.SmolVLMImageProcessor(),
+        tokenizer=tokenizer,
+        video_processor=transformers.SmolVLMVideoProcessor(),
+    )
+    processor.save_pretrained(folder)
+
+
+def save_smolvla(
+    folder,
+    tiny=True,
+    cameras=("image", "image2"),
+    renames=None,
+    device="cpu",
+    dims=(8, 7),
+    **settings,
+):
+    """Save a SmolVLA. `dims` are its state and action sizes, and `settings` go to its config."""
+    folder = Path(folder)
+    if "vlm_model_name" not in settings:
+        settings["vlm_model_name"] = str(folder / "vlm")
+        save_smolvlm(folder / "vlm", tiny)
+    if tiny:
+        small = {"resize_imgs_with_padding": (64, 64), "chunk_size": 12, "n_action_steps": 6}
+        settings = small | settings
+    config = make_policy_config("smolvla", device="cpu", **features(cameras, *dims) | settings)
+    with no_init_weights(), torch.device(device):
+        policy = get_policy_class("smolvla")(config)
+    policy.model.vlm_with_expert.vlm.bfloat16()  # as when it starts from SmolVLM's own weights
+    if device == "meta":
+        config.save_pretrained(folder)
+        save_hollow(policy, folder / "model.safetensors")
+    else:
+        randomise(policy)
+        policy.save_pretrained(folder)
+    before, after = make_pre_post_processors(config, dataset_stats=data_set_statistics(*dims))
     before.steps[0].rename_map = renames or {}
     before.save_pretrained(folder)
     after.save_pretrained(folder)
@@ -290,7 +360,10 @@ def save_native_groot(folder, robot, tiny=True, device="cpu"):
 
 
 def save_libero(folder, kind, tiny=False, device="cpu"):
-    """pi0, pi05 or groot as their LIBERO fine-tunes are: two cameras, and weights in bf16."""
+    """Save a model as its LIBERO fine-tune is, with two cameras and weights in bf16."""
+    if kind == "smolvla":
+        sizes = {"chunk_size": 50, "n_action_steps": 50}
+        return save_smolvla(folder, tiny, device=device, **sizes)
     if kind == "groot":
         return save_native_groot(folder, libero_robot(), tiny, device)
     return save_pi(folder, kind, tiny, device=device, empty_cameras=1, dtype=torch.bfloat16)

@@ -1,10 +1,11 @@
-"""Full-size pi0, pi0.5 or GR00T on a CPU beside stock lerobot: parity, speed, loading and memory.
+"""A full-size VLA on a CPU beside stock lerobot: parity, speed, loading and memory.
 
-Usage: python benchmarks/vla_full_size.py pi0|pi05|groot FOLDER
+Usage: python benchmarks/vla_full_size.py pi0|pi05|groot|smolvla FOLDER
 
 FOLDER keeps the random checkpoint (up to 10 GB) and each stage's results. Stock needs 20 GB of RAM,
 so each stage is a process of its own. Parity is checked with non-square images, a batch of two
-prompts and, for pi0 and pi0.5, an empty camera and relative actions. It exits 1 past 1e-4 in fp32.
+prompts and, for pi0 and pi0.5, an empty camera and relative actions. It exits 1 past 1e-4 in fp32,
+or if SmolVLA at N=10 is less than 1.3 times as fast as stock.
 """
 
 import resource
@@ -18,6 +19,7 @@ from observations import observation
 
 STEP_COUNTS = (1, 2, 4, 10)
 BF16_N = 2
+MIN_SPEED_UPS = {"smolvla": 1.3}  # at the highest N
 
 
 def timed(call):
@@ -42,6 +44,10 @@ def build(kind, folder):
         builder.save_native_groot(folder / "model", builder.libero_robot(), tiny=False)
         fields = observation(("image", "wrist_image"), size=(240, 256), rows=2)
         shape = (40, 132)
+    elif kind == "smolvla":  # prompts are padded as in smolvla_base and its fine-tunes
+        builder.save_smolvla(folder / "model", tiny=False, pad_language_to="max_length")
+        fields = observation(("image", "image2"), size=(240, 320), rows=2)
+        shape = (50, 32)
     else:
         settings = {"empty_cameras": 1, "use_relative_actions": True, "dtype": torch.bfloat16}
         builder.save_pi(folder / "model", kind, tiny=False, **settings)
@@ -82,6 +88,11 @@ def run_stock(kind, folder):
     results = {"load": seconds, "peak": peak_bytes(), **measure(reference.sample, folder)}
     if kind == "groot":
         reference.policy.config.use_bf16 = True
+    elif kind == "smolvla":
+        import stock
+
+        del reference
+        reference = stock.Stock(folder / "model", tiny=False, bf16=True)
     else:  # what its constructor does for dtype="bfloat16"
         reference.policy.model.paligemma_with_expert.to_bfloat16_for_selected_params("bfloat16")
     fields, noise = inputs(folder, rows=1)
@@ -129,8 +140,8 @@ def run_vlatune_bf16(kind, folder):
 STAGES = {"build": build, "stock": run_stock, "fp32": run_vlatune, "bf16": run_vlatune_bf16}
 
 
-def report(stock, fp32, bf16):
-    """Print the comparison, and return whether fp32 agrees with lerobot."""
+def report(kind, stock, fp32, bf16):
+    """Print the comparison, and return whether fp32 agrees with lerobot and is fast enough."""
     errors = [np.abs(fp32[f"actions {N}"] - stock[f"actions {N}"]).max() for N in STEP_COUNTS]
     for N, error in zip(STEP_COUNTS, errors, strict=True):
         seconds = fp32[f"seconds {N}"]
@@ -151,7 +162,8 @@ def report(stock, fp32, bf16):
             f"peak {run['peak'] / 1e9:.2f} GB, {run['peak'] / run['used']:.2f} times the weights"
         )
         print(f"loading in {name}: {run['load']:.1f} s, {memory}")
-    return max(errors) < 1e-4
+    timing = f"seconds {max(STEP_COUNTS)}"
+    return max(errors) < 1e-4 and stock[timing] / fp32[timing] >= MIN_SPEED_UPS.get(kind, 0)
 
 
 def main(kind, root, stage=None):
@@ -167,7 +179,7 @@ def main(kind, root, stage=None):
                 [sys.executable, __file__, kind, root, stage], check=True, stdout=sys.stderr
             )
     results = {stage: np.load(folder / f"{stage}.npz") for stage in ("stock", "fp32", "bf16")}
-    sys.exit(not report(**results))
+    sys.exit(not report(kind, **results))
 
 
 if __name__ == "__main__":

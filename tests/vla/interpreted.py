@@ -136,7 +136,14 @@ def test_qkv_rope(tile, heads, variant):
 @pytest.mark.parametrize("heads", [Heads(4, 1, 16), Heads(4, 2, 12)])
 @pytest.mark.parametrize(
     ("keys", "mask"),
-    [("own", "all"), ("own", "causal"), ("cache", "all"), ("both", "all"), ("both", "first alone")],
+    [
+        ("own", "all"),
+        ("own", "causal"),
+        ("cache", "all"),
+        ("both", "all"),
+        ("both", "causal"),
+        ("both", "first alone"),
+    ],
 )
 def test_attention(span, heads, keys, mask, monkeypatch):
     monkeypatch.setattr(fused, "MAX_ATTENTION_SPLITS", 4)  # so that a span must grow
@@ -147,6 +154,34 @@ def test_attention(span, heads, keys, mask, monkeypatch):
     arguments = (None if keys == "cache" else own, None if keys == "own" else cache, mask)
     found = FusedOps(Fixed(AttentionTile(32, 16, span))).attention(queries, *arguments)
     assert_close(found, PLAIN.attention(queries, *arguments))
+
+
+@pytest.mark.parametrize("span", [0, 16])
+def test_attention_that_leaves_the_last_token_unseen(span):
+    queries = torch.randn(3, 35, 6, 16)
+    stored = torch.randn(3, 35, 2, 2, 16)
+    cache = KeyValues(*stored.unbind(2), torch.tensor([35, 17, 4]))
+    ops = FusedOps(Fixed(AttentionTile(32, 16, span)))
+    actual = ops.attention(queries, kv_cache=cache, mask="last unseen")
+    assert_close(actual, PLAIN.attention(queries, kv_cache=cache, mask="last unseen"))
+
+
+@pytest.mark.parametrize("tile", MATMULS.values(), ids=MATMULS)
+def test_queries_with_no_keys(tile):
+    x = torch.randn(2, 2, 5, 24)
+    arguments = (x, nn.Linear(24, 48), Heads(3, 0, 16), angles(5, 8))
+    assert_close(FusedOps(Fixed(tile)).qkv_rope(*arguments), PLAIN.qkv_rope(*arguments))
+
+
+def test_a_whole_smolvla_agrees_with_stock(builder, stock, tmp_path):
+    settings = {"num_vlm_layers": 2, "resize_imgs_with_padding": (32, 32), "chunk_size": 6}
+    folder = builder.save_smolvla(tmp_path / "smolvla", **settings)
+    policy = vlatune.load(folder, "cpu")
+    policy.network.ops = FusedOps(Tiles(GPU))
+    fields = observation(policy.spec.cameras, size=(90, 120), rows=2)
+    noise = np.random.default_rng(1).standard_normal((2, *policy.spec.noise_shape), np.float32)
+    actual = policy.sample(vlatune.Observation(**fields), 1, noise=noise)
+    assert np.abs(actual - stock.Stock(folder).sample(fields, 1, noise)).max() < 1e-4
 
 
 def small_images(copy_of):

@@ -55,13 +55,15 @@ def full_size(builder, tmp_path_factory):
     return load
 
 
-@pytest.mark.parametrize("model", ["pi0", "pi05", "groot"])
+@pytest.mark.parametrize("model", ["pi0", "pi05", "groot", "smolvla"])
 def test_every_launch_compiles_and_fits_each_card(model, full_size, monkeypatch):
     import offline_triton
 
     monkeypatch.setattr("vlatune.models.vla.family.vla_dtype", lambda _, dtype: dtype)
     policies = {dtype: full_size(model, dtype) for dtype in (torch.bfloat16, FLOAT8)}
-    for name, (gpu, shared_kib) in CARDS.items():
+    # SmolVLA has no tiles of its own for any card, and each card takes long to compile for.
+    cards = {"H100": CARDS["H100"]} if model == "smolvla" and "CI" in os.environ else CARDS
+    for name, (gpu, shared_kib) in cards.items():
         offline_triton.pretend_to_have(gpu.capability)
         launches = distinct_launches(policies[torch.bfloat16], Tiles(gpu))
         assert {"matmul", "attention", "add_and_norm"} <= {x.kernel.__name__ for x in launches}
@@ -73,7 +75,7 @@ def test_every_launch_compiles_and_fits_each_card(model, full_size, monkeypatch)
             assert gpu.capability >= 90 or "griddepcontrol" not in kernel.asm["ptx"]
 
 
-@pytest.mark.parametrize("model", ["pi05", "groot"])
+@pytest.mark.parametrize("model", ["pi05", "groot", "smolvla"])
 def test_no_batch_prompt_frame_or_sample_count_needs_a_new_kernel(model, full_size):
     """Triton's own key decides whether a launch is new, and not `Launch.signature`."""
     import offline_triton

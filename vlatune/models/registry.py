@@ -22,6 +22,7 @@ from vlatune.models.lerobot_policy.family import LerobotPolicyFamily
 from vlatune.models.onnx.family import OnnxExportFamily
 from vlatune.models.pi.family import PiFamily
 from vlatune.models.small.family import SmallFamily
+from vlatune.models.smolvla.family import SmolVlaFamily
 
 # The first family that recognizes a folder loads it. openpi writes no model type, so PiFamily takes
 # any model.safetensors without one: put a family that also has no type above it.
@@ -31,6 +32,7 @@ FAMILIES: tuple[ModelFamily, ...] = (
     DiffusionPolicyFamily(),
     GrootN15Family(),  # above N1.7, which takes every other GR00T from lerobot
     GrootN16Family(),
+    SmolVlaFamily(),
     GrootFamily(),
     PiFamily(),
     LerobotPolicyFamily(),  # keep this last: it takes every checkpoint of lerobot's
