@@ -48,19 +48,19 @@ def require_gripper_fit(policy: PolicySpec, env: NamedEnv) -> None:
     if values is None:
         return
     indices = list(env.spec.gripper) or [env.spec.action_dim - 1]
-    for index in indices:
-        statistics = _statistics_of(policy, index)
-        if not statistics or _can_fit(statistics, values):
-            continue
-        figures = " and ".join(f"{name} {value:.3g}" for name, value in statistics.items())
-        raise InputError(
-            f"The policy does not fit {env.name}, whose gripper takes {values.open:g} to open and "
-            f"{values.closed:g} to close: by the checkpoint's statistics, action {index} has "
-            f"{figures}. Its training data used other values. Look up which opened and which "
-            "closed the gripper there, and convert them in a card. If they were 1 and 0, write "
-            f"gripper = {indices} and convert_gripper = {{ model = {{ open = 1, closed = 0 }}, "
-            f"robot = {{ open = {values.open:g}, closed = {values.closed:g} }} }}."
-        )
+    misfits = [index for index in indices if not _can_fit(_statistics_of(policy, index), values)]
+    if not misfits:
+        return
+    statistics = _statistics_of(policy, misfits[0])
+    figures = " and ".join(f"{name} {value:.3g}" for name, value in statistics.items())
+    raise InputError(
+        f"The policy does not fit {env.name}, whose gripper takes {values.open:g} to open and "
+        f"{values.closed:g} to close: by the checkpoint's statistics, action {misfits[0]} has "
+        f"{figures}. Its training data used other values. Look up which opened and which "
+        "closed the gripper there, and convert them in a card. If they were 1 and 0, write "
+        f"gripper = {indices} and convert_gripper = {{ model = {{ open = 1, closed = 0 }}, "
+        f"robot = {{ open = {values.open:g}, closed = {values.closed:g} }} }}."
+    )
 
 
 def _statistics_of(policy: PolicySpec, index: int) -> dict[str, float]:
@@ -88,6 +88,8 @@ def _gripper_values(env: NamedEnv) -> GripperValues | None:
 
 def _can_fit(statistics: Mapping[str, float], values: GripperValues) -> bool:
     """Return whether one action number's statistics could come from data that uses `values`."""
+    if not statistics:
+        return True
     if "low" in statistics:
         least, most = sorted(values.closure(statistics[name]) for name in ("low", "high"))
         if least < -MAX_OVERSHOOT or most > 1 + MAX_OVERSHOOT:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,6 +38,8 @@ from vlatune.models.vla.serialize import (
     same_names,
 )
 from vlatune.spec import Array, Observation, PolicySpec
+
+log = logging.getLogger("vlatune")
 
 MAX_TEXT_TOKENS = 512
 MAX_CACHED_LAYOUTS = 64
@@ -115,6 +118,12 @@ class GrootProcessor(Processor):
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         super().__init__(config, tokenizer, sizes, patch_table.device)
+        has_lost_its_lags = config.frames_per_camera > 1 and not config.frame_lags
+        if has_lost_its_lags and config.layout.startswith("NVIDIA"):
+            log.warning(
+                "An earlier vlatune wrote this export, which repeats the present frame where the "
+                "model was trained on past ones. Export the checkpoint again."
+            )
         settings = read_image_settings(config.tokenizer_folder)
         self._patch_table = patch_table
         self._image_count = len(config.cameras) * config.frames_per_camera
@@ -206,7 +215,7 @@ class GrootProcessor(Processor):
         elif config.frames_per_camera > 1:
             facts["history"] = (
                 f"The model takes {config.frames_per_camera} frames of each camera. "
-                "As in lerobot's training, all of them are the present one."
+                "All of them are the present one, as when lerobot trains it."
             )
         if config.is_letterbox_unknown:
             facts["letterbox"] = (

@@ -1,6 +1,8 @@
 """Applies a card's `convert_gripper`, and describes the values that a VLA's actions can take."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -19,13 +21,14 @@ def without_gripper_conversion(card: ModelCard) -> ModelCard:
     return ModelCard.parse(card.model_dump(exclude={"convert_gripper"}, exclude_unset=True))
 
 
-def with_card_gripper(config: ProcessorConfig, card: ModelCard) -> ProcessorConfig:
-    """Return the config with the card's conversion, which replaces any that GR00T has built in."""
+def read_gripper_conversion(
+    card: ModelCard, checkpoint_grippers: Sequence[int], action_dim: int
+) -> ConvertGripper | None:
+    """Return the transform that the card's `convert_gripper` asks for, if it has that key."""
     conversion = card.convert_gripper
     if conversion is None:
-        return config
-    indices = card.gripper or config.gripper
-    action_dim = config.action_normalizer.size
+        return None
+    indices = card.gripper or checkpoint_grippers
     if not indices or max(indices) >= action_dim:
         raise InputError(
             f"The card's convert_gripper needs to know which of the {action_dim} action numbers "
@@ -33,15 +36,24 @@ def with_card_gripper(config: ProcessorConfig, card: ModelCard) -> ProcessorConf
         )
     model = (conversion.model.open, conversion.model.closed)
     robot = (conversion.robot.open, conversion.robot.closed)
+    return ConvertGripper(indices, model, robot)
+
+
+def with_card_gripper(config: ProcessorConfig, card: ModelCard) -> ProcessorConfig:
+    """Return the config with the card's conversion, which replaces any that GR00T has built in."""
+    conversion = read_gripper_conversion(card, config.gripper, config.action_normalizer.size)
+    if conversion is None:
+        return config
     transforms = [step for step in config.action_transforms if not isinstance(step, LiberoGripper)]
-    transforms.append(ConvertGripper(indices, model, robot))
+    transforms.append(conversion)
     groups = config.groups
     if groups:
         # NVIDIA's LIBERO client converts the gripper itself, so its protocol undoes the conversion.
-        is_libero = robot == LIBERO_OPEN_AND_CLOSED and groups.action == LIBERO_GROUPS.action
+        has_libero_values = conversion.robot == LIBERO_OPEN_AND_CLOSED
+        is_libero = has_libero_values and groups.action == LIBERO_GROUPS.action
         groups = groups._replace(has_libero_gripper=is_libero)
     return dataclasses.replace(
-        config, action_transforms=transforms, gripper=tuple(indices), groups=groups
+        config, action_transforms=transforms, gripper=tuple(conversion.indices), groups=groups
     )
 
 
@@ -54,15 +66,27 @@ def action_statistics(config: ProcessorConfig) -> dict[str, tuple[float | None, 
         return {}
     first, second = _robot_actions_at_ends(config, state_value=0.0)
     shifted_first, _ = _robot_actions_at_ends(config, state_value=0.5)
+    is_known = first == shifted_first
+    if is_range:  # a GR00T may still normalize some of its groups by their mean
+        is_in_range = (normalizer.shift != 0) | (normalizer.unit == 0)
+        is_known &= torch.atleast_2d(is_in_range)[0]
+    return statistics_from_ends(first.where(is_known, torch.nan), second, is_range)
+
+
+def statistics_from_ends(
+    first: Tensor, second: Tensor, is_range: bool
+) -> dict[str, tuple[float | None, ...]]:
+    """Return `PolicySpec.action_statistics`, given the actions [A] that −1 and 1 are decoded to.
+
+    If `is_range`, these are the ends of the data's range. Otherwise they lie one standard deviation
+    from its mean. A NaN marks an action number whose statistics are unknown.
+    """
     if is_range:
         statistics = {"low": torch.minimum(first, second), "high": torch.maximum(first, second)}
     else:
         statistics = {"mean": (first + second) / 2, "std": (first - second).abs() / 2}
-    is_known = ((first == shifted_first) & second.isfinite()).tolist()
     return {
-        name: tuple(
-            value if known else None for value, known in zip(values.tolist(), is_known, strict=True)
-        )
+        name: tuple(value if math.isfinite(value) else None for value in values.tolist())
         for name, values in statistics.items()
     }
 
