@@ -494,10 +494,16 @@ def test_libero_sim_on_data_from_minus_1_to_1_is_refused_until_a_card_says_so(co
     require_fit(vlatune.load(write_card(unchanged), "cpu").spec, LIBERO_ENV, {})
 
 
-def test_a_pi0_normalized_by_mean_and_std_is_checked_and_converted_too(copy_of):
+@pytest.mark.parametrize("kind", ["pi0", "act"])  # ACT runs on lerobot's own classes
+def test_a_policy_normalized_by_mean_and_std_is_checked_and_converted_too(kind, copy_of):
     import torch
+    from lerobot_policies import save
 
-    pi0 = copy_of("pi0")
+    model = copy_of("pi0")
+    if kind == "act":
+        shutil.rmtree(model.path)
+        model.path.mkdir()
+        model.path = save(model.path, "act")
     is_open = torch.tensor([1.0] * 3 + [0.0] * 7)
 
     def with_binary_gripper(tensors):
@@ -505,14 +511,15 @@ def test_a_pi0_normalized_by_mean_and_std_is_checked_and_converted_too(copy_of):
         tensors["action.std"][6] = is_open.std(correction=0)
         return tensors
 
-    (file,) = pi0.path.glob("policy_postprocessor*.safetensors")
-    pi0.edit_tensors(with_binary_gripper, file.name)
-    raw = vlatune.load(pi0.path, "cpu")
+    (file,) = model.path.glob("policy_postprocessor*.safetensors")
+    model.edit_tensors(with_binary_gripper, file.name)
+    raw = vlatune.load(model.path, "cpu")
     with pytest.raises(vlatune.InputError, match=r"action 6 has mean 0\.3 and std 0\.458"):
         require_fit(raw.spec, LIBERO_ENV, {})
-    Path("card.toml").write_text(f"checkpoint = 'copy'\ngripper = [6]\n{TO_LIBERO}")
+    Path("card.toml").write_text(f"checkpoint = '{model.path}'\ngripper = [6]\n{TO_LIBERO}")
     converted = vlatune.load("card.toml", "cpu")
     require_fit(converted.spec, LIBERO_ENV, {})
+    assert converted.checkpoint_hash() != raw.checkpoint_hash()
     noise = np.ones((1, *raw.spec.noise_shape), np.float32)
     expected = raw.sample(raw.example(), 1, noise=noise)
     expected[..., 6] = 1 - 2 * expected[..., 6]

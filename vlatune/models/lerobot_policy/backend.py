@@ -1,6 +1,7 @@
 """The backends for lerobot policies that give a finished chunk, and the base that all share."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import threading
@@ -18,12 +19,15 @@ from vlatune.control.fingerprint import CORRECTIONS
 from vlatune.errors import InputError
 from vlatune.flow.guidance import RtcTarget
 from vlatune.flow.solvers import SolverConfig
+from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.lerobot_policy import internals
 from vlatune.models.lerobot_policy.building import LerobotParts, lerobot_errors
 from vlatune.models.lerobot_policy.inputs import InputLayout
 from vlatune.models.lerobot_policy.traits import LEROBOT_VERSION, History, Traits
+from vlatune.models.transforms.actions import ConvertGripper
 from vlatune.models.transforms.text import MAX_CHARACTERS, require_length
-from vlatune.models.vla.lerobot import ACTION, NORMALIZE, UNNORMALIZE, indices_matching
+from vlatune.models.vla.gripper import read_gripper_conversion, statistics_from_ends
+from vlatune.models.vla.lerobot import ABSOLUTE, ACTION, NORMALIZE, UNNORMALIZE, indices_matching
 from vlatune.spec import Array, Observation, PolicySpec
 
 OWN_SAMPLER_FIXED = dict.fromkeys(
@@ -52,6 +56,7 @@ class LerobotBackend(Backend):
         self._traits = traits
         self._layout = layout
         self._lock = threading.RLock()
+        self._gripper_conversion: ConvertGripper | None = None
         self.device = device
         # The dtype of most of the weights, since some policies keep their small layers in fp32.
         self.dtype = max(self._policy.parameters(), key=torch.numel).dtype
@@ -68,6 +73,28 @@ class LerobotBackend(Backend):
     def _measure_spec(self, trial: Observation) -> PolicySpec:
         """Run the policy on one observation, and return the spec of what it gives."""
         raise NotImplementedError
+
+    def apply_card_gripper(self, card: ModelCard) -> None:
+        """Apply any `convert_gripper` in the card, and state the statistics that then hold."""
+        spec = self.spec
+        self._gripper_conversion = read_gripper_conversion(card, spec.gripper, spec.action_dim)
+        self.spec = dataclasses.replace(spec, action_statistics=self._action_statistics())
+
+    def _action_statistics(self) -> dict[str, tuple[float | None, ...]]:
+        """Return the spec's `action_statistics`, or none if decoding does more than unnormalize."""
+        mode = "IDENTITY"
+        for step in self._parts.postprocessor.steps:
+            name = internals.step_name(step)
+            if name == UNNORMALIZE and ACTION in step.features:
+                mode = step.norm_map.get(step.features[ACTION].type, "IDENTITY")
+            elif name != "device_processor" and (name != ABSOLUTE or step.enabled):
+                return {}
+        if mode == "IDENTITY" or internals.converts_for_aloha(self._policy):
+            return {}
+        ones = torch.ones(1, self.spec.horizon, self.spec.action_dim, device=self.device)
+        with torch.inference_mode():
+            first, second = self._postprocess(torch.cat([-ones, ones]))[:, 0]
+        return statistics_from_ends(first, second, is_range=mode != "MEAN_STD")
 
     def check_observation(self, obs: Observation) -> None:
         """Raise InputError unless `obs` fits the spec, and its prompts are of a sane length."""
@@ -91,7 +118,10 @@ class LerobotBackend(Backend):
 
     def _postprocess(self, chunk: Tensor) -> Tensor:
         """Convert a chunk for the batch last preprocessed into [B, H, A] in the robot's units."""
-        return self._parts.postprocessor(chunk.float().clone()).float()
+        actions = self._parts.postprocessor(chunk.float().clone()).float()
+        if self._gripper_conversion:
+            return self._gripper_conversion(actions, None)
+        return actions
 
     def _whole_chunk(self, obs: Observation) -> tuple[Tensor, Tensor]:
         """Run lerobot from end to end. Return the chunk in the robot's and in the model's units."""
@@ -192,6 +222,8 @@ class LerobotBackend(Backend):
         """Return the SHA-256 of the files that were read, and of which image features are used."""
         features = json.dumps(["lerobot's classes", *self._layout.camera_by_feature])
         digest = hashlib.sha256(features.encode())
+        if self._gripper_conversion:
+            digest.update(str(self._gripper_conversion).encode())
         for source in self._parts.sources:
             digest.update(source.digest())
         return digest.hexdigest()
@@ -215,6 +247,8 @@ class LerobotBackend(Backend):
             "preprocessor": ", ".join(map(internals.step_name, self._parts.preprocessor.steps)),
             "postprocessor": ", ".join(map(internals.step_name, self._parts.postprocessor.steps)),
         }
+        if self._gripper_conversion:
+            facts["decoding"] = str(self._gripper_conversion)
         if self._layout.lags:
             lags = ", ".join(map(str, self._layout.lags))
             facts["history"] = f"The policy also looks at the steps {lags} before the present"

@@ -51,7 +51,7 @@ class LerobotPolicyFamily(ModelFamily):
         _require_current_preprocessing(folder, config, card)
         _require_lerobot(config["type"])
         traits = _traits_for(config)
-        card_keys = ["cameras", "tokenizer", "lerobot_version"]
+        card_keys = ["cameras", "tokenizer", "lerobot_version", "convert_gripper"]
         if traits.backbones or config["type"] == "eo1":  # EO-1 reads only its base's tokenizer
             card_keys.append("base")
         card.require_only_keys(f"lerobot's {config['type']} policy", *card_keys)
@@ -60,11 +60,14 @@ class LerobotPolicyFamily(ModelFamily):
         cameras = match_cameras(folder, card.cameras)
         parts = build(folder, card, traits, device, dtype)
         layout = InputLayout(parts.policy.config, parts.preprocessor, traits, cameras, device)
+        backend_class: type[LerobotBackend] = SeededLerobotBackend
         if traits.flow_method:
-            return LerobotFlowBackend(parts, traits, layout, device)
-        if traits.is_deterministic:
-            return DeterministicLerobotBackend(parts, traits, layout, device)
-        return SeededLerobotBackend(parts, traits, layout, device)
+            backend_class = LerobotFlowBackend
+        elif traits.is_deterministic:
+            backend_class = DeterministicLerobotBackend
+        policy = backend_class(parts, traits, layout, device)
+        policy.apply_card_gripper(card)
+        return policy
 
 
 def _traits_for(config: Mapping[str, Any]) -> Traits:
