@@ -66,6 +66,13 @@ def test_a_vla_keeps_its_hash_and_its_upstreams_actions(vla_hashes):
         assert np.abs(actions - case["actions"])[..., : case["columns"]].max() < 5e-4
 
 
+def test_a_profile_of_a_groot_that_has_since_been_given_its_past_frames_is_refused(vla_hashes):
+    name = "nvidia-droid"
+    Path("old.toml").write_text(f"model = '{name}'\ncheckpoint = '{vla_hashes[name]}'")
+    with pytest.raises(vlatune.InputError, match=r"an earlier vlatune.*frame.*tune again"):
+        deploy(ServeOptions.parse({"profile": "old.toml"}))
+
+
 def test_a_vlas_run_resumes_and_its_profile_deploys(vla_hashes):
     assert deploy(ServeOptions.parse({"profile": "tuned.toml"})).setting.s == 8
     before = stored_episodes("run")
