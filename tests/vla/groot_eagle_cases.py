@@ -3,12 +3,14 @@
 Every weight was drawn at random. Upstream ran in float32, one observation at a time, with torch's
 attention in place of flash-attn, and with a smaller Eagle config and tokenizer in its source tree.
 - n1.6-*: `Gr00tPolicy` of Isaac-GR00T ead5283. For n1.6-december, its padding to a square and its
-  id for DROID were taken out, since the first release had neither.
+  id for DROID were taken out, since the first release had neither. In n1.6-past-frames, the
+  earlier frame of each camera was its present one upside down.
 - n1.5-NAME: `Gr00tPolicy` of Isaac-GR00T 4af2b62, with the data config NAME. n1.5-own has a data
   config of its own, and no future tokens, like a fine-tune from before July 2025.
 - n1.5-lerobot: `GrootPolicy` and the processors of lerobot 0.4.4.
 """
 
+import dataclasses
 import tarfile
 from pathlib import Path
 from typing import NamedTuple
@@ -46,6 +48,9 @@ def read_case(checkpoint):
     arrays = np.load(checkpoint / "case.npz")
     images = {key.removeprefix("image."): arrays[key] for key in arrays if key.startswith("image.")}
     obs = vlatune.Observation(arrays["state"], images, arrays["prompts"].tolist())
+    if checkpoint.name == "n1.6-past-frames":
+        flipped = {camera: frames[:, ::-1].copy() for camera, frames in images.items()}
+        obs = dataclasses.replace(obs, past=(dataclasses.replace(obs, images=flipped),))
     actions = arrays["actions"]
     if "libero" in checkpoint.name.lower():
         # NVIDIA converts the gripper in its LIBERO clients, and vlatune does so in the policy.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vlatune.models.transforms.images import pad_to_square, resize_bytes, to_device
+from vlatune.models.transforms.images import resize_bytes, to_device
 from vlatune.spec import Array
 
 N15_IMAGE_SIDE = 224  # in pixels
@@ -37,19 +37,6 @@ class Stretch:
 
     def __call__(self, frames: Array, device: torch.device) -> Tensor:
         return resize_bytes(to_device(frames, device), (self.side, self.side), "bicubic")
-
-
-@dataclass(frozen=True)
-class PadAndCrop:
-    """N1.6's transform without albumentations: pad to a square, resize, crop, and resize again."""
-
-    target: tuple[int, int]  # the height and width after each resize
-    crop: tuple[int, int]
-
-    def __call__(self, frames: Array, device: torch.device) -> Tensor:
-        images = pad_to_square(to_device(frames, device), max(frames.shape[1:3]))
-        images = resize_bytes(images, self.target, "bilinear")
-        return resize_bytes(_crop_center(images, *self.crop), self.target, "bilinear")
 
 
 def resize_with_pillow(images: Tensor, height: int, width: int) -> Array:

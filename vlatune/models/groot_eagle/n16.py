@@ -1,6 +1,6 @@
 """Read a GR00T N1.6 checkpoint: config.json, processor_config.json and statistics.json."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 from vlatune.errors import InputError, match_choice
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
+from vlatune.models.groot.checkpoint import read_frame_lags
+from vlatune.models.groot.images import read_native_images
 from vlatune.models.groot.statistics import GroupStatistics
 from vlatune.models.groot_eagle.config import (
     PASSIVE_HEAD_KEYS,
@@ -29,13 +31,10 @@ from vlatune.models.groot_eagle.encodings import (
     read_statistics,
     unchanged_where_constant,
 )
-from vlatune.models.groot_eagle.images import PadAndCrop
 from vlatune.models.groot_eagle.network import EagleShape
 from vlatune.models.groot_eagle.processor import EagleProcessorConfig
-from vlatune.models.transforms.images import CenterCrop
 from vlatune.models.transforms.normalization import Normalizer
 from vlatune.models.vla.processor_config import Default
-from vlatune.spec import Array
 
 FAMILY = "GR00T N1.6"
 BACKBONE = "nvidia/Eagle-Block2A-2B-v2"
@@ -54,6 +53,7 @@ DEFAULT_EMBODIMENT_IDS = {
     DROID_TAG: 16,
     "new_embodiment": 10,
 }
+IMAGE_DEFAULTS = {"shortest_image_edge": 512, "crop_fraction": 0.95}
 RELEASED_DIT = {
     "num_attention_heads": 32,
     "positional_embeddings": None,
@@ -153,7 +153,9 @@ def read_n16(folder: CheckpointFolder, card: ModelCard) -> EagleProcessorConfig:
         bool(settings.get("use_relative_action")),
     )
     state_normalizer, state_features = _read_state_encoding(groups, settings)
-    letterbox = _choose_letterbox(settings, card, saved_ids, is_libero)
+    letterbox = _choose_letterbox(settings, card, saved_ids)
+    # Once the letterbox is settled, N1.6 prepares its frames as N1.7 does.
+    images = read_native_images({**IMAGE_DEFAULTS, **settings}, config, bool(letterbox))
     return EagleProcessorConfig(
         family=FAMILY,
         layout=f"NVIDIA, embodiment {tag}",
@@ -163,7 +165,7 @@ def read_n16(folder: CheckpointFolder, card: ModelCard) -> EagleProcessorConfig:
             "N": Default(N, "num_inference_timesteps in config.json"),
         },
         cameras=name_all_cameras(modalities["video"]["modality_keys"], card),
-        resize=_read_image_transform(settings, letterbox),
+        resize=images.resize,
         state_normalizer=state_normalizer,
         action_normalizer=_read_action_normalizer(groups, H),
         action_transforms=groups.action_steps(is_libero),
@@ -172,6 +174,8 @@ def read_n16(folder: CheckpointFolder, card: ModelCard) -> EagleProcessorConfig:
         tokenizer_folder=open_tokenizer(folder, card),
         shape=shape,
         state_features=state_features,
+        frame_lags=read_frame_lags(modalities),
+        is_letterbox_unknown=letterbox is None,
         formalize_prompt=settings.get("formalize_language", True),
     )
 
@@ -196,13 +200,11 @@ def _read_shape(config: Mapping[str, Any], embodiment: int) -> EagleShape:
 
 
 def _require_supported_modalities(modalities: Mapping[str, Any]) -> None:
-    """Refuse a history of observations, and the encodings that forks of NVIDIA's code add."""
+    """Refuse the encodings that forks of NVIDIA's code add."""
     for name in ("video", "state", "action"):
         where = f"The {name} modality in {PROCESSOR_FILE}"
         settings_in_use = {key: value for key, value in modalities[name].items() if value}
         require_known_keys(where, settings_in_use, MODALITY_KEYS)
-        if name != "action":
-            require_values(where, modalities[name], delta_indices=[0])
     for action_config in modalities["action"].get("action_configs") or ():
         settings_in_use = {key: value for key, value in action_config.items() if value}
         require_known_keys(
@@ -271,9 +273,9 @@ def _read_range(statistics: Mapping[str, Any], use_percentiles: bool) -> tuple[s
 
 
 def _choose_letterbox(
-    settings: Mapping[str, Any], card: ModelCard, saved_ids: Mapping[str, int], is_libero: bool
-) -> bool:
-    """Return whether the code that trained the checkpoint padded each frame to a square."""
+    settings: Mapping[str, Any], card: ModelCard, saved_ids: Mapping[str, int]
+) -> bool | None:
+    """Return whether training padded each frame to a square, or None if that is unknown."""
     if not settings.get("use_albumentations"):
         if card.letterbox is False:
             raise InputError(
@@ -284,49 +286,6 @@ def _choose_letterbox(
     if card.letterbox is not None:
         return card.letterbox
     # NVIDIA's code has saved DROID's id in every checkpoint since three weeks before it began to
-    # pad. LIBERO's frames are square, so padding leaves them unchanged.
+    # pad, so a checkpoint without that id is older.
     predates_letterbox = bool(saved_ids) and DROID_TAG not in saved_ids
-    if predates_letterbox or is_libero:
-        return False
-    raise InputError(
-        "NVIDIA's N1.6 code has padded frames to a square since 24 February 2026, and the "
-        "checkpoint does not say whether that code trained it. In a card, set `letterbox = true` "
-        "if LetterBoxPad is in gr00t/model/gr00t_n1d6/image_augmentations.py of the clone that "
-        "trained it, and otherwise `letterbox = false`. If your frames are square, either is right."
-    )
-
-
-def _read_image_transform(
-    settings: Mapping[str, Any], letterbox: bool
-) -> Callable[[Array, torch.device], Tensor]:
-    """Build the image transform that NVIDIA's processor uses outside training."""
-    if not settings.get("use_albumentations"):
-        target = _read_size(settings, "image_target_size")
-        crop = _read_size(settings, "image_crop_size")
-        if crop[0] > target[0] or crop[1] > target[1]:
-            raise InputError(f"{PROCESSOR_FILE} has a crop that is larger than its images.")
-        return PadAndCrop(target, crop)
-
-    edge = settings.get("shortest_image_edge", 512)
-    if edge is None:
-        edge = _read_size(settings, "image_target_size")[0]
-    fraction = settings.get("crop_fraction", 0.95)
-    if fraction is None:
-        crop_height = _read_size(settings, "image_crop_size")[0]
-        fraction = crop_height / _read_size(settings, "image_target_size")[0]
-    if not 0 < fraction <= 1:
-        raise InputError(f"{PROCESSOR_FILE} has a crop that is empty or larger than its images.")
-    return CenterCrop(
-        target=(edge, edge), edge=edge, fraction=fraction, letterbox=letterbox, by_area=True
-    )
-
-
-def _read_size(settings: Mapping[str, Any], key: str) -> tuple[int, int]:
-    """Return the height and width at a key of the processor's settings."""
-    size = settings.get(key)
-    if not isinstance(size, list) or len(size) != 2:
-        raise InputError(
-            f"{PROCESSOR_FILE} has {size!r:.40} as {key}, not a height and a width. "
-            "Restore the file."
-        )
-    return size[0], size[1]
+    return False if predates_letterbox else None

@@ -3,6 +3,7 @@
 Shapes: B observations, V camera views of each, and L tokens per row, of which I are image tokens.
 """
 
+import dataclasses
 import functools
 import re
 from abc import abstractmethod
@@ -16,9 +17,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from vlatune.backends.base import ModelInput
 from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError
 from vlatune.models.groot.head import time_bucket
+from vlatune.models.groot.images import FixedCrop
 from vlatune.models.groot.processor import (
     MAX_CACHED_LAYOUTS,
     MAX_CACHED_PROMPTS,
@@ -34,7 +37,6 @@ from vlatune.models.groot_eagle.encodings import (
 )
 from vlatune.models.groot_eagle.images import (
     CropAndStretch,
-    PadAndCrop,
     Stretch,
     resize_with_pillow,
 )
@@ -45,7 +47,7 @@ from vlatune.models.vla.parts import patchify
 from vlatune.models.vla.processor import Processor, prompts_of
 from vlatune.models.vla.processor_config import ProcessorConfig
 from vlatune.models.vla.serialize import PROCESSOR_CONFIG_KEYS, Filler, StoredClass, same_names
-from vlatune.spec import Array, Observation
+from vlatune.spec import Array, Observation, PolicySpec
 
 # Eagle's chat format. It is fixed in NVIDIA's source code, and is not the tokenizer's own template.
 IMAGE_TOKEN = "<IMG_CONTEXT>"
@@ -56,6 +58,12 @@ SPECIAL_TOKENS = (IMAGE_TOKEN, "<img>", "</img>", "<|im_start|>", "<|im_end|>")
 # The limits on the number of tokens in one of N1.6's images.
 MIN_IMAGE_TOKENS = 4
 MAX_IMAGE_TOKENS = 4096
+LETTERBOX_ADVICE = (
+    "NVIDIA's N1.6 code has padded frames to a square since 24 February 2026, and the checkpoint "
+    "does not say whether that code trained it. In a card, set `letterbox = true` if LetterBoxPad "
+    "is in gr00t/model/gr00t_n1d6/image_augmentations.py of the clone that trained it, and "
+    "otherwise `letterbox = false`."
+)
 CPU = torch.device("cpu")
 
 
@@ -68,6 +76,14 @@ class EagleProcessorConfig(ProcessorConfig):
     default_prompt: str = ""  # for an observation that has none
     formalize_prompt: bool = False  # put the prompt in lower case, with no punctuation
     prompt_as_list: bool = False  # write the prompt as ['prompt'], as lerobot does
+    # Only N1.6 has these two.
+    frame_lags: tuple[int, ...] = ()  # how many steps old each earlier frame is, oldest first
+    is_letterbox_unknown: bool = False  # if so, only square frames are accepted
+
+    @property
+    def image_count(self) -> int:
+        """V, the number of images in the chat: every camera's, at every step that is read."""
+        return len(self.cameras) * (len(self.frame_lags) + 1)
 
 
 def _stored_classes(config_tag: str) -> tuple[StoredClass, ...]:
@@ -76,6 +92,7 @@ def _stored_classes(config_tag: str) -> tuple[StoredClass, ...]:
         **PROCESSOR_CONFIG_KEYS,
         "shape": Filler(None),
         **same_names("state_features", "default_prompt", "formalize_prompt", "prompt_as_list"),
+        **same_names("frame_lags", "is_letterbox_unknown"),
     }
     size_keys = same_names("horizon", "action_dim", "vocabulary_size", "patch", "time_buckets")
     normalizer_keys = same_names("mode", "offset", "unit", "shift", "clipped")
@@ -87,7 +104,7 @@ def _stored_classes(config_tag: str) -> tuple[StoredClass, ...]:
         StoredClass("Threshold", Threshold, same_names("indices")),
         StoredClass("CropAndStretch", CropAndStretch, same_names("side", "fraction")),
         StoredClass("Stretch", Stretch, same_names("side")),
-        StoredClass("PadAndCrop", PadAndCrop, same_names("target", "crop")),
+        StoredClass("FixedCrop", FixedCrop, same_names("target", "crop", "letterbox")),
     )
 
 
@@ -161,7 +178,7 @@ class EagleProcessor(Processor):
             instruction = re.sub(r"[^\w\s]", "", instruction.lower())
         if config.prompt_as_list:
             instruction = str([str(instruction)])
-        numbers = range(1, len(config.cameras) + 1)
+        numbers = range(1, config.image_count + 1)
         placeholders = "".join(f"<image {number}><img>{IMAGE_TOKEN}</img>" for number in numbers)
         return self._arrange_chat(instruction, placeholders)
 
@@ -171,7 +188,7 @@ class EagleProcessor(Processor):
         require_length(prompt, len(token_ids), MAX_TEXT_TOKENS)
         require_vocabulary([token_ids], self.sizes.vocabulary_size)
         is_image = np.equal(token_ids, self._image_token_id)
-        if is_image.sum() != len(self.config.cameras):
+        if is_image.sum() != self.config.image_count:
             raise InputError(
                 f"The prompt {prompt[:40]!r} contains {IMAGE_TOKEN}, which this model reserves for "
                 "its images. Remove that word."
@@ -237,15 +254,20 @@ class N16Processor(EagleProcessor):
         )
 
     def images(self, obs: Observation) -> Tensor:
-        """Return the cropped images, resized again to a whole number of tokens on each side."""
-        cameras = []
-        for name in self.config.cameras:
-            cropped = self.config.resize(obs.images[name], CPU)
-            height, width = self._size_in_whole_tokens(*cropped.shape[2:])
-            cameras.append(to_device(resize_with_pillow(cropped, height, width), self.device))
-        if len({images.shape for images in cameras}) > 1:
+        """Return every camera's image at the oldest step, then at each later one."""
+        steps = [obs]
+        if self.config.frame_lags:
+            # At an episode's start there is no past, and NVIDIA's clients repeat the first frame.
+            past = obs.past or [obs] * len(self.config.frame_lags)
+            steps = [*past, obs]
+        views = [
+            self._resize(camera, step.images[camera])
+            for step in steps
+            for camera in self.config.cameras
+        ]
+        if len({images.shape for images in views}) > 1:
             raise InputError("This checkpoint's cameras must all have the same aspect ratio.")
-        return torch.stack(cameras, dim=1)
+        return torch.stack(views, dim=1)
 
     def pixels(self, images: Tensor) -> Tensor:
         """Return flat patches in [−1, 1]."""
@@ -265,6 +287,34 @@ class N16Processor(EagleProcessor):
             self._cached_positions(rows, columns),
         )
 
+    def policy_spec(self) -> PolicySpec:
+        """Add the earlier steps whose frames the model reads, and any need for square frames."""
+        return dataclasses.replace(
+            super().policy_spec(),
+            history=len(self.config.frame_lags),
+            history_lags=self.config.frame_lags,
+            needs_square_frames=self.config.is_letterbox_unknown,
+        )
+
+    def facts(self) -> dict[str, str]:
+        """Add notes on past frames, and on a letterbox that the card must still state."""
+        facts = super().facts()
+        if self.config.frame_lags:
+            lags = " and ".join(map(str, self.config.frame_lags))
+            facts["history"] = f"The model also reads each camera's frame from {lags} steps before."
+        if self.config.is_letterbox_unknown:
+            facts["letterbox"] = f"Only square frames are accepted. {LETTERBOX_ADVICE}"
+        return facts
+
+    def model_input(self, obs: Observation) -> ModelInput:
+        """Return the images of the first observation, with any earlier ones, and its text."""
+        cameras = self.config.cameras
+        lags = self.config.frame_lags
+        names = [f"{camera} {lag} steps before" for lag in lags for camera in cameras]
+        images = self.images(obs)[0].permute(0, 2, 3, 1).cpu().numpy()
+        images_by_name = dict(zip([*names, *cameras], images, strict=True))
+        return ModelInput(images_by_name, self._chat_text(prompts_of(obs)[0]))
+
     def save_files(self, folder: Path) -> None:
         """Write the tokenizer and the patch table."""
         super().save_files(folder)
@@ -273,6 +323,17 @@ class N16Processor(EagleProcessor):
 
     def _arrange_chat(self, instruction: str, image_placeholders: str) -> str:
         return CHAT_START + instruction + image_placeholders + CHAT_END
+
+    def _resize(self, camera: str, frames: Array) -> Tensor:
+        """Crop one camera's frames, and resize them to a whole number of tokens on each side."""
+        _, height, width, _ = frames.shape
+        if self.config.is_letterbox_unknown and height != width:
+            raise InputError(
+                f"The camera {camera!r} is {height} by {width}, not square. {LETTERBOX_ADVICE}"
+            )
+        cropped = self.config.resize(frames, CPU)
+        size = self._size_in_whole_tokens(*cropped.shape[2:])
+        return to_device(resize_with_pillow(cropped, *size), self.device)
 
 
 def _to_unit_range(images: Tensor) -> Tensor:
