@@ -24,8 +24,8 @@ STEP_LIMIT = 250
 def expert(world):
     """Yield the actions that put the task's object in the basket."""
     ((_, item, _),) = world.parsed_problem["goal_state"]
-    data, executor = world.sim.data, world.robots[0].eef_site_id
-    hand, turn = data.site_xpos[executor], data.site_xmat[executor].reshape(3, 3)
+    data, site_id = world.sim.data, world.robots[0].eef_site_id
+    hand, turn = data.site_xpos[site_id], data.site_xmat[site_id].reshape(3, 3)
     held, basket = (data.body_xpos[world.obj_body_id[name]] for name in (item, "basket_1"))
     down = np.array([[0, 1, 0], [1, 0, 0], [0, 0, -1.0]])
 

@@ -148,7 +148,12 @@ def test_a_helper_that_happens_to_be_called_normalize_is_left_alone():
         def normalize(self, state):
             return state / 512
 
+    class WithDecode(WithHelper):
+        def decode(self, context, x):
+            return x + 100
+
     assert steered_to(WithHelper(), 1) == pytest.approx(1, abs=0.05)
+    assert "rtc" in WithDecode().unsupported_knobs()
 
 
 class Constant(vlatune.Backend):

@@ -9,7 +9,9 @@ import pytest
 from openpi_client import msgpack_numpy as openpi
 
 import vlatune
+from vlatune.spec import ModalityGroups, PolicySpec
 from vlatune.wire import codecs
+from vlatune.wire.openpi import read_spec, write_spec
 
 pytestmark = pytest.mark.unit
 
@@ -55,3 +57,11 @@ def test_any_corruption_is_read_or_refused_as_bad_input(codec):
             )
             read += 1
     assert 0 < read < 1000
+
+
+def test_a_spec_keeps_its_groups_and_their_order_over_the_wire():
+    groups = ModalityGroups({"right": 2, "left": 1}, {"hand": 1, "arm": 1})
+    sent = codecs.pack(write_spec(PolicySpec(4, 2, 1, 1, groups=groups)))
+    received = read_spec(codecs.unpack(sent)[0]).groups
+    assert list(received.state.items()) == [("right", 2), ("left", 1)]
+    assert list(received.action) == ["hand", "arm"]

@@ -49,3 +49,14 @@ def test_a_camera_never_gets_the_rendered_picture_in_place_of_a_misnamed_one():
         Table().image(flat, "wrist")
     channels_first = frame.transpose(2, 0, 1)
     assert Table().image({"pixels": {"wrist": channels_first}}, "wrist") is channels_first
+
+
+def test_an_instruction_may_be_an_attribute():
+    class Pendulum(vlatune.GymEnvironment):
+        spec = vlatune.EnvSpec(state_dim=3, action_dim=1, max_steps=5)
+        instruction = "swing it up"
+
+        def make(self, task):
+            return gymnasium.make("Pendulum-v1")
+
+    assert Pendulum().reset(vlatune.Episode("default", 0, 0), ()).prompt == "swing it up"

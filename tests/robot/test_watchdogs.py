@@ -292,3 +292,13 @@ def test_a_camera_that_repeats_its_frame_ages(monkeypatch):
     reader = cameras.CameraReader("wrist", Camera(opencv=0))
     wait_for(lambda: shown)
     assert reader.age_s == 2
+
+
+def test_a_stop_that_fails_does_not_hide_the_fault(connect):
+    def break_the_driver(rig):
+        rig.robot.positions = np.full(3, np.nan)
+        rig.robot.stop = lambda: 1 / 0
+
+    outcome = connect().run(break_the_driver)
+    assert "state is NaN" in outcome.ending
+    assert "stop() failed with ZeroDivisionError" in outcome.ending

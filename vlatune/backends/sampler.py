@@ -1,5 +1,6 @@
 """`Sampler`: a policy that encodes an observation once, and then turns noise into chunks."""
 
+import inspect
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -136,7 +137,7 @@ class Sampler(Backend):
         cls = type(self)
         has_inverse = (
             cls.decode is Sampler.decode
-            or cls.normalize is not Sampler.normalize
+            or (cls.normalize is not Sampler.normalize and _takes_two_arguments(self.normalize))
             or cls.normalise is not Sampler.normalise
         )
         if has_inverse:
@@ -171,3 +172,12 @@ def _select_target(target: NormalizedTarget, rows: list[int], K: int) -> Normali
     return NormalizedTarget(
         _repeat_rows(target.actions, rows, K), _repeat_rows(target.weights, rows, K)
     )
+
+
+def _takes_two_arguments(method: Any) -> bool:
+    """Tell `normalize(context, actions)` from a user's unrelated helper of the same name."""
+    try:
+        inspect.signature(method).bind(None, None)
+    except TypeError:
+        return False
+    return True

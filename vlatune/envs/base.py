@@ -74,9 +74,9 @@ class EnvSpec:
     packages: tuple[str, ...] = ()  # runs on different versions of these are never pooled
     lanes: int = 1  # how many instances one worker may keep open at once
     worker_gb: float = 0.3  # the memory that one worker needs
-    worker_gpu_gb: float = 0.0  # the GPU memory that one worker needs, if it renders on the GPU
     most_workers: int = 256  # the cap on the default number of workers per machine
     timeout_s: float = 120.0  # a worker that is silent for this long is replaced
+    worker_gpu_gb: float = 0.0  # the GPU memory that one worker needs, if it renders on the GPU
 
     def __post_init__(self) -> None:
         minimums = {"state_dim": 0, "action_dim": 1, "max_steps": 1, "episodes": 1, "lanes": 1}

@@ -119,9 +119,14 @@ class GymEnvironment(Environment):
         self._steps_taken = 0
         self._reports_success = False  # whether `succeeded` has given an answer in this episode
         self.last_reset = self.env.reset(seed=episode.start)
-        observation, info = self.last_reset
+        observation, _ = self.last_reset
         step = self._observation_to_step(observation, cameras)
-        return step._replace(prompt=self.instruction(observation, info))
+        return step._replace(prompt=self.episode_instruction())
+
+    def episode_instruction(self) -> str | None:
+        """Return the current episode's instruction. A subclass may set `instruction` to a text."""
+        instruction: Any = self.instruction
+        return instruction(*self.last_reset) if callable(instruction) else instruction
 
     def step(self, action: Array, cameras: Sequence[str]) -> Step:
         """Apply one action [A]. Termination or truncation without success is a failure."""

@@ -90,10 +90,14 @@ class ControlLoop:
             self._write_trace(f"stop: {error}")
             raise
         except Exception as error:
-            if is_live:
-                self._robot.stop()
-            self._write_trace(f"stop: {error}" if str(error) else "stop")
-            self._robot.wait_until_still()
+            try:
+                if is_live:
+                    self._robot.stop()
+            except RunError as failure:
+                raise RunError(f"{error} {failure}".strip()) from failure
+            finally:
+                self._write_trace(f"stop: {error}" if str(error) else "stop")
+                self._robot.wait_until_still()
             raise
         self._robot.wait_until_still()
 

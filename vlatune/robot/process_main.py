@@ -92,9 +92,11 @@ def main(link_fd: int, heartbeat_fd: int) -> None:
         ControlServer(Connection(link_fd), heartbeat_fd).serve()
     except Exception as error:  # the link has closed, so the error can only be printed
         print(f"Closing the robot failed with {describe_error(error)}", file=sys.stderr)
-    sys.stdout.flush()  # what a driver printed
-    # The arm is at rest. A normal exit could wait forever for a robot library's threads.
-    os.killpg(0, signal.SIGKILL)
+    finally:
+        with contextlib.suppress(OSError):  # whatever read the output may have gone too
+            sys.stdout.flush()  # what a driver printed
+        # The arm is at rest. A normal exit could wait forever for a robot library's threads.
+        os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":

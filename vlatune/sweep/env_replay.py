@@ -48,7 +48,7 @@ def replay_start(env: Environment, check: ReplayCheck) -> Replay:
             for camera in sorted(env.nested_cameras & set(check.cameras))
             if not np.array_equal(first_step.images[camera], env.env.render())
         ]
-        has_overlooked_instruction = first_step.prompt == env.instruction(*env.last_reset)
+        has_overlooked_instruction = first_step.prompt == env.episode_instruction()
 
     episode_length = len(np.frombuffer(check.rewards, "<f8"))
     actions = np.frombuffer(check.actions, "<f4").reshape(episode_length, -1)

@@ -19,6 +19,7 @@ from vlatune.flow.guidance import RtcTarget
 from vlatune.flow.solvers import SolverConfig
 from vlatune.spec import (
     Array,
+    ModalityGroups,
     Observation,
     PolicySpec,
     as_float32,
@@ -141,8 +142,8 @@ def read_request(fields: Mapping[Any, Any], parser: RequestParser) -> InferenceR
 
 
 def write_spec(policy: PolicySpec) -> dict[str, Any]:
-    """Convert a spec to plain data for the server's metadata. GR00T's groups are left out."""
-    return dataclasses.asdict(dataclasses.replace(policy, groups=None))
+    """Convert a spec to plain data for the server's metadata."""
+    return dataclasses.asdict(policy)
 
 
 def read_spec(fields: Mapping[str, Any]) -> PolicySpec:
@@ -156,6 +157,8 @@ def read_spec(fields: Mapping[str, Any]) -> PolicySpec:
     # An environment such as `file.py:Name` would be imported, which would let a server run code.
     if not BUILT_IN_ENV_NAME.fullmatch(str(values.get("env"))):
         values["env"] = None
+    if values.get("groups"):
+        values["groups"] = ModalityGroups(*values["groups"])
     return PolicySpec(**values)
 
 
