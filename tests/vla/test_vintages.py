@@ -348,6 +348,23 @@ def test_a_run_with_other_actions_opens_but_is_neither_resumed_nor_served(run, c
     assert run_json("report", run)["runs"]
 
 
+def test_a_profile_from_before_adapt_to_pi_is_refused_with_that_cause(copy_of):
+    Path("aloha/assets/robot").mkdir(parents=True)
+    shutil.copy(copy_of("pi0").path / "model.safetensors", "aloha")
+    numbers = {"mean": [0.5] * 14, "std": [0.2] * 14}
+    statistics = {"norm_stats": {"state": numbers, "actions": numbers}}
+    Path("aloha/assets/robot/norm_stats.json").write_text(json.dumps(statistics))
+    lines = (
+        "tokenizer = 'copy/tokenizer'\ncameras = {base_0_rgb = 'top'}\n"
+        "[openpi]\nhorizon = 8\nstate_dim = 14\naction_dim = 14\n"
+        "state_in_prompt = false\ndelta_actions = []\nadapt_to_pi = true"
+    )
+    profile = Path("wide.toml").read_text().replace("0.4.2-pi0", write_card("aloha", lines))
+    Path("old.toml").write_text(profile)
+    with pytest.raises(vlatune.InputError, match="now applies openpi's adapt_to_pi"):
+        deploy_profile("old.toml")
+
+
 def test_a_run_with_the_same_actions_is_resumed_and_served():
     episodes = stored_episodes("unchanged")
     resume("unchanged")

@@ -71,6 +71,11 @@ def read(
     if openpi.adapt_to_pi:
         old_gripper = bool(openpi.old_aloha_gripper)
         state_normalizer = aloha.AlohaStateNormalizer.wrapping(state_normalizer, old_gripper)
+    corrections = {}
+    if openpi.adapt_to_pi and not is_jax:  # version 0.1.0 ran only PyTorch weights
+        corrections["adapt_to_pi"] = (
+            "it now applies openpi's adapt_to_pi, without which four joints had the wrong sign"
+        )
 
     return PiProcessorConfig(
         family=family,
@@ -91,6 +96,7 @@ def read(
             tidy=True,
             newline=True,
         ),
+        corrections=corrections,
     )
 
 
