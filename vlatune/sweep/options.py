@@ -45,7 +45,10 @@ PATH_KEYS = {
     "python": os.path.isfile,
     "robot": os.path.isfile,
 }
-MODEL_HELP = "A model card, a checkpoint folder, a hub id, file.py:Name or a server's address."
+MODEL_HELP = (
+    "A model card, a checkpoint folder, a hub id, an openpi config's name, a gs:// address, "
+    "file.py:Name or a server's address."
+)
 WORKERS_HELP = "Simulator processes. Default: as many as the cores and the memory allow."
 
 Tasks = Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], CommaList]
