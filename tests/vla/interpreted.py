@@ -3,8 +3,10 @@
 The interpreter has no dependent launch, so the card here is a small sm_89.
 """
 
+import dataclasses
 import logging
 
+import groot_eagle_cases
 import numpy as np
 import pytest
 import torch
@@ -239,3 +241,22 @@ def test_a_kernel_that_fails_leaves_the_plain_operations(policy, caplog):
     assert "The fused kernels cannot be used" in caplog.text
     assert "power of 2" in caplog.text
     assert policy.engine_name() == "plain"
+
+
+@pytest.mark.parametrize("name", ["n1.6-relative", "n1.5-so100"])
+def test_an_older_groot_agrees_with_the_plain_operations(name, tmp_path):
+    folder = groot_eagle_cases.unpack(tmp_path) / name
+    case = groot_eagle_cases.read_case(folder)
+    policy = vlatune.load(folder / "card.toml", "cpu")
+    vision = policy.network.vision
+    for layers in (vision.layers, policy.network.language.layers, policy.network.mixers):
+        del layers[1:]
+    del policy.network.blocks[3:]  # one block of each kind
+    if name == "n1.5-so100":  # 4 patches for each image, in place of 256
+        config = policy.processor.config
+        resize = dataclasses.replace(config.resize, side=28)
+        policy.processor.config = dataclasses.replace(config, resize=resize)
+        vision.pos_embed.data = vision.pos_embed[:4]
+    expected = policy.sample(case.obs, 1, noise=case.noise)
+    policy.network.ops = FusedOps(Tiles(GPU))
+    assert np.abs(policy.sample(case.obs, 1, noise=case.noise) - expected).max() < 1e-4
