@@ -60,6 +60,8 @@ def with_card_gripper(config: ProcessorConfig, card: ModelCard) -> ProcessorConf
 def action_statistics(config: ProcessorConfig) -> dict[str, tuple[float | None, ...]]:
     """Return `PolicySpec.action_statistics`, from the statistics that unnormalize the actions."""
     normalizer = config.action_normalizer
+    if normalizer.offset.is_meta:  # a policy that only compiles kernels has no values to read
+        return {}
     is_identity = not normalizer.offset.any() and bool((normalizer.unit == 1).all())
     is_range = bool(normalizer.shift.any())
     if is_identity and not is_range:
