@@ -178,7 +178,7 @@ def _choose_data_config(card: ModelCard, metadata: Mapping[str, Any]) -> GrootDa
             "A GR00T N1.5 checkpoint does not record the order and the encoding of its inputs. Set "
             "`data_config` in a card to the --data-config that trained it. Of NVIDIA's own, these "
             f"fit its cameras and groups: {', '.join(fitting) or 'none'}. Write any other as a "
-            "[data_config] table, as docs/models.md shows."
+            "[data_config] table, as docs/groot.md shows."
         )
     data_config = card.data_config
     if isinstance(data_config, str):
