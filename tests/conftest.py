@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 import traceback
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -86,6 +87,29 @@ def in_process_workers(monkeypatch):
 
     monkeypatch.setattr("vlatune.workers.executor.Worker", InProcessWorker)
     monkeypatch.setattr("gc.collect", lambda *_: 0)  # slow in a process that has loaded torch
+
+
+@pytest.fixture
+def steady_latency(monkeypatch):
+    """Time policies on a fake clock, at 0.02 ms per network evaluation.
+
+    Which setting is cheaper decides a tune, so that must not depend on the machine's load.
+    """
+    from vlatune.backends import latency
+    from vlatune.backends.sampler import Sampler
+    from vlatune.sweep import timing
+
+    clock = SimpleNamespace(now=0.0)
+    draw_chunks = Sampler.draw_chunks
+
+    def timed_draw_chunks(self, obs, solver_configs, *more):
+        clock.now += 2e-5 * solver_configs[0].nfe
+        return draw_chunks(self, obs, solver_configs, *more)
+
+    monkeypatch.setattr(Sampler, "draw_chunks", timed_draw_chunks)
+    monkeypatch.setattr(latency, "cpu_wait_seconds", lambda: 0.0)
+    for module in (latency, timing):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from vlatune.report.page import write_report
 from vlatune.stats.confirmation import confirm
 from vlatune.stats.race import race
 
-pytestmark = pytest.mark.usefixtures("in_process_workers")
+pytestmark = pytest.mark.usefixtures("in_process_workers", "steady_latency")
 
 COINS = {"model": own("Gaussian"), "env": LINE.replace(":Line", ":Coins"), "s": 2, "workers": 1}
 

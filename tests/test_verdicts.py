@@ -26,7 +26,7 @@ from vlatune.runs.store import open_store, read_store
 from vlatune.stats.confirmation import confirm
 from vlatune.sweep.plan import cells_of
 
-pytestmark = pytest.mark.usefixtures("in_process_workers")
+pytestmark = pytest.mark.usefixtures("in_process_workers", "steady_latency")
 
 
 def on(env, **options):
