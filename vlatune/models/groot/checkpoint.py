@@ -29,6 +29,19 @@ DEFAULT_EMBODIMENT_IDS = {
     "new_embodiment": 10,
     "oxe_droid_relative_eef_relative_joint": 24,
 }
+# The robots that nvidia/GR00T-N1.7-3B was trained on. A fine-tune keeps them beside its own.
+BASE_MODEL_TAGS = frozenset(
+    [
+        "oxe_droid_relative_eef_relative_joint",
+        "real_g1_relative_eef_relative_joints",
+        "real_r1_pro_sharpa_relative_eef",
+        "real_r1_pro_sharpa_relative_eef_human",
+        "real_r1_pro_sharpa_relative_eef_maxinsights",
+        "real_r1_pro_sharpa_relative_eef_mecka",
+        "xdof_relative_eef_relative_joint",
+        "xdof_relative_eef_relative_joint_subtask",
+    ]
+)
 # NVIDIA's config.json leaves out a key that has these values. lerobot's defaults are different.
 NVIDIA_CONFIG_DEFAULTS = {"select_layer": 12, "vl_self_attention_cfg": None}
 # lerobot's names for the steps of its processors.
@@ -229,17 +242,20 @@ def _read_base(
 
 
 def _choose_embodiment(tags: list[str], card: ModelCard) -> str:
-    """Return the card's embodiment, or else the only one, or else LIBERO's if that is safe."""
+    """Return the card's embodiment, or else the only one, or else the one that was fine-tuned."""
     if not tags:
         raise InputError("statistics.json has statistics for none of its embodiments.")
     if card.embodiment:
         return match_choice("embodiment", card.embodiment, tags)
-    if len(tags) > 1 and (LIBERO_TAG not in tags or "new_embodiment" in tags):
-        raise InputError(
-            "The checkpoint serves several robots. Set `embodiment` in a card to one of: "
-            f"{', '.join(tags)}."
-        )
-    return LIBERO_TAG if LIBERO_TAG in tags else tags[0]
+    candidates = [tag for tag in tags if tag not in BASE_MODEL_TAGS] or tags
+    if len(candidates) == 1:
+        return candidates[0]
+    if LIBERO_TAG in tags and "new_embodiment" not in tags:
+        return LIBERO_TAG
+    raise InputError(
+        "The checkpoint serves several robots. Set `embodiment` in a card to one of: "
+        f"{', '.join(tags)}."
+    )
 
 
 def _embodiment_id(ids: Mapping[str, int], tag: str) -> int:

@@ -52,7 +52,14 @@ INERT_KEYS = _names("""
     use_albumentations_transforms use_vl_self_attention strict_vl_padding_mask tune_llm tune_visual
     tune_projector tune_diffusion_model tune_vlln tune_linear tune_top_llm_layers
 """)
+# NVIDIA's own training left these in the fine-tunes that it released, such as GR00T-N1.7-LIBERO,
+# and their descendants inherit them. Its public code reads neither these nor the switches below.
+RELEASED_FINE_TUNE_KEYS = _names("""
+    attn_implementation language_dropout_prob human_embodiment_tags interpolation_steps
+""")
 MODEL_FIXED = {
+    "action_space_prompt": False,
+    "do_human_interpolation": False,
     "backbone_model_type": "qwen",
     "use_future_tokens": False,
     "strict_action_padding_mask": False,
@@ -102,7 +109,7 @@ WRAPPING_ADVICE = (
 
 def require_known_model(config: Mapping[str, Any], file: str = "config.json") -> None:
     """Refuse an unknown key in NVIDIA's config.json, which lerobot's base models have too."""
-    known = PROCESSOR_KEYS | ARCHITECTURE_KEYS | SIZE_KEYS | INERT_KEYS
+    known = PROCESSOR_KEYS | ARCHITECTURE_KEYS | SIZE_KEYS | INERT_KEYS | RELEASED_FINE_TUNE_KEYS
     # Null means that NVIDIA's code uses the default.
     stated = {
         key: value for key, value in config.items() if value is not None or key not in MODEL_FIXED
