@@ -1,4 +1,8 @@
-"""GR00T N1.5 and N1.6 against upstream's actions. groot_eagle_cases.py says how they were made."""
+"""GR00T N1.5 and N1.6 against upstream's actions. groot_eagle_cases.py says how they were made.
+
+A case is a tiny checkpoint, with an observation, noise and the actions that upstream gave for them.
+A card is the user's TOML file of what a checkpoint's own files do not say.
+"""
 
 import dataclasses
 import json
@@ -11,10 +15,12 @@ import torch
 from groot_eagle_cases import read_case, unpack
 from helpers import run_json
 from safetensors.torch import load, save
+from test_graphs import CpuPool
 
 import vlatune
 from vlatune.commands.export import export
 from vlatune.models.groot_eagle.data_configs import DATA_CONFIGS
+from vlatune.models.vla.acceleration import use_graphs
 from vlatune.wire import groot
 
 N16_CASES = [
@@ -108,6 +114,30 @@ def test_the_samples_of_a_row_share_its_prefix(name, cases):
     noise = np.stack([-case.noise, case.noise], axis=1)
     samples = policy.sample(case.obs, case.N, noise=noise, samples=2)
     np.testing.assert_allclose(samples[:, 1], case.actions, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["n1.6-relative", "n1.5-so100"])
+def test_bf16_stays_close_to_upstreams_fp32(name, cases):
+    policy = vlatune.load(cases / name / "card.toml", "cpu", "bf16")
+    assert 1e-5 < read_case(cases / name).error_of(policy) < 5e-2
+
+
+@pytest.mark.parametrize("name", ["n1.6-december", "n1.5-so100"])
+def test_a_cuda_graph_serves_other_prompts_and_frames_of_its_shapes(name, cases, monkeypatch):
+    monkeypatch.setattr("vlatune.models.vla.backend.WARM_PROMPT_WORDS", [])
+    eager = load_policy(cases / name)
+    policy = load_policy(cases / name)
+    pool = CpuPool()
+    use_graphs(policy, pool)
+    noise = np.ones((1, *policy.spec.noise_shape))
+    captures = []
+    # For N1.6, turning the frame changes the patches' positions, and the prompt moves the images.
+    for prompt, size in [("a b", (60, 80)), ("a", (80, 60))]:
+        obs = policy.example(prompt, size)
+        expected = eager.sample(obs, 2, noise=noise)
+        np.testing.assert_allclose(policy.sample(obs, 2, noise=noise), expected, atol=1e-5)
+        captures.append(pool.captures)
+    assert captures[0] == captures[1] > 0
 
 
 @pytest.mark.parametrize("name", ["n1.6-relative", "n1.5-single_panda_gripper"])

@@ -1,4 +1,8 @@
-"""SmolVLA against stock lerobot, on tiny checkpoints that lerobot's own classes save."""
+"""SmolVLA against stock lerobot, on tiny checkpoints that lerobot's own classes save.
+
+A slot is one of a model's image inputs. A card is the user's TOML file of what a checkpoint's own
+files do not say. N is the number of solver steps.
+"""
 
 import functools
 import json
@@ -92,6 +96,7 @@ def copy(saved):
 
 
 def edit(path, change):
+    """Rewrite a JSON file after `change` has modified its content in place."""
     content = json.loads(path.read_text())
     change(content)
     path.write_text(json.dumps(content))
@@ -110,6 +115,7 @@ def sample(policy, N=2):
 
 
 def assert_agrees(policy, reference, N=2, size=(120, 160)):
+    """Compare with stock lerobot, on a batch whose rows have clearly different actions."""
     fields, noise = inputs(policy, size)
     expected = reference.sample(fields, N, noise)
     actual = policy.sample(vlatune.Observation(**fields), N, noise=noise)

@@ -1,4 +1,10 @@
-"""`Backend`, the interface through which every command runs a policy."""
+"""`Backend`, the interface through which every command runs a policy.
+
+A policy returns a chunk of H actions with A numbers each, and s of them are executed before the
+next chunk. It may draw K chunks for each of B observations, in N solver steps. A knob is an option
+that vlatune tunes, such as N or s, and a setting gives each knob a value. The knob "join" says how
+a chunk takes over from the last one, and "rtc" (real-time chunking) is one way to do so.
+"""
 
 import contextlib
 from abc import ABC
@@ -20,7 +26,7 @@ from vlatune.flow.solvers import SolverConfig
 from vlatune.machine import available_cores, cpu_name
 from vlatune.spec import Array, Observation, PolicySpec
 
-# The arguments of `as_input_error` for a call on `Backend.example`.
+# The (inputs, fix) arguments of `as_input_error` for a call on `Backend.example`.
 BLANK_OBSERVATION_HINTS = "a blank observation", "Check its spec's state_dim and cameras"
 # The knobs that mean nothing to a policy that defines only `predict`, each with the reason.
 PREDICT_FIXED = dict.fromkeys(
@@ -181,7 +187,10 @@ class Backend(ABC):
         self.refuse_unsupported(asked)
 
     def require_runnable(self, setting: Setting) -> None:
-        """Raise InputError unless the policy can run every phase of `setting`."""
+        """Raise InputError unless the policy can run `setting` in every phase of a task.
+
+        A setting may give the knobs other values in some parts of a task, which are its phases.
+        """
         setting.require_fit(self.spec)
         for phase_setting in setting.phase_settings:
             self.require_possible(
@@ -198,14 +207,14 @@ class Backend(ABC):
         """Return prompts of different lengths that the policy accepts, the most typical first."""
         return [""]
 
-    # Identity: what a run or a profile records, to notice a change later
+    # Identity: what a run or a profile (a saved setting) records, to notice a change later
 
     def checkpoint_hash(self) -> str:
         """Return a SHA-256 that changes when the policy's code or weights do."""
         return hash_policy_object(self)
 
     def preprocessing_fingerprint(self) -> dict[str, Any]:
-        """Return, as plain data, the preprocessing that a card can change."""
+        """Return, as plain data, the preprocessing that a card (a model's TOML file) can change."""
         return {}
 
     def served(self) -> Mapping[str, Any]:

@@ -1,4 +1,8 @@
-"""`FlowBackend`: the base class of every flow-matching policy."""
+"""`FlowBackend`: the base class of every flow-matching policy.
+
+Such a policy turns noise into a chunk of actions by integrating a learned velocity, for a batch of
+B at once. A knob is an option that vlatune tunes, such as the number of solver steps.
+"""
 
 from abc import abstractmethod
 from typing import Any

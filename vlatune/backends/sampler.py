@@ -1,4 +1,9 @@
-"""`Sampler`: a policy that encodes an observation once, and then turns noise into chunks."""
+"""`Sampler`: a policy that encodes an observation once, and then turns noise into chunks.
+
+A chunk is H actions with A numbers each, and K chunks are drawn for each of B observations. A
+`SolverConfig` is a solver and its number of steps, N. Real-time chunking (RTC) guides a new chunk
+toward the actions of the previous one that are still to be executed.
+"""
 
 import inspect
 from abc import abstractmethod

@@ -1,7 +1,8 @@
 """`Demos`, the in-memory form of a set of demonstrations, whatever file format they came from.
 
 All episodes are laid end to end, and a *step* is an index into that sequence. In shapes, T is the
-total number of steps, E the number of episodes, D the state size and A the action size.
+total number of steps, E the number of episodes, D the state size and A the action size. B is
+the number of steps asked for.
 """
 
 import functools
@@ -17,7 +18,8 @@ from vlatune.data.modality import MODALITY_FILE, Modality
 from vlatune.errors import InputError
 from vlatune.spec import Array, ModalityGroups, Observation
 
-# Takes strictly increasing steps, and yields one camera's frame at each, as uint8 [H, W, 3].
+# Takes strictly increasing steps, and yields one camera's frame at each, as uint8 RGB
+# [height, width, 3].
 FrameReader = Callable[[Array], Iterator[Array]]
 
 log = logging.getLogger("vlatune")
@@ -63,6 +65,8 @@ class Demos:
 
     def arranged_for(self, groups: ModalityGroups | None) -> "Demos":
         """Return the data as a policy with these `groups` was trained to see it.
+
+        A group is a named part of the state or the action, such as an arm.
 
         If the data names its groups too, the state and the action are rebuilt from the policy's
         groups, in the policy's order. The cameras also get the names in meta/modality.json.

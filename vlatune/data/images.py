@@ -8,7 +8,7 @@ SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")  # the first bytes of a JPEG file and
 
 
 def decode_image(encoded: bytes | None) -> Array:
-    """Return a JPEG or PNG image as uint8 RGB [H, W, 3]. Raise a ValueError if it is neither."""
+    """Return a JPEG or PNG image as uint8 RGB [height, width, 3], or else raise a ValueError."""
     import cv2
 
     bgr = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR) if encoded else None

@@ -14,7 +14,8 @@ from vlatune.errors import InputError
 from vlatune.spec import INSTRUCTION_KEYS, Array
 
 KNOWN_ARRAYS = ("state", "action", "episode_ends", "prompt", "frame_steps")
-RECORDED_CHUNKS = "chunks"  # `serve --record` saves these, [T, H, A], and they are not frames
+# `serve --record` saves each step's predicted actions under this name. They are not gray frames.
+RECORDED_CHUNKS = "chunks"
 # Text under one of these names, in any case or in the plural, is meant as the instruction.
 INSTRUCTION_LIKE_NAMES = (*INSTRUCTION_KEYS, "language", "lang", "task_name")
 # The arrays with which other tools mark episodes: a flag per step, an episode's number per step,

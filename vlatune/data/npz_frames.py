@@ -15,8 +15,8 @@ from vlatune.errors import InputError
 from vlatune.spec import Array
 
 READ_ERRORS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
-COLOR_AXES = 4  # [frames, H, W, channels]
-GRAY_AXES = 3  # [frames, H, W]
+COLOR_AXES = 4  # [frames, height, width, channels]
+GRAY_AXES = 3  # [frames, height, width]
 # Unless it is uint8, a stack of smaller matrices is taken for something else, such as poses.
 MIN_IMAGE_SIDE = 16
 
@@ -90,7 +90,7 @@ def _require_readable(header: ArrayHeader, frame_count: int) -> None:
 
 
 def _to_rgb(row: bytes, header: ArrayHeader) -> Array:
-    """Convert one row of a camera's array to uint8 RGB [H, W, 3]."""
+    """Convert one row of a camera's array to uint8 RGB [height, width, 3]."""
     if header.is_encoded:
         return decode_image(row)  # a decoder ignores the zeros that pad the row
     height, width = header.shape[1:3]

@@ -1,4 +1,4 @@
-"""Reads and writes video files with PyAV. Frames are uint8 RGB arrays [H, W, 3]."""
+"""Reads and writes video files with PyAV. Frames are uint8 RGB arrays [height, width, 3]."""
 
 from collections.abc import Iterable, Iterator
 from fractions import Fraction

@@ -10,7 +10,7 @@ from vlatune.ops.float8 import Float8Linear
 from vlatune.ops.kernels import attention, rowwise
 from vlatune.ops.launcher import KernelLauncher, Launch, block_size, ceil_div, num_rows
 from vlatune.ops.plain import Activation, Heads, KeyValues, Mask, Matrix, Norm, PlainOps, Rope
-from vlatune.ops.tiles import Tiles
+from vlatune.ops.tiles import Epilogue, Tiles
 
 __all__ = ["FusedOps", "Launch"]
 
@@ -41,9 +41,8 @@ class FusedOps(PlainOps):
     def linear(self, x: Tensor, layer: Matrix, activation: Activation | None = None) -> Tensor:
         """Apply a linear layer, and then the activation, if any."""
         assert isinstance(layer, nn.Linear)
-        return self._kernels.linear(x, layer, "activation" if activation else "linear", activation)[
-            0
-        ]
+        epilogue: Epilogue = "activation" if activation else "linear"
+        return self._kernels.linear(x, layer, epilogue, activation)[0]  # it has only one split
 
     def update(self, x: Tensor, layer: nn.Linear) -> Tensor:
         """Apply a branch's last linear layer, and return partial sums [splits, ..., outputs]."""

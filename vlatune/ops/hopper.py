@@ -1,4 +1,4 @@
-"""Tuned tiles for NVIDIA Hopper GPUs (H100, H200), where they differ from tiles.py's defaults.
+"""Tuned tiles (block sizes) for NVIDIA's H100 and H200, where they differ from tiles.py's.
 
 `benchmarks/tune_tiles.py` found them on an H200. Its timings for size classes 3 and 4 varied by
 several percent between runs, so the tiles for those classes are ones that were near the best in
@@ -9,6 +9,12 @@ Each key ends with the size class (see tiles.py), and each value lists a tile's 
     (epilogue, outputs, inputs, size class): MatmulTile
     ("attention", source of the keys, head size, size class): AttentionTile
     (kernel, width, size class): RowTile
+
+The fields are these, and any that a value leaves out keep their defaults:
+
+    MatmulTile: (kernel, rows, columns, depth, splits, warps, stages, overlap)
+    AttentionTile: (queries, keys, span, warps, stages, overlap)
+    RowTile: (warps, overlap)
 """
 
 from typing import Any

@@ -1,4 +1,8 @@
-"""Launches the Triton kernels for `FusedOps`: picks a tile, allocates outputs, passes arguments."""
+"""Launches the Triton kernels for `FusedOps`: picks a tile, allocates outputs, passes arguments.
+
+A tile is a kernel's block sizes, and a size class groups inputs by their number of rows. An
+epilogue is the operation that follows a matrix product in the same kernel. See tiles.py.
+"""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple

@@ -29,10 +29,12 @@ class OneDnnOps(PlainOps):
     def linear(self, x: Tensor, layer: Matrix, activation: Activation | None = None) -> Tensor:
         """Apply a linear layer, and then the activation, if any."""
         assert isinstance(layer, nn.Linear)
+        x = x.float()
+        # The last three arguments ask oneDNN for no activation of its own.
         out = torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, "none", [], "")
         return activate(out, activation) if activation else out
 
     def gated_mlp(self, x: Tensor, gate_up: Matrix, down: Matrix, activation: Activation) -> Tensor:
-        """Run a gated MLP, and return its update."""
+        """Return down(activation(gate(x)) · up(x)). `gate_up` holds both input projections."""
         gate, up = self.linear(x, gate_up).chunk(2, dim=-1)
         return self.linear(activate(gate, activation).mul_(up), down)

@@ -27,7 +27,7 @@ Overlap = Literal["none", "early", "late"]
 # What follows a matrix product in the same kernel: nothing, an activation, nothing but with partial
 # sums left for `add_and_norm`, a gated activation, or a rotary position embedding.
 Epilogue = Literal["linear", "activation", "update", "gated", "rope"]
-Key = tuple[str | int, ...]
+Key = tuple[str | int, ...]  # names an operation and its sizes; hopper.py lists the forms
 
 
 class Gpu(NamedTuple):

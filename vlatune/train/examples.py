@@ -1,4 +1,8 @@
-"""Turns demonstrations into training examples, and draws augmented batches of them."""
+"""Turns demonstrations into training examples, and draws augmented batches of them.
+
+A step is one recorded instant of a demonstration, and a chunk is the H actions that start at it.
+Shapes: B examples, D numbers per state, and A numbers per action.
+"""
 
 import numpy as np
 import torch
@@ -17,7 +21,7 @@ PAST_ACTION_DROPOUT = 0.1
 
 
 class Examples:
-    """The training set, held in memory: one example per step at which every camera has a frame.
+    """The training set, held in memory: one example per step at which every camera has an image.
 
     An example is an observation and the chunk of actions that follows it. All random draws use
     torch's global generator.
@@ -41,14 +45,15 @@ class Examples:
         return len(self._steps)
 
     def sample_for_normalization(
-        self, max_count: int, frame: CoordinateFrame
+        self, max_count: int, coordinates: CoordinateFrame
     ) -> tuple[Tensor, Tensor]:
         """Return the states [B, D] and chunks [B, H, A] of up to `max_count` random examples."""
         rows = torch.randperm(len(self))[:max_count]
-        return frame.augment(self._inputs.state[rows], self._action_window(rows, past_count=0))
+        chunks = self._action_window(rows, past_count=0)
+        return coordinates.augment(self._inputs.state[rows], chunks)
 
     def sample_batch(
-        self, batch_size: int, frame: CoordinateFrame, past_count: int
+        self, batch_size: int, coordinates: CoordinateFrame, past_count: int
     ) -> tuple[NetworkInputs, Tensor, Tensor]:
         """Draw a random batch, with replacement, and augment it.
 
@@ -57,7 +62,7 @@ class Examples:
         """
         rows = torch.randint(len(self), (batch_size,))
         window = self._action_window(rows, past_count)
-        state, window = frame.augment(self._inputs.state[rows], window)
+        state, window = coordinates.augment(self._inputs.state[rows], window)
         if past_count:
             hides_past = torch.rand(batch_size) < PAST_ACTION_DROPOUT
             window[hides_past, :past_count] = torch.nan

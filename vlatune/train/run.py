@@ -1,4 +1,8 @@
-"""Runs `vlatune train`: reads demonstrations, trains a policy and writes its checkpoint folder."""
+"""Runs `vlatune train`: reads demonstrations, trains a policy and writes its checkpoint folder.
+
+A policy predicts a chunk of `horizon` actions in N solver steps, and executes s of them.
+`options.steps` counts the optimizer's steps. A step of the data is one recorded instant.
+"""
 
 import logging
 import tempfile
@@ -45,25 +49,26 @@ def train(options: TrainOptions, progress: Callable[[int, float, float], None]) 
     folder = Path(options.out).expanduser()
     _prepare_output_folder(folder)
     provenance = {"steps": options.steps, "seed": options.seed, "data_sha256": demos.sha256}
-    identity = manifest.model_dump(include={"family", "network"}) | provenance
+    # An interrupted training is resumed only if all of this is unchanged.
+    resume_key = manifest.model_dump(include={"family", "network"}) | provenance
 
     with torch.random.fork_rng(devices=[]):  # leave the caller's random generator unchanged
         torch.manual_seed(options.seed)
         network = build_head(options.family, manifest.network)
         parameter_count = sum(weight.numel() for weight in network.parameters())
-        trainer = Trainer(network, examples, options.steps, folder / RESUME_FILE, identity)
+        trainer = Trainer(network, examples, options.steps, folder / RESUME_FILE, resume_key)
         log.info(
-            "Fitting %s parameters to %s steps in %s episodes, with the cameras: %s",
+            "Fitting %s parameters to %s examples from %s episodes, with the cameras: %s",
             f"{parameter_count:,}",
             f"{len(examples):,}",
             f"{len(demos.episode_ends):,}",
             ", ".join(manifest.network.cameras) or "none",
         )
-        first_step = trainer.steps_done
-        if first_step:
-            log.info("Resuming from step %s", f"{first_step:,}")
+        resumed_step = trainer.steps_done
+        if resumed_step:
+            log.info("Resuming from step %s", f"{resumed_step:,}")
         for loss in trainer.run():
-            fraction_done = (trainer.steps_done - first_step) / (options.steps - first_step)
+            fraction_done = (trainer.steps_done - resumed_step) / (options.steps - resumed_step)
             progress(trainer.steps_done, loss, fraction_done)
 
     loss_curve = trainer.loss_curve()
@@ -149,8 +154,9 @@ def _choose_architecture(options: TrainOptions, demos: Demos, env_name: str | No
     prompts = sorted({normalize_prompt(prompt) for prompt in demos.prompts})
     if len(prompts) > 1:
         fields["prompts"] = prompts
-    # Push-T's frame needs the block's pose in the state. It also mirrors states and actions, which
-    # would then contradict any camera images.
+    # "frame" is the coordinate frame in which actions are learned. Push-T has its own, which needs
+    # the block's pose in the state, and mirrors states and actions in a way that images would
+    # contradict. Otherwise the "anchored" action dimensions are learned as offsets from the state.
     if env_name == "pusht" and not cameras and state_dim == PUSHT_STATE_DIM:
         fields["frame"] = "pusht"
     else:

@@ -54,7 +54,7 @@ class RoboTwin(Environment):
         """Return candidate scene `number` as a start, or the reason to refuse it.
 
         A scene is accepted if RoboTwin's scripted expert solves it. That is slow, so verdicts are
-        cached on disk.
+        cached on disk. `seed` is the run's seed, and `number` counts the candidates tried with it.
         """
         scene_seed = _scene_seed(seed, number)
         cache_file = self._install.verdict_cache / task / f"{scene_seed}.json"

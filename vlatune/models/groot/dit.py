@@ -6,6 +6,7 @@ from vlatune.models.vla.layers import EncoderNames, GeluLayer
 from vlatune.models.vla.parts import LayerLoader
 from vlatune.ops.plain import KeyValues, Norm, PlainOps
 
+# What a checkpoint calls the parts of a block.
 NAMES = EncoderNames(
     norms=("norm1", "norm3"),
     qkv=("attn1.to_q", "attn1.to_k", "attn1.to_v"),

@@ -1,4 +1,8 @@
-"""Recognize and load GR00T N1.7 checkpoints."""
+"""Recognize and load GR00T N1.7 checkpoints.
+
+A card is the user's TOML file of what a checkpoint's own files do not say. An embodiment is GR00T's
+word for one kind of robot. The patch table is the vision tower's learned position embedding.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,12 +11,11 @@ import torch
 
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
-from vlatune.models.checkpoints.weights import open_tensors
 from vlatune.models.family import read_config
 from vlatune.models.groot import checkpoint
+from vlatune.models.groot.chat import load_patch_table
 from vlatune.models.groot.network import GrootNetwork
 from vlatune.models.groot.processor import (
-    PATCH_TABLE_FILE,
     GrootProcessor,
     GrootProcessorConfig,
     read_image_settings,
@@ -22,8 +25,8 @@ from vlatune.models.vla.family import VlaFamily
 from vlatune.models.vla.parts import LayerLoader
 from vlatune.models.vla.processor_config import ProcessorConfig
 
-LEROBOT_TYPE = "groot"
-NATIVE_NAME = "gr00tn1d7"
+LEROBOT_TYPE = "groot"  # the "type" in lerobot's config.json
+NATIVE_NAME = "gr00tn1d7"  # in the model's type or class in NVIDIA's config.json, in any case
 
 
 class GrootFamily(VlaFamily):
@@ -71,8 +74,7 @@ class GrootFamily(VlaFamily):
         folder: CheckpointFolder,
     ) -> GrootProcessor:
         """Build the processor with the patch table that the export saved."""
-        patch_table = open_tensors(folder.file(PATCH_TABLE_FILE)).get_tensor("table")
-        return GrootProcessor(config, tokenizer, sizes, patch_table.to(device))
+        return GrootProcessor(config, tokenizer, sizes, load_patch_table(folder, device))
 
 
 def architecture_names(config: Mapping[str, Any]) -> str:

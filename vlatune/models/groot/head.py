@@ -1,5 +1,11 @@
 """The action head that GR00T N1.5, N1.6 and N1.7 share: everything after the backbone.
 
+The backbone is a vision-language model. It and any vision-language (VL) attention layers after it
+form the "prefix", which runs once per observation. The diffusion transformer (DiT) runs at every
+solver step, and attends to the prefix's output.
+
+vlatune's flow time t runs from 1 (noise) to 0 (actions). GR00T's own time is 1 − t.
+
 Shapes: B observations, K samples of each, and L tokens per row, of which I are image tokens.
 """
 
@@ -20,27 +26,27 @@ from vlatune.models.vla.network import EagerNetwork
 from vlatune.models.vla.parts import LayerLoader, compose_linears, frozen_parameter, linear_from
 from vlatune.ops.plain import KeyValues, Norm, normalize
 
-# The prefixes of tensor names in a checkpoint. The DiT is the diffusion transformer.
+# The prefixes of tensor names in a checkpoint.
 HEAD = "action_head"
 DIT = "action_head.model"
 TIME_CHANNELS = 256
-MIXER_NORM_EPS = 1e-5
+VL_NORM_EPS = 1e-5
 OUTPUT_NORM_EPS = 1e-6
 
 
 @dataclass(frozen=True)
 class HeadShape:
-    """The parts of the action head's architecture that cannot be read from the tensors' shapes."""
+    """The action head's settings that only the config files show, and not the tensors' shapes."""
 
     embodiment: int  # the robot's index in the layers that have weights for each robot
-    horizon: int  # of the noise; fewer rows may be valid actions
+    horizon: int  # actions per chunk of noise; the robot may use only the first few
     dit_heads: int
     dit_norm_eps: float
-    mixer_heads: int | None  # of the self-attention layers after the backbone; None if it has none
+    mixer_heads: int | None  # of the VL attention layers, or None if there are none
     # One in this many cross-attention blocks reads the text, and the rest read the images. With
     # None, as in N1.5, they all read one cache, which holds the images as well as the text.
     text_every: int | None
-    time_buckets: int
+    time_buckets: int  # the number of levels to which GR00T's time is rounded down
     has_norm: bool  # on the backbone's output
     has_positions: bool  # a learned position embedding for the action tokens
 
@@ -65,8 +71,9 @@ class GrootTimeEmbedding(NamedTuple):
 
 
 def time_bucket(t: float, buckets: int) -> Tensor:
-    """Convert the solver's t into a bucket of GR00T's own time, which runs from 0 (noise) to 1."""
-    # Rounding in 1 − t could land in the bucket below, so the solver's fraction is recovered.
+    """Return the bucket of GR00T's own time: 0 at t = 1 (noise), rising to `buckets` at t = 0."""
+    # Rounding in 1 − t could land in the bucket below, so the exact fraction is recovered. With N
+    # solver steps, each of which may stop halfway, its denominator is at most 2 · N.
     progress = float(Fraction(1 - t).limit_denominator(2 * MAX_N))
     return torch.tensor(float(int(progress * buckets)))
 
@@ -85,19 +92,20 @@ class ActionHeadNetwork(EagerNetwork):
         self.device = loader.device
         self.dtype = loader.precision
 
-    def _mix(self, x: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Run the norm and the mixers on the backbone's output [B, L, width].
+    def _refine_backbone_output(self, x: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Run the norm and the VL attention layers on the backbone's output [B, L, width].
 
         Return the result, and each row's length [B] without its padding.
         """
         ops = self.ops
         if self.backbone_norm is not None:
             x = normalize(x, self.backbone_norm)
-        # Upstream has no mask here, so its rows change with their batch's longest prompt.
+        # NVIDIA's code attends to the padding here, so an observation's actions depend on the
+        # longest prompt in its batch. Masking it gives each the actions that it would get alone.
         lengths = attention_mask.sum(dim=1)
         update = None  # each layer leaves its last residual for the next one to add
-        for mixer in self.mixers:
-            x, update = mixer(ops, x, update, lengths=lengths)
+        for layer in self.mixers:
+            x, update = layer(ops, x, update, lengths=lengths)
         return ops.add(x, update).to(self.text_kv.weight.dtype), lengths
 
     def _embed_state(self, state: Tensor) -> Tensor:
@@ -116,8 +124,9 @@ class ActionHeadNetwork(EagerNetwork):
         phases = time * (-math.log(1e4) * torch.arange(half) / (half - 1)).exp()
         sinusoids = torch.cat([phases.cos(), phases.sin()])
         condition = self.time_mlp(sinusoids.to(device, non_blocking=True))
+        # Each block's norm has a (scale, shift), but the final norm has a (shift, scale).
         pairs = self.modulators(condition).view(-1, 2, self.width)
-        modulation = torch.cat([pairs[:-1], pairs[-1:].flip(1)])  # the last has its shift first
+        modulation = torch.cat([pairs[:-1], pairs[-1:].flip(1)])
         modulation[:, 0] += 1  # the checkpoint gives each scale as an offset from 1
         return GrootTimeEmbedding(action_bias, modulation)
 
@@ -139,7 +148,7 @@ class ActionHeadNetwork(EagerNetwork):
         norm = Norm(scale, shift, OUTPUT_NORM_EPS, centered=True)
         _, out = ops.add_and_norm(tokens, update, norm, torch.float32)
         out = F.relu(ops.linear(out, self.decoder_in))
-        # The sign flips because GR00T's own time runs from 0 to 1.
+        # The network gives the velocity in GR00T's own time, 1 − t, so the sign flips.
         return -ops.linear(out, self.decoder_out)[:, :, self.tokens_before_actions :]
 
     def _caches_by_block(self, prefix: Any) -> dict[int, KeyValues]:
@@ -160,26 +169,27 @@ class ActionHeadNetwork(EagerNetwork):
 
     def _load_action_head(self, loader: LayerLoader, backbone_width: int) -> None:
         """Load everything that follows a backbone whose tokens have `backbone_width` numbers."""
-        self._load_mixers(loader, backbone_width)
+        self._load_vl_attention(loader, backbone_width)
         self._load_state_and_action_encoders(loader)
         self._load_dit(loader, backbone_width)
 
-    def _load_mixers(self, loader: LayerLoader, width: int) -> None:
-        """Load any norm and self-attention layers (the mixers) that follow the backbone."""
+    def _load_vl_attention(self, loader: LayerLoader, width: int) -> None:
+        """Load any norm and VL attention layers that follow the backbone."""
         shape = self.shape
         self.backbone_norm = None
         if shape.has_norm:
-            self.backbone_norm = loader.layer_norm(f"{HEAD}.vlln", width, MIXER_NORM_EPS)
+            self.backbone_norm = loader.layer_norm(f"{HEAD}.vlln", width, VL_NORM_EPS)
         self.mixers = nn.ModuleList()
         if shape.mixer_heads:
             stack = f"{HEAD}.vl_self_attention.transformer_blocks"
             for index in range(loader.weights.count(stack)):
                 name = f"{stack}.{index}"
                 self.mixers.append(
-                    EncoderLayer(loader, name, dit.NAMES, shape.mixer_heads, MIXER_NORM_EPS)
+                    EncoderLayer(loader, name, dit.NAMES, shape.mixer_heads, VL_NORM_EPS)
                 )
 
     def _load_state_and_action_encoders(self, loader: LayerLoader) -> None:
+        """Load the small float32 layers that turn the state and the noisy actions into tokens."""
         weights = loader.weights
         self.state_in = nn.Sequential(
             self._embodiment_layer(loader, "state_encoder.layer1"),
@@ -213,7 +223,7 @@ class ActionHeadNetwork(EagerNetwork):
         count = loader.weights.count(f"{DIT}.transformer_blocks")
         block_names = [f"{DIT}.transformer_blocks.{index}" for index in range(count)]
         self.blocks = nn.ModuleList(
-            dit.DitBlock(loader, name, shape.dit_heads, shape.dit_norm_eps, index % 2 == 0)
+            dit.DitBlock(loader, name, shape.dit_heads, shape.dit_norm_eps, is_cross=index % 2 == 0)
             for index, name in enumerate(block_names)
         )
         self.text_blocks = list(range(0, count, 2 * (shape.text_every or 1)))
@@ -221,7 +231,7 @@ class ActionHeadNetwork(EagerNetwork):
 
         def key_value_layer(blocks: list[int]) -> nn.Linear:
             """Fuse the key and value projections of these blocks, which run once in the prefix."""
-            projections = dit.NAMES.qkv[1:]
+            _query, *projections = dit.NAMES.qkv
             names = [f"{block_names[index]}.{part}" for index in blocks for part in projections]
             return loader.fused(dict.fromkeys(names, width), backbone_width)
 

@@ -1,5 +1,8 @@
 """The forward pass of GR00T N1.7. The action head is in head.py.
 
+The "prefix" is the part of the network that runs once per observation. The diffusion transformer
+(DiT) in the action head then runs at every solver step, and attends to the prefix's output.
+
 Shapes: B observations, and L tokens per row, of which I are image tokens.
 """
 
@@ -16,17 +19,20 @@ from vlatune.models.vla.parts import LayerLoader
 
 @dataclass(frozen=True)
 class GrootShape(HeadShape):
-    """The parts of the architecture that cannot be read from the tensors' shapes."""
+    """The network's input at load time: the settings that only the config files show.
+
+    `GrootSizes` goes the other way: the loaded network gives it to the processor.
+    """
 
     backbone: Any  # a Qwen3VLConfig
-    language_layers: int
+    language_layers: int  # how many of the language model's layers are run
 
 
 class GrootLayout(NamedTuple):
     """Where the images and the text lie in every row. The field names are ONNX input names."""
 
     grid: PatchGrid
-    positions: Tensor  # for the rotary embedding, [3, 1, L]
+    positions: Tensor  # [3, 1, L]: each token's time, row and column, for the rotary embedding
     image_at: Tensor  # the indices of the image tokens, [I]
     text_at: Tensor  # the indices of the others, [L − I]
 
@@ -66,7 +72,7 @@ class GrootNetwork(ActionHeadNetwork):
     ) -> GrootContext:
         """Run the backbone once, and return the keys and values that the DiT attends to."""
         x = self.backbone(self.ops, patches, layout.grid, tokens, layout.positions, layout.image_at)
-        x, lengths = self._mix(x, attention_mask)
+        x, lengths = self._refine_backbone_output(x, attention_mask)
         state_token = self._embed_state(state)
         return GrootContext(
             text_cache=self.text_kv(x.index_select(1, layout.text_at)),

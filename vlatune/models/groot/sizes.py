@@ -4,13 +4,16 @@ from typing import NamedTuple
 
 
 class GrootSizes(NamedTuple):
-    """What the processor must know about the network."""
+    """The sizes that the processor needs, taken from the loaded network and stored in an export.
 
-    horizon: int  # of the noise; fewer rows may be valid actions
+    `GrootShape` goes the other way: it is read from the config files, to build the network.
+    """
+
+    horizon: int  # actions per chunk of noise; the robot may use only the first few
     action_dim: int  # of the noise, which is padded beyond the robot's actions
     vocabulary_size: int
     patch: int  # the side of an image patch, in pixels
     merge: int  # the side of an image token, in patches
     vision_heads: int
     image_token: int  # the id of the token that stands for a part of an image
-    time_buckets: int
+    time_buckets: int  # the number of levels to which the flow time is rounded down

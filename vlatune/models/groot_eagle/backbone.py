@@ -3,7 +3,8 @@
 Eagle's config is in NVIDIA's source code and not in a checkpoint. So its sizes are read from the
 tensors' shapes, and the few that no shape shows are constants here.
 
-Shapes: B observations, and L tokens per row, of which I are image tokens.
+Shapes: B observations, and L tokens per row, of which I are image tokens. Layers pass on an
+`update`, their last output that is not yet added to the hidden states (see models/vla/layers.py).
 """
 
 import math
@@ -26,7 +27,10 @@ MERGE = 2  # the side of one of N1.6's image tokens, in patches
 
 
 class EagleLanguageModel(nn.Module):
-    """The first `num_layers` layers of Qwen3, and its final norm. `name` is Eagle's own prefix."""
+    """The first `num_layers` layers of Qwen3, and its final norm.
+
+    `name` is what the names of Eagle's tensors begin with.
+    """
 
     def __init__(self, loader: LayerLoader, name: str, num_layers: int) -> None:
         super().__init__()
@@ -88,9 +92,9 @@ class Siglip2(nn.Module):
         super().__init__()
         weights = loader.weights
         embed_name = f"{tower}.embeddings.patch_embedding"
-        width, patch_numbers = weights.shape(f"{embed_name}.weight")
-        self.patch_size = math.isqrt(patch_numbers // 3)
-        patch_embed = loader.linear(embed_name, patch_numbers, width)
+        width, numbers_per_patch = weights.shape(f"{embed_name}.weight")
+        self.patch_size = math.isqrt(numbers_per_patch // 3)
+        patch_embed = loader.linear(embed_name, numbers_per_patch, width)
         # The checkpoint takes a patch pixel by pixel, and `patchify` gives it channel by channel.
         by_channel = patch_embed.weight.unflatten(1, (-1, 3)).mT.flatten(1)
         self.patch_embed = linear_from(by_channel, patch_embed.bias)

@@ -1,18 +1,20 @@
-"""Checks and choices that the readers of GR00T N1.5's and N1.6's files share."""
+"""Checks of NVIDIA's config files that the readers of GR00T N1.5 and N1.6 share.
+
+In each function, `where` names the file or section for an error message. A card is the user's TOML
+file of what a checkpoint's own files do not say.
+"""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from vlatune.errors import InputError, match_choice
+from vlatune.errors import InputError
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
-from vlatune.models.vla.processor_config import Default, name_cameras
 
 # NVIDIA keeps Eagle's tokenizer in its source tree, and not in checkpoints. This is lerobot's copy.
 # N1.5 and N1.6 have the same vocabulary, merges and special tokens.
 TOKENIZER = "lerobot/eagle2hg-processor-groot-n1p5"
-LIBERO_S = 8
 
 # The keys that transformers adds to any model's config.
 TRANSFORMERS_KEYS = (
@@ -26,7 +28,7 @@ TRANSFORMERS_KEYS = (
     "transformers_version",
 )
 # The keys of an action head that concern only training, or whose values the tensors' shapes show.
-PASSIVE_HEAD_KEYS = (
+UNREAD_HEAD_KEYS = (
     "backbone_embedding_dim",
     "hidden_size",
     "input_embedding_dim",
@@ -41,7 +43,7 @@ PASSIVE_HEAD_KEYS = (
     "tune_diffusion_model",
     "tune_projector",
 )
-# The same for a stack of transformer blocks, along with the two keys that are read.
+# The same for a stack of transformer blocks, and then the two keys of such a stack that are read.
 BLOCK_KEYS = (
     "attention_head_dim",
     "compute_dtype",
@@ -107,7 +109,10 @@ def warn_of_unknown_keys(where: str, config: Mapping[str, Any], known: Collectio
 
 
 def read_heads(where: str, blocks: Mapping[str, Any], is_dit: bool) -> int:
-    """Return the number of heads in a stack of transformer blocks, and refuse any variant."""
+    """Return the number of heads in a stack of transformer blocks, and refuse any variant.
+
+    `is_dit` is true for the diffusion transformer (DiT), which runs at every solver step.
+    """
     nvidia_defaults = {"positional_embeddings": "sinusoidal", "interleave_self_attention": False}
     with_defaults = {**nvidia_defaults, **blocks}
     if is_dit:
@@ -126,37 +131,6 @@ def read_count(config: Mapping[str, Any], key: str, default: int | None = None) 
             "its config files."
         )
     return value
-
-
-def choose_embodiment(tags: Sequence[str], card: ModelCard, obvious_tag: str | None = None) -> str:
-    """Return the card's embodiment, or else the only one, or else `obvious_tag`."""
-    if not tags:
-        raise InputError("The checkpoint has statistics for no embodiment. Use a fine-tune.")
-    if card.embodiment:
-        return match_choice("embodiment", card.embodiment, tags)
-    if len(tags) == 1:
-        return tags[0]
-    if obvious_tag is None:
-        raise InputError(
-            "The checkpoint serves several robots. Set `embodiment` in a card to one of: "
-            f"{', '.join(tags)}."
-        )
-    return obvious_tag
-
-
-def default_s(H: int, is_libero: bool) -> Default:
-    """Return the whole chunk, or on LIBERO the value that GR00T's own evaluation uses."""
-    if is_libero and H > LIBERO_S:
-        return Default(LIBERO_S, "GR00T's LIBERO protocol")
-    return Default(H, "the whole chunk")
-
-
-def name_all_cameras(slots: Sequence[str], card: ModelCard) -> tuple[str, ...]:
-    """Return the observation's name for every slot, since GR00T cannot leave one empty."""
-    names = name_cameras(slots, card.cameras)
-    if len(names) < len(slots):
-        raise InputError(f"GR00T has no empty slots: the card must name all of {', '.join(slots)}.")
-    return names
 
 
 def open_tokenizer(

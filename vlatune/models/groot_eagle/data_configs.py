@@ -1,7 +1,8 @@
 """The data configs that NVIDIA ships with GR00T N1.5, by the names that its scripts take.
 
 A data config is a Python class that an N1.5 checkpoint does not record. It chooses the cameras and
-the groups of the state and the action, orders them, and says how each group is encoded.
+the groups of the state and the action, orders them, and says how each group is encoded. A
+group is a named part, such as an arm, and its encoding is its "mode".
 """
 
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ AGIBOT_GROUPS = (
 
 
 def _min_max(*groups: str) -> dict[str, str]:
+    """Give each group the mode that maps its range to [−1, 1]."""
     return dict.fromkeys(groups, "min_max")
 
 

@@ -3,6 +3,8 @@
 Each group has its own encoding. Most are affine, and are joined into one `JoinedNormalizer`. The
 others pass through that normalizer unchanged, and a `StateFeature` or a `Threshold` follows it.
 
+Shapes: B observations, H actions per chunk, A numbers per action, and D numbers per state.
+
 Exports store these classes' constructor arguments, and checkpoint hashes include their `__str__`.
 """
 
@@ -22,7 +24,8 @@ SIN_COS = "sin_cos"
 BINARY = "binary"
 BINARY_THRESHOLD = 0.5
 EULER_PREFIX = "euler_angles_"  # then the axes in order, as r, p and y
-# The rotations that can be converted to `rotation_6d`, and how many numbers each has.
+# The rotations that can be converted to `rotation_6d` (the first two rows of a rotation matrix),
+# and how many numbers each has.
 ROTATION_SIZES = {"quaternion": 4, "axis_angle": 3} | {
     EULER_PREFIX + axes: 3 for axes in ("rpy", "ryp", "pry", "pyr", "yrp", "ypr")
 }

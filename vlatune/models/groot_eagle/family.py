@@ -1,4 +1,8 @@
-"""Recognize and load GR00T N1.5 and N1.6 checkpoints."""
+"""Recognize and load GR00T N1.5 and N1.6 checkpoints.
+
+A card is the user's TOML file of what a checkpoint's own files do not say. An embodiment is GR00T's
+word for one kind of robot. The patch table is the vision tower's learned position embedding.
+"""
 
 import re
 from typing import Any, ClassVar
@@ -8,10 +12,9 @@ import torch
 from vlatune.errors import InputError, describe_error
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
-from vlatune.models.checkpoints.weights import open_tensors
 from vlatune.models.family import UnsupportedVariantError, read_config
+from vlatune.models.groot.chat import load_patch_table
 from vlatune.models.groot.family import LEROBOT_TYPE, architecture_names
-from vlatune.models.groot.processor import PATCH_TABLE_FILE
 from vlatune.models.groot_eagle import from_lerobot, n15, n16
 from vlatune.models.groot_eagle.network import EagleSizes, N15Network, N16Network
 from vlatune.models.groot_eagle.processor import (
@@ -144,5 +147,4 @@ class GrootN16Family(EagleFamily):
         folder: CheckpointFolder,
     ) -> N16Processor:
         """Build the processor with the patch table that the export saved."""
-        patch_table = open_tensors(folder.file(PATCH_TABLE_FILE)).get_tensor("table")
-        return N16Processor(config, tokenizer, sizes, patch_table.to(device))
+        return N16Processor(config, tokenizer, sizes, load_patch_table(folder, device))

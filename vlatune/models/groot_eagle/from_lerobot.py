@@ -1,15 +1,19 @@
-"""Read a GR00T N1.5 fine-tune from lerobot 0.4 or 0.5. Later releases have only N1.7."""
+"""Read a GR00T N1.5 fine-tune from lerobot 0.4 or 0.5. Later releases have only N1.7.
+
+A card is the user's TOML file of what a checkpoint's own files do not say. An embodiment is GR00T's
+word for one kind of robot.
+A chunk has H actions, of which s are executed before the next chunk, and takes N solver steps.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
-from vlatune.errors import InputError
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
+from vlatune.models.groot.choices import RELEASED_DIT, name_all_cameras, open_base
 from vlatune.models.groot_eagle import n15
 from vlatune.models.groot_eagle.config import (
     TOKENIZER,
-    name_all_cameras,
     open_tokenizer,
     read_count,
 )
@@ -86,11 +90,7 @@ BASE_MODEL_CONFIG = {
     "action_head_cfg": {
         "action_horizon": 16,
         "num_inference_timesteps": 4,
-        "diffusion_model_cfg": {
-            "num_attention_heads": 32,
-            "positional_embeddings": None,
-            "interleave_self_attention": True,
-        },
+        "diffusion_model_cfg": RELEASED_DIT,
         "vl_self_attention_cfg": {"num_attention_heads": 32, "positional_embeddings": None},
     },
 }
@@ -157,15 +157,8 @@ def _read_base_config(
     """Return the config.json of the model that the fine-tune started from."""
     if not card.base and config["base_model_path"] == BASE_MODEL:
         return BASE_MODEL_CONFIG
-    try:
-        if card.base:
-            return CheckpointFolder(card.base).json("config.json")
-        return folder.open_reference(config["base_model_path"]).json("config.json")
-    except InputError as error:
-        raise InputError(
-            f"The checkpoint's architecture is in its base model's config.json. {error} "
-            "If the base has moved, name it with `base` in a card."
-        ) from error
+    _base, base_config = open_base(folder, config, card)
+    return base_config
 
 
 def _range_normalizer(step: lerobot.ProcessorStep, feature: str) -> Normalizer:

@@ -1,4 +1,8 @@
-"""The image transforms that only GR00T N1.5 and N1.6 use. See models/transforms/images.py."""
+"""The image transforms that only GR00T N1.5 and N1.6 use.
+
+A transform turns one camera's frames for B observations, uint8 [B, height, width, 3], into images
+[B, 3, height, width] on `device`. models/transforms/images.py has those of the other models.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,12 @@
-"""Read a GR00T N1.5 checkpoint as NVIDIA's code saves it, with the data config from its card."""
+"""Read a GR00T N1.5 checkpoint as NVIDIA's code saves it, with the data config from its card.
+
+A data config chooses, orders and encodes the inputs and the actions. See data_configs.py.
+
+A card is the user's TOML file of what a checkpoint's own files do not say. An embodiment is GR00T's
+word for one kind of robot: it has a tag, and an id among the weights. A group is a named part of
+the state or the action, such as an arm, and a modality is the video, the state or the action.
+A chunk has H actions, of which s are executed before the next chunk, and takes N solver steps.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,12 +17,14 @@ from vlatune.errors import InputError, match_choice
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.checkpoints.groot_data_config import GrootDataConfig
-from vlatune.models.groot.statistics import GroupStatistics
-from vlatune.models.groot_eagle.config import (
-    PASSIVE_HEAD_KEYS,
+from vlatune.models.groot.choices import (
     choose_embodiment,
     default_s,
     name_all_cameras,
+)
+from vlatune.models.groot.statistics import GroupStatistics
+from vlatune.models.groot_eagle.config import (
+    UNREAD_HEAD_KEYS,
     open_tokenizer,
     read_count,
     read_heads,
@@ -63,7 +73,7 @@ BACKBONE_KEYS = (
     "use_flash_attention",
 )
 HEAD_KEYS = (
-    *PASSIVE_HEAD_KEYS,
+    *UNREAD_HEAD_KEYS,
     "action_dim",
     "action_horizon",
     "add_pos_embed",
@@ -85,7 +95,7 @@ class Group(NamedTuple):
 
     name: str
     span: range  # its indices in the whole vector
-    mode: str
+    mode: str  # the encoding, such as "min_max" or "sin_cos"
     statistics: Mapping[str, Any]
     rotation_type: str | None  # how the data set holds it, if it is a rotation
 
@@ -104,7 +114,7 @@ def read_n15(folder: CheckpointFolder, card: ModelCard) -> EagleProcessorConfig:
         "state": {"modality_keys": data_config.state_keys},
         "action": {"modality_keys": data_config.action_keys},
     }
-    groups = GroupStatistics(modalities, metadata["statistics"], False, False)
+    groups = GroupStatistics(modalities, metadata["statistics"], percentiles=False, relative=False)
     state_groups = _read_groups("state", groups, data_config.state_modes, metadata)
     action_groups = _read_groups("action", groups, data_config.action_modes, metadata)
     is_libero = data_config.libero_gripper
@@ -145,11 +155,11 @@ def read_shape(config: Mapping[str, Any], embodiment: int) -> EagleShape:
         reproject_vision=False,
     )
     dit = head["diffusion_model_cfg"]
-    has_norm = head.get("use_vlln", True)  # this key also governs the mixers
+    has_norm = head.get("use_vlln", True)  # this also turns on the vision-language attention
     mixer_heads = None
     if has_norm:
-        mixers = head["vl_self_attention_cfg"]
-        mixer_heads = read_heads("config.json's vl_self_attention_cfg", mixers, is_dit=False)
+        blocks = head["vl_self_attention_cfg"]
+        mixer_heads = read_heads("config.json's vl_self_attention_cfg", blocks, is_dit=False)
     return EagleShape(
         language_layers=read_count(backbone, "select_layer"),
         embodiment=embodiment,

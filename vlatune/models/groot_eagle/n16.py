@@ -1,4 +1,10 @@
-"""Read a GR00T N1.6 checkpoint: config.json, processor_config.json and statistics.json."""
+"""Read a GR00T N1.6 checkpoint: config.json, processor_config.json and statistics.json.
+
+A card is the user's TOML file of what a checkpoint's own files do not say. An embodiment is GR00T's
+word for one kind of robot: it has a tag, and an id among the weights. A group is a named part of
+the state or the action, such as an arm, and a modality is the video, the state or the action.
+A chunk has H actions, of which s are executed before the next chunk, and takes N solver steps.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,13 +16,16 @@ from vlatune.errors import InputError, match_choice
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.groot.checkpoint import read_frame_lags
-from vlatune.models.groot.images import read_native_images
-from vlatune.models.groot.statistics import GroupStatistics
-from vlatune.models.groot_eagle.config import (
-    PASSIVE_HEAD_KEYS,
+from vlatune.models.groot.choices import (
+    RELEASED_DIT,
     choose_embodiment,
     default_s,
     name_all_cameras,
+)
+from vlatune.models.groot.images import read_native_images
+from vlatune.models.groot.statistics import GroupStatistics
+from vlatune.models.groot_eagle.config import (
+    UNREAD_HEAD_KEYS,
     open_tokenizer,
     read_count,
     read_heads,
@@ -54,11 +63,6 @@ DEFAULT_EMBODIMENT_IDS = {
     "new_embodiment": 10,
 }
 IMAGE_DEFAULTS = {"shortest_image_edge": 512, "crop_fraction": 0.95}
-RELEASED_DIT = {
-    "num_attention_heads": 32,
-    "positional_embeddings": None,
-    "interleave_self_attention": True,
-}
 
 # The keys of processor_config.json that are read, or that concern only training or padding.
 PROCESSOR_KEYS = (
@@ -91,7 +95,7 @@ ACTION_CONFIG_KEYS = ("rep", "type", "format", "state_key")
 REPRESENTATIONS = ("absolute", "delta", "relative")
 # The keys of config.json. It repeats the processor's settings, but the processor's file decides.
 CONFIG_KEYS = (
-    *PASSIVE_HEAD_KEYS,
+    *UNREAD_HEAD_KEYS,
     *PROCESSOR_KEYS,
     "action_horizon",
     "add_pos_embed",
@@ -149,8 +153,8 @@ def read_n16(folder: CheckpointFolder, card: ModelCard) -> EagleProcessorConfig:
     groups = GroupStatistics(
         modalities,
         statistics[tag],
-        bool(settings.get("use_percentiles")),
-        bool(settings.get("use_relative_action")),
+        percentiles=bool(settings.get("use_percentiles")),
+        relative=bool(settings.get("use_relative_action")),
     )
     state_normalizer, state_features = _read_state_encoding(groups, settings)
     letterbox = _choose_letterbox(settings, card, saved_ids)

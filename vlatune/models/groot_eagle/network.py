@@ -1,5 +1,8 @@
 """The forward passes of GR00T N1.5 and N1.6. Their action head is in models/groot/head.py.
 
+The "prefix" is the part of the network that runs once per observation. The diffusion transformer
+(DiT) in the action head then runs at every solver step, and attends to the prefix's output.
+
 Shapes: B observations, V camera views of each, and L tokens per row, of which I are image tokens.
 """
 
@@ -25,19 +28,19 @@ UNUSED_PATTERN = rf"vision_model\.head\.|{HEAD}\.mask_token"
 
 @dataclass(frozen=True)
 class EagleShape(HeadShape):
-    """The parts of the architecture that cannot be read from the tensors' shapes."""
+    """The network's input at load time: the settings that only the config files show."""
 
     language_layers: int
 
 
 class EagleSizes(NamedTuple):
-    """What the processor must know about the network."""
+    """The sizes that the processor needs, taken from the loaded network and stored in an export."""
 
-    horizon: int  # of the noise; fewer rows may be valid actions
+    horizon: int  # actions per chunk of noise; the robot may use only the first few
     action_dim: int  # of the noise, which is padded beyond the robot's actions
     vocabulary_size: int
     patch: int  # the side of an image patch, in pixels
-    time_buckets: int
+    time_buckets: int  # the number of levels to which the flow time is rounded down
 
 
 class N15Context(NamedTuple):
@@ -49,7 +52,7 @@ class N15Context(NamedTuple):
 
 
 class EagleNetwork(ActionHeadNetwork):
-    """What N1.5 and N1.6 share: Eagle's language model, whose tensors begin with `eagle`."""
+    """What N1.5 and N1.6 share: Eagle's language model, whose tensor names begin with `eagle`."""
 
     def __init__(self, loader: LayerLoader, shape: EagleShape, eagle: str) -> None:
         super().__init__(loader, shape)
@@ -105,7 +108,7 @@ class N15Network(EagleNetwork):
     ) -> N15Context:
         """Run the language model once, and return the keys and values that the DiT attends to."""
         x = self.language(self.ops, tokens, image_tokens, image_indices)
-        x, lengths = self._mix(x, attention_mask)
+        x, lengths = self._refine_backbone_output(x, attention_mask)
         leading_tokens = self._embed_state(state)[:, None]
         if self.tokens_before_actions > 1:
             future_tokens = self.future_tokens.expand(state.shape[0], -1, -1)
@@ -140,7 +143,7 @@ class N16Network(EagleNetwork):
         image_tokens = self.vision(self.ops, patches.flatten(0, 1), position_embedding)
         image_tokens = image_tokens.reshape(tokens.shape[0], -1, width)
         x = self.language(self.ops, tokens, image_tokens, image_indices)
-        x, lengths = self._mix(x, attention_mask)
+        x, lengths = self._refine_backbone_output(x, attention_mask)
         text = x.gather(1, text_indices[..., None].expand(-1, -1, width))
         images = x.gather(1, image_indices[..., None].expand(-1, -1, width))
         return GrootContext(

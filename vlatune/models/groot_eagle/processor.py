@@ -1,9 +1,11 @@
 """The inputs and outputs of GR00T N1.5 and N1.6.
 
 Shapes: B observations, V camera views of each, and L tokens per row, of which I are image tokens.
+
+A card is the user's TOML file of what a checkpoint's own files do not say. An export is the folder
+that `vlatune export` writes, with the network as ONNX graphs.
 """
 
-import dataclasses
 import functools
 import re
 from abc import abstractmethod
@@ -13,21 +15,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from vlatune.backends.base import ModelInput
 from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError
-from vlatune.models.groot.head import time_bucket
-from vlatune.models.groot.images import FixedCrop
-from vlatune.models.groot.processor import (
+from vlatune.models.groot.chat import (
     MAX_CACHED_LAYOUTS,
-    MAX_CACHED_PROMPTS,
-    MAX_TEXT_TOKENS,
-    PATCH_TABLE_FILE,
+    ChatProcessor,
+    ChatProcessorConfig,
+    save_patch_table,
 )
+from vlatune.models.groot.images import FixedCrop
 from vlatune.models.groot_eagle.backbone import MERGE, patch_positions
 from vlatune.models.groot_eagle.encodings import (
     JoinedNormalizer,
@@ -42,12 +41,11 @@ from vlatune.models.groot_eagle.images import (
 )
 from vlatune.models.groot_eagle.network import EagleShape, EagleSizes
 from vlatune.models.transforms.images import to_device
-from vlatune.models.transforms.text import pad_rows, require_length, require_vocabulary
+from vlatune.models.transforms.text import pad_rows
 from vlatune.models.vla.parts import patchify
-from vlatune.models.vla.processor import Processor, prompts_of
-from vlatune.models.vla.processor_config import ProcessorConfig
+from vlatune.models.vla.processor import prompts_of
 from vlatune.models.vla.serialize import PROCESSOR_CONFIG_KEYS, Filler, StoredClass, same_names
-from vlatune.spec import Array, Observation, PolicySpec
+from vlatune.spec import Array, Observation
 
 # Eagle's chat format. It is fixed in NVIDIA's source code, and is not the tokenizer's own template.
 IMAGE_TOKEN = "<IMG_CONTEXT>"
@@ -68,22 +66,13 @@ CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, kw_only=True)
-class EagleProcessorConfig(ProcessorConfig):
+class EagleProcessorConfig(ChatProcessorConfig):
     """The settings of an N1.5 or N1.6 checkpoint."""
 
     shape: EagleShape | None = None  # None in an export, whose graphs hold the architecture
     state_features: Sequence[StateFeature] = ()  # in order; they follow the state's normalizer
     default_prompt: str = ""  # for an observation that has none
-    formalize_prompt: bool = False  # put the prompt in lower case, with no punctuation
     prompt_as_list: bool = False  # write the prompt as ['prompt'], as lerobot does
-    # Only N1.6 has these two.
-    frame_lags: tuple[int, ...] = ()  # how many steps old each earlier frame is, oldest first
-    is_letterbox_unknown: bool = False  # if so, only square frames are accepted
-
-    @property
-    def image_count(self) -> int:
-        """V, the number of images in the chat: every camera's, at every step that is read."""
-        return len(self.cameras) * (len(self.frame_lags) + 1)
 
 
 def _stored_classes(config_tag: str) -> tuple[StoredClass, ...]:
@@ -108,7 +97,7 @@ def _stored_classes(config_tag: str) -> tuple[StoredClass, ...]:
     )
 
 
-class EagleProcessor(Processor):
+class EagleProcessor(ChatProcessor):
     """What N1.5 and N1.6 share: the encoding of the state, and a chat with the images in it."""
 
     config: EagleProcessorConfig
@@ -117,35 +106,31 @@ class EagleProcessor(Processor):
     def __init__(
         self, config: EagleProcessorConfig, tokenizer: Any, sizes: EagleSizes, device: torch.device
     ) -> None:
-        super().__init__(config, tokenizer, sizes, device)
+        super().__init__(
+            config,
+            tokenizer,
+            sizes,
+            device,
+            image_token_id=tokenizer.convert_tokens_to_ids(IMAGE_TOKEN),
+            image_count=len(config.cameras) * (len(config.frame_lags) + 1),
+        )
         if config.action_normalizer.size > sizes.action_dim:
             raise InputError(
                 f"The checkpoint's action groups have {config.action_normalizer.size} numbers, but "
                 f"its network gives only {sizes.action_dim}. Check that the statistics and any "
                 "data config are those that it was trained with."
             )
-        self._image_token_id = tokenizer.convert_tokens_to_ids(IMAGE_TOKEN)
-        # The same prompt comes back at every replan.
-        self._cached_tokens = functools.lru_cache(MAX_CACHED_PROMPTS)(self._tokenize)
 
     @abstractmethod
     def _arrange_chat(self, instruction: str, image_placeholders: str) -> str:
         """Return the whole chat, from the text of its two parts."""
 
-    def texts(self, prompts: Sequence[str], state: Tensor) -> list[str]:
-        """Return each prompt in the chat format."""
-        return [self._chat_text(prompt) for prompt in prompts]
-
-    def time_input(self, t: float) -> Tensor:
-        """Return the bucket of GR00T's own time."""
-        return time_bucket(t, self.sizes.time_buckets)
-
     def text_to_hash(self) -> str:
-        """Add the state's features."""
+        """Add the state's features to the text that the checkpoint hash covers."""
         return "\n".join([super().text_to_hash(), *map(str, self.config.state_features)])
 
     def facts(self) -> dict[str, str]:
-        """Add the state's features."""
+        """Add the state's features to what `vlatune check` prints."""
         facts = super().facts()
         if self.config.state_features:
             facts["state encoding"] = " ".join(map(str, self.config.state_features))
@@ -157,7 +142,7 @@ class EagleProcessor(Processor):
         return to_tensor(state.numpy(), self.device)
 
     def _lay_out(self, obs: Observation, tokens_per_image: int) -> tuple[Tensor, Tensor, Array]:
-        """Return the tokens [B, L], their attention mask, and a host's mask of the image tokens."""
+        """Return the tokens [B, L], their attention mask, and a NumPy mask of the image tokens."""
         token_rows = [self._cached_tokens(prompt, tokens_per_image) for prompt in prompts_of(obs)]
         tokens, attention_mask = pad_rows(token_rows, self.device)
         is_image = np.zeros(tokens.shape, bool)
@@ -168,7 +153,7 @@ class EagleProcessor(Processor):
     def _indices_of(self, mask: Array) -> Tensor:
         """Return the indices at which each row of a mask [B, L] is true. Each has equally many."""
         _rows, columns = np.nonzero(mask)
-        return to_tensor(columns.reshape(len(mask), -1).copy(), self.device)
+        return to_tensor(columns.reshape(len(mask), -1), self.device)
 
     def _chat_text(self, prompt: str) -> str:
         """Return the chat for a prompt, with one placeholder token for each image."""
@@ -178,22 +163,9 @@ class EagleProcessor(Processor):
             instruction = re.sub(r"[^\w\s]", "", instruction.lower())
         if config.prompt_as_list:
             instruction = str([str(instruction)])
-        numbers = range(1, config.image_count + 1)
+        numbers = range(1, self._image_count + 1)
         placeholders = "".join(f"<image {number}><img>{IMAGE_TOKEN}</img>" for number in numbers)
         return self._arrange_chat(instruction, placeholders)
-
-    def _tokenize(self, prompt: str, tokens_per_image: int) -> Array:
-        """Return the chat's token ids, with each image's placeholder repeated for its tokens."""
-        token_ids = self.tokenizer(self._chat_text(prompt), verbose=False)["input_ids"]
-        require_length(prompt, len(token_ids), MAX_TEXT_TOKENS)
-        require_vocabulary([token_ids], self.sizes.vocabulary_size)
-        is_image = np.equal(token_ids, self._image_token_id)
-        if is_image.sum() != self.config.image_count:
-            raise InputError(
-                f"The prompt {prompt[:40]!r} contains {IMAGE_TOKEN}, which this model reserves for "
-                "its images. Remove that word."
-            )
-        return np.repeat(token_ids, np.where(is_image, tokens_per_image, 1))
 
 
 class N15Processor(EagleProcessor):
@@ -203,12 +175,12 @@ class N15Processor(EagleProcessor):
     PREFIX_INPUT_NAMES = ("pixels", "tokens", "attention_mask", "state", "image_indices")
 
     def images(self, obs: Observation) -> Tensor:
-        """Return the resized images."""
+        """Return the resized images, uint8 [B, V, 3, side, side]."""
         return torch.stack(self.resize_cameras(obs), dim=1)
 
     def pixels(self, images: Tensor) -> Tensor:
         """Return the images in [−1, 1]."""
-        return _to_unit_range(images)
+        return _to_siglip_range(images)
 
     def text_and_state(self, obs: Observation, images: Tensor) -> tuple[Tensor, ...]:
         """Return the tokens, their attention mask, the state, and the image tokens' indices."""
@@ -271,7 +243,7 @@ class N16Processor(EagleProcessor):
 
     def pixels(self, images: Tensor) -> Tensor:
         """Return flat patches in [−1, 1]."""
-        return patchify(_to_unit_range(images), self.sizes.patch, MERGE)
+        return patchify(_to_siglip_range(images), self.sizes.patch, MERGE)
 
     def text_and_state(self, obs: Observation, images: Tensor) -> tuple[Tensor, ...]:
         """Return the arguments of `N16Network.encode_prefix` that follow the patches."""
@@ -287,39 +259,17 @@ class N16Processor(EagleProcessor):
             self._cached_positions(rows, columns),
         )
 
-    def policy_spec(self) -> PolicySpec:
-        """Add the earlier steps whose frames the model reads, and any need for square frames."""
-        return dataclasses.replace(
-            super().policy_spec(),
-            history=len(self.config.frame_lags),
-            history_lags=self.config.frame_lags,
-            needs_square_frames=self.config.is_letterbox_unknown,
-        )
-
     def facts(self) -> dict[str, str]:
-        """Add notes on past frames, and on a letterbox that the card must still state."""
+        """Add a note if the card must still say whether training padded frames to a square."""
         facts = super().facts()
-        if self.config.frame_lags:
-            lags = " and ".join(map(str, self.config.frame_lags))
-            facts["history"] = f"The model also reads each camera's frame from {lags} steps before."
         if self.config.is_letterbox_unknown:
             facts["letterbox"] = f"Only square frames are accepted. {LETTERBOX_ADVICE}"
         return facts
 
-    def model_input(self, obs: Observation) -> ModelInput:
-        """Return the images of the first observation, with any earlier ones, and its text."""
-        cameras = self.config.cameras
-        lags = self.config.frame_lags
-        names = [f"{camera} {lag} steps before" for lag in lags for camera in cameras]
-        images = self.images(obs)[0].permute(0, 2, 3, 1).cpu().numpy()
-        images_by_name = dict(zip([*names, *cameras], images, strict=True))
-        return ModelInput(images_by_name, self._chat_text(prompts_of(obs)[0]))
-
     def save_files(self, folder: Path) -> None:
         """Write the tokenizer and the patch table."""
         super().save_files(folder)
-        table_bytes = safetensors.torch.save({"table": self._patch_table})
-        (folder / PATCH_TABLE_FILE).write_bytes(table_bytes)
+        save_patch_table(self._patch_table, folder)
 
     def _arrange_chat(self, instruction: str, image_placeholders: str) -> str:
         return CHAT_START + instruction + image_placeholders + CHAT_END
@@ -336,6 +286,6 @@ class N16Processor(EagleProcessor):
         return to_device(resize_with_pillow(cropped, *size), self.device)
 
 
-def _to_unit_range(images: Tensor) -> Tensor:
+def _to_siglip_range(images: Tensor) -> Tensor:
     """Convert images on a scale of 0 to 255 into SigLIP's scale of −1 to 1."""
     return images / 127.5 - 1

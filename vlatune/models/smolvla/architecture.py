@@ -1,4 +1,8 @@
-"""The settings of a SmolVLA network that its tensors do not show."""
+"""The settings of a SmolVLA network that its tensors do not show.
+
+The "prefix" is the vision-language model's pass over the images, the prompt and the state. The
+"expert" is a smaller transformer that reads the prefix's keys and values at every solver step.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -27,15 +31,15 @@ class Architecture(NamedTuple):
     """
 
     horizon: int  # actions per chunk
-    time_periods: tuple[float, float]  # the time embedding's shortest and longest
+    time_periods: tuple[float, float]  # the time embedding's (shortest, longest) period
 
     image_size: int  # the side of a square image, in pixels
     vision_heads: int
     vision_norm_eps: float
     has_shifted_positions: bool  # each patch takes the position of the one above and to its left
     patches_per_token_side: int  # a square of so many patches per side becomes one image token
-    # With image markers, special tokens surround each image. lerobot masks the image of an empty
-    # camera slot but not its markers, so the number of empty slots then changes the actions.
+    # With image markers, special tokens surround each image. An empty slot is an image input that
+    # no camera fills. lerobot masks its image but not its markers, so it then changes the actions.
     has_image_markers: bool
     empty_slots: int
 

@@ -1,6 +1,8 @@
 """Read a SmolVLA checkpoint's small files: its config, its processors and its VLM's config.
 
-VLM stands for the vision-language model that SmolVLA builds on, such as SmolVLM2-500M.
+VLM stands for the vision-language model that SmolVLA builds on, such as SmolVLM2-500M. A card is
+the user's TOML file of what a checkpoint's own files do not say. A slot is one of the model's image
+inputs, and is empty if no camera fills it.
 """
 
 from collections.abc import Mapping
@@ -34,6 +36,8 @@ FAMILY = "SmolVLA"
 ADD_NEWLINE = "smolvla_new_line_processor"  # a step of lerobot's preprocessor
 FIRST_RELEASE_ON_TRANSFORMERS_5 = "0.5.0"
 CARD_KEYS = ("cameras", "tokenizer", "base", "lerobot_version", "shifted_patch_positions")
+# The keys of config.json that give H (actions per chunk), s (actions executed from each chunk) and
+# N (solver steps per chunk).
 DEFAULT_KEYS = {"H": "chunk_size", "s": "n_action_steps", "N": "num_steps"}
 
 
@@ -49,6 +53,7 @@ def read(
             "`python -m lerobot.processor.migrate_policy_normalization`."
         )
     lerobot.require_known_config(document, [*UNREAD_KEYS, *SmolVlaConfig.model_fields])
+    # Each tuple lists steps that a pipeline may have, in the order that they must keep.
     text_steps = (ADD_NEWLINE, TOKENIZE)
     pre = Pipeline(folder, lerobot.PREPROCESSOR_FILE, (RENAME, RELATIVE, NORMALIZE), text_steps)
     post = Pipeline(folder, lerobot.POSTPROCESSOR_FILE, (UNNORMALIZE, ABSOLUTE))
@@ -128,12 +133,14 @@ def _find_vlm(folder: CheckpointFolder, config: SmolVlaConfig, card: ModelCard) 
         ) from error
 
 
-def _count_empty_slots(document: Mapping[str, Any], config: SmolVlaConfig, cameras: int) -> int:
+def _count_empty_slots(
+    document: Mapping[str, Any], config: SmolVlaConfig, camera_count: int
+) -> int:
     """Return how many masked images lerobot adds: one per unfilled slot, up to `empty_cameras`."""
     features = document["input_features"]
     slots = {key for key, feature in features.items() if feature["type"] == "VISUAL"}
     slots |= {f"{lerobot.IMAGES}empty_camera_{index}" for index in range(config.empty_cameras)}
-    return min(len(slots) - cameras, config.empty_cameras)
+    return min(len(slots) - camera_count, config.empty_cameras)
 
 
 def _has_shifted_positions(

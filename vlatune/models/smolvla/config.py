@@ -52,7 +52,7 @@ class SmolVlaConfig(BaseModel, frozen=True):
     self_attn_every_n_layers: int = 2  # 0 or less for none
 
     load_vlm_weights: bool = False  # if false, the vision tower was trained in float32
-    rtc_config: dict[str, Any] | None = None  # real-time chunking, which is the knob `join` here
+    rtc_config: dict[str, Any] | None = None  # real-time chunking; vlatune's is `--join rtc`
 
     @classmethod
     def read(cls, document: Mapping[str, Any]) -> Self:

@@ -1,4 +1,7 @@
-"""Recognize and load SmolVLA checkpoints."""
+"""Recognize and load SmolVLA checkpoints.
+
+A card is the user's TOML file of what a checkpoint's own files do not say.
+"""
 
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder

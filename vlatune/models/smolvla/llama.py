@@ -4,7 +4,7 @@ The prefix model reads the images, the prompt and the state once per observation
 and values. The action expert attends to them at every solver step.
 
 Shapes: B observations, K samples per observation, P prefix tokens, H action tokens, and heads of
-size d.
+size d. Layers pass on an `update` as models/vla/layers.py describes.
 """
 
 import dataclasses
@@ -158,7 +158,7 @@ class LlamaExpert(nn.Module):
     ) -> Tensor:
         """Run the action tokens through the expert. Return float32 [B, K, H, width], normalized."""
         cross_rope = Rope(self.cross_cos, self.cross_sin)
-        cache_entries = kv_cache.split(self.kv_heads, dim=2)
+        cache_entries = kv_cache.split(self.kv_heads, dim=2)  # per layer, keys and then values
         update = None
         layer: LlamaLayer
         for index, layer in enumerate(self.layers):  # type: ignore[assignment]
@@ -171,7 +171,7 @@ class LlamaExpert(nn.Module):
                 attn_output = ops.attention(queries, kv_cache=prefix_kv)
             else:
                 queries, self_kv = layer.project_qkv(ops, normed, self_rope)
-                attn_output = ops.attention(queries, self_kv, prefix_kv, "causal")
+                attn_output = ops.attention(queries, self_kv, prefix_kv, mask="causal")
             hidden_states, update = layer.after_attention(
                 ops, hidden_states, attn_output, layer.mlp_norm
             )

@@ -1,7 +1,10 @@
 """SmolVLA's forward pass.
 
+The "prefix" runs once per observation: a language model reads the images, the prompt and the state.
+The action expert then runs at every solver step, as the time t falls from 1 (noise) to 0 (actions).
+
 Shapes: B observations, K samples of each, L text tokens, P prefix tokens (images, text and the
-state), H actions, and d numbers per attention head.
+state), n tokens per image, H actions per chunk, D state numbers, and heads of size d.
 """
 
 from typing import NamedTuple
@@ -28,7 +31,7 @@ EXPERT = "vlm_with_expert.lm_expert"
 class SmolVlaSizes(NamedTuple):
     """What the processor must know about the network."""
 
-    horizon: int
+    horizon: int  # actions per chunk
     action_dim: int  # of the noise, which is padded beyond the robot's actions
     state_dim: int  # likewise padded
     vocabulary_size: int
@@ -126,13 +129,15 @@ class SmolVlaNetwork(EagerNetwork):
     def _with_markers(self, image_tokens: Tensor, marker_ids: Tensor) -> Tensor:
         """Join the cameras' tokens [B, cameras, n, width] into one row, with markers around each.
 
-        An empty camera slot adds its markers, with no image between them.
+        An empty slot (an image input that no camera fills) adds its markers, with no image.
         """
         markers = F.embedding(marker_ids, self.token_embedding).float()
         markers = markers.expand(image_tokens.shape[0], -1, -1)
+        before_image = markers[:, :2]
+        after_image = markers[:, 2:]
         parts = []
         for camera_tokens in image_tokens.unbind(1):
-            parts += [markers[:, :2], camera_tokens, markers[:, 2:]]
+            parts += [before_image, camera_tokens, after_image]
         for _ in range(self.architecture.empty_slots):
             parts.append(markers)
         return torch.cat(parts, dim=1)

@@ -1,4 +1,7 @@
-"""The inputs and outputs of SmolVLA."""
+"""The inputs and outputs of SmolVLA.
+
+Shapes: B observations, L text tokens, D state numbers, and chunks of H actions with A numbers each.
+"""
 
 import json
 from collections.abc import Sequence
@@ -42,7 +45,9 @@ class CornerLetterbox:
             images = F.interpolate(images, (height, width), mode="bilinear")
         if height == width == self.side:
             return images
-        return F.pad(images, (self.side - width, 0, self.side - height, 0))
+        left = self.side - width
+        top = self.side - height
+        return F.pad(images, (left, 0, top, 0))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,8 +101,8 @@ class SmolVlaProcessor(Processor):
     def images(self, obs: Observation) -> Tensor:
         """Return the letterboxed images, [B, cameras, 3, side, side].
 
-        Empty camera slots are left out. That changes nothing, since upstream masks their tokens
-        and gives them no positions.
+        Image inputs that no camera fills are left out. That changes nothing, since lerobot masks
+        their tokens and gives them no positions.
         """
         return torch.stack(self.resize_cameras(obs), dim=1)
 
@@ -121,7 +126,7 @@ class SmolVlaProcessor(Processor):
         return tokens, attention_mask, to_tensor(state.numpy(), self.device), self._marker_ids
 
     def time_input(self, t: float) -> Tensor:
-        """Return t in float64, in which upstream computes the time embedding's phases."""
+        """Return t in float64, in which lerobot computes the time embedding's phases."""
         return torch.tensor(t, dtype=torch.float64)
 
     def normalized_state(self, obs: Observation) -> Tensor:
@@ -141,7 +146,7 @@ class SmolVlaProcessor(Processor):
         return ALOHA_ACTIONS.undo(chunk, state) if self.config.adapts_aloha else chunk
 
     def text_to_hash(self) -> str:
-        """Add the architecture, since part of it comes from files outside the checkpoint."""
+        """Add the architecture to the checkpoint hash, since part of it is from other folders."""
         architecture = json.dumps(self.config.architecture._asdict(), sort_keys=True)
         return f"{super().text_to_hash()}\n{architecture}"
 

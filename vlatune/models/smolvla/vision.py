@@ -33,7 +33,7 @@ class ImageEncoder(nn.Module):
         self.projector = loader.linear(projection_name, merged_width, text_width, bias=False)
 
     def forward(self, ops: PlainOps, images: Tensor) -> Tensor:
-        """Encode images [views, 3, side, side] in [−1, 1] as tokens [views, n, text width]."""
+        """Encode images [views, 3, side, side] in [−1, 1] as [views, tokens, text width]."""
         patches = self.tower(ops, images)
         side = self.tokens_per_side
         # [views, token row, patch row, token column, patch column, width]

@@ -1,4 +1,8 @@
-"""Prepare a VLA on CUDA: fused kernels if they pass a check, CUDA graphs, and a batch size."""
+"""Prepare a VLA on CUDA: fused kernels if they pass a check, CUDA graphs, and a batch size.
+
+A VLA (vision-language-action model) runs its "prefix" once per observation, and then its solver
+steps on K samples of each. Fused kernels are in ops/, where tiles.py explains size classes.
+"""
 
 import dataclasses
 import logging
@@ -111,7 +115,10 @@ def _compile_in_parallel(launches: list["Launch"], device: torch.device) -> None
 
 @torch.inference_mode()
 def _run_trial(policy: VlaBackend, ops: PlainOps, batch_size: int) -> dict[str, Tensor]:
-    """Run the prefix and one solver step with `ops`, at K = `batch_size`. Return every output."""
+    """Run the prefix and one solver step with `ops`, and return every output by name.
+
+    `batch_size` is both the number of observations and K, the number of samples of each.
+    """
     eager_network(policy).ops = ops
     obs = policy.example(size=(256, 256)).take(np.zeros(batch_size, int))
     prompts = [SHORT_PROMPT, LONG_PROMPT][:batch_size]

@@ -106,6 +106,9 @@ class CudaGraphRunner:
     A call runs without a graph if `is_small(*args)` is false. Its kernels then take longer than
     Python needs to launch them, so a graph would only hold memory.
 
+    Graphs are told apart by shapes alone. So every argument must hold only tensors, and each
+    tensor must have the same dtype in every call.
+
     New shapes also run without a graph once there are `max_graphs`. No graph is ever evicted,
     because that can free a workspace that the other graphs use.
     """

@@ -1,4 +1,9 @@
-"""`VlaFamily`: loading, LoRA merging and ONNX export, written once for every VLA."""
+"""`VlaFamily`: loading, LoRA merging and ONNX export, written once for every VLA.
+
+A VLA is a vision-language-action model, and a family is one kind of VLA, such as SmolVLA. A card is
+the user's TOML file of what a checkpoint's own files do not say. A processor turns observations
+into the network's inputs, and its outputs into actions.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,9 @@
-"""The interface of a VLA's network, and its three implementations: eager, CUDA graphs and ONNX."""
+"""The interface of a VLA's network, and its three implementations: eager, CUDA graphs and ONNX.
+
+A VLA (vision-language-action model) has two parts. Its "prefix" reads the images, the prompt and
+the state once per observation. Its action expert then gives a velocity at every solver step, as the
+flow time t falls from 1 (noise) to 0 (actions).
+"""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Protocol
@@ -12,7 +17,7 @@ from vlatune.models.vla.cuda_graphs import CudaGraphRunner, GraphPool
 from vlatune.ops.plain import PlainOps
 
 MAX_GRAPHED_OBSERVATIONS = 2  # capturing the prefix of a larger batch would stall it
-MAX_GRAPHED_CHUNKS = 64
+MAX_GRAPHED_CHUNKS = 64  # observations × samples in one solver step
 MAX_GRAPHS = 512  # per function
 
 
@@ -123,10 +128,12 @@ class CudaGraphNetwork:
 
 
 def _is_small_prefix(images: Tensor, *_other_inputs: Any) -> bool:
+    """Return whether a call of `embed_images` or `encode_prefix` is worth a CUDA graph."""
     return len(images) <= MAX_GRAPHED_OBSERVATIONS
 
 
 def _is_small_step(_prefix: Any, x: Tensor, _time_embedding: Any) -> bool:
+    """Return whether a call of `velocity` is worth a CUDA graph."""
     return x.shape[0] * x.shape[1] <= MAX_GRAPHED_CHUNKS
 
 

@@ -1,7 +1,8 @@
 """Build layers straight from a checkpoint's tensors, with no random initialization.
 
 Only the matrices of the big transformers take the low precision. Norms, residual streams, and the
-small layers at either end stay in float32.
+small layers at either end stay in float32. The "prefix" is the part of a network that runs once per
+observation, and not at every solver step.
 """
 
 import math
@@ -112,7 +113,7 @@ class LayerLoader:
         return linear_from(weight, self._concatenated(biases) if bias else None)
 
     def table(self, name: str, width: int) -> nn.Parameter:
-        """Read a token embedding. A lookup loses nothing, so one stored in 16 bits stays so."""
+        """Read a token embedding. One stored in 16 bits is kept so, as widening adds nothing."""
         embedding = self.weights.read(name, self.weights.shape(name)[0], width)
         dtype = embedding.dtype if embedding.itemsize == 2 else self.dtype
         return frozen_parameter(_allocate(embedding.shape, dtype, self.device).copy_(embedding))

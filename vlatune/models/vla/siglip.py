@@ -1,4 +1,4 @@
-"""SigLIP, the vision tower of pi0, pi0.5 and SmolVLA."""
+"""SigLIP, the vision tower of pi0, pi0.5, SmolVLA and GR00T N1.5."""
 
 import math
 
