@@ -152,6 +152,55 @@ def test_statistics_that_contradict_the_preset_are_refused():
     refused(PI0, "more than the 8 numbers of state")
 
 
+def set_means(checkpoint, assets, index, state, actions):
+    def change(content):
+        content["norm_stats"]["state"]["mean"][index] = state
+        content["norm_stats"]["actions"]["mean"][index] = actions
+
+    edit_json(f"{checkpoint}/{assets}/norm_stats.json", change)
+
+
+@pytest.mark.parametrize(
+    ("config", "state", "as_preset", "as_edited", "mask"),
+    [
+        ("pi0_libero", 2.97, -2.96, 0.01, []),  # displacements, less the hand's angle of about pi
+        ("pi05_libero", 2.97, 0.01, -2.96, [0, 1, 2, 3, 4, 5]),
+        ("pi0_aloha_sim", -0.9, -0.88, 0.02, [0, 1, 2, 3, 4, 5]),  # target positions
+        ("pi0_aloha", -0.9, 0.02, -0.88, []),
+    ],
+)
+def test_statistics_that_show_an_edited_delta_mask_are_refused(
+    config, state, as_preset, as_edited, mask
+):
+    checkpoint = shutil.move(PI05 if "pi05" in config else PI0, "mine")
+    assets = presets.PRESETS[config].assets.replace(
+        "trossen", "lerobot/aloha_sim_transfer_cube_human"
+    )
+    set_means(checkpoint, f"assets/{assets}", 3, state, as_preset)
+    card = write_card(checkpoint, config=config, assets=assets)
+    vlatune.load(card, "cpu")
+    set_means(checkpoint, f"assets/{assets}", 3, state, as_edited)
+    refused(card, "action 3 an offset from the state.*set delta_actions")
+    vlatune.load(write_card(checkpoint, config=config, assets=assets, delta_actions=mask), "cpu")
+
+
+def test_padding_is_not_taken_for_the_last_numbers_of_the_presets_robot():
+    def shorten_actions(content):
+        for values in content["norm_stats"]["actions"].values():
+            values[6:] = [0.0] * 26
+
+    edit_json(f"{PI0}/{LIBERO_STATISTICS}/norm_stats.json", shorten_actions)
+    refused(PI0, "fewer than the 7 numbers of actions")
+
+
+def test_a_fine_tune_whose_config_is_taken_from_its_path_says_what_is_assumed(caplog):
+    vlatune.load(PI05, "cpu")
+    vlatune.load(write_card(PI0, config="pi0_libero"), "cpu")
+    assert "going by its path" not in caplog.text
+    vlatune.load(PI0, "cpu")
+    assert "assumes horizon = 50, delta_actions = [0, 1, 2, 3, 4, 5]" in caplog.text
+
+
 def test_a_converted_checkpoint_takes_a_preset_and_keeps_its_hash(caplog):
     stored = TESTS / "fixtures/stored/0.1.0"
     with tarfile.open(stored / "vla.tar.xz") as archive:
@@ -258,6 +307,14 @@ def test_missing_or_damaged_weights_are_never_read_as_zeros():
         data_files = Path(checkpoint, "params/ocdbt.process_0/d").iterdir()
         damage(max(data_files, key=lambda path: path.stat().st_size))
         refused(checkpoint, "incomplete or damaged.*download the whole checkpoint")
+
+
+def test_malformed_metadata_or_statistics_are_named():
+    edit_json(f"{PI0}/params/_METADATA", lambda content: content["tree_metadata"].update(x=None))
+    refused(PI0, "_METADATA does not list arrays")
+    statistics = f"{PI05}/{LIBERO_STATISTICS}/norm_stats.json"
+    edit_json(statistics, lambda content: content["norm_stats"].update(actions=[1]))
+    refused(PI05, "malformed statistics of actions")
 
 
 def test_half_an_adapter_is_not_dropped():

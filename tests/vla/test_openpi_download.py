@@ -144,6 +144,16 @@ def test_a_cut_download_continues_and_a_damaged_one_is_not_kept(storage):
     assert (f"/{largest}", "bytes=1000-") in storage.requests
 
 
+def test_damage_in_the_cache_is_mended_or_its_place_is_named(storage):
+    vlatune.load(ADDRESS, "cpu")
+    cached = Path("cache/vlatune/gs", RELEASE).absolute()
+    (cached / ".listing").write_text("")
+    assert difference(ADDRESS, PI05) < 1e-4
+    manifest = cached / "params/manifest.ocdbt"
+    manifest.write_bytes(bytes(manifest.stat().st_size))
+    refused(ADDRESS, f"{cached}/params: .*damaged.*delete it")
+
+
 def test_a_wrong_or_private_address_is_named_with_the_fix(storage):
     refused(f"{ADDRESS[:-1]}", "nothing at gs://openpi-assets/checkpoints/pi05_liber. Check")
     refused("gs://private/run", "without a login.*gcloud storage cp -r gs://private/run DIR")

@@ -91,15 +91,16 @@ class BucketFolder:
     def _read_listing(self) -> dict[str, StoredFile]:
         """Return the folder's files by their relative names, from the cache if possible."""
         saved = self.path / f".listing{self._only}"
-        if not saved.exists():
-            files = self._list()
-            if not files:
-                raise InputError(f"There is nothing at {self._address}. Check the name.")
-            with _locked(self.path):
-                unfinished = _unfinished(saved)
-                unfinished.write_text(json.dumps(files))
-                unfinished.replace(saved)
-        return {name: StoredFile(*facts) for name, facts in json.loads(saved.read_text()).items()}
+        with contextlib.suppress(FileNotFoundError, ValueError):  # a damaged one is made again
+            listing = json.loads(saved.read_text())
+            return {name: StoredFile(size, md5) for name, (size, md5) in listing.items()}
+        files = self._list()
+        if not files:
+            raise InputError(f"There is nothing at {self._address}. Check the name.")
+        with _locked(self.path):
+            _unfinished(saved).write_text(json.dumps(files))
+            _finish(saved)
+        return files
 
     def _list(self) -> dict[str, StoredFile]:
         """Ask the bucket for the folder's files."""
@@ -149,7 +150,7 @@ class BucketFolder:
                 f"{name} of {self._address} arrived damaged, or has changed since the download "
                 f"began. Try again, and if that fails, delete {self.path}."
             )
-        unfinished.replace(path)
+        _finish(path)
 
     def _has_right_size(self, path: Path, name: str) -> bool:
         return path.is_file() and path.stat().st_size == self.files[name].size
@@ -200,6 +201,16 @@ def _stays_inside(name: str) -> bool:
 def _unfinished(path: Path) -> Path:
     """Return the hidden name under which `path` is written."""
     return path.with_name(f".{path.name}.partial")
+
+
+def _finish(path: Path) -> None:
+    """Give a written file its name, once it is on the disk.
+
+    Otherwise a power cut could leave a file of the right size, which is trusted, with no content.
+    """
+    with _unfinished(path).open("ab") as file:
+        os.fsync(file.fileno())
+    _unfinished(path).replace(path)
 
 
 @contextlib.contextmanager

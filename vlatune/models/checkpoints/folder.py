@@ -178,6 +178,8 @@ class CheckpointFolder:
         pickles = [*self.path.glob("*.bin"), *self.path.glob("*.pt")]
         if pickles and name.startswith("model"):
             return f"{pickles[0].name} is a pickle, which can run code: convert it to safetensors."
+        if self._bucket:  # it may have been listed while it was still being uploaded
+            return f"If the bucket has it by now, delete {self.path} and try again."
         return "Copy or download the whole checkpoint."
 
     @contextlib.contextmanager

@@ -36,11 +36,17 @@ def array_paths(folder: CheckpointFolder, subfolder: str) -> list[tuple[str, ...
             f"{folder.name} was saved with Orbax's use_zarr3, which vlatune does not read. "
             "Save it again with Orbax's defaults, as openpi does."
         )
-    return [
-        tuple(str(level["key"]) for level in leaf["key_metadata"])
-        for leaf in metadata["tree_metadata"].values()
-        if not leaf["value_metadata"].get("skip_deserialize")  # None, such as an absent bias
-    ]
+    try:
+        return [
+            tuple(str(level["key"]) for level in leaf["key_metadata"])
+            for leaf in metadata["tree_metadata"].values()
+            if not leaf["value_metadata"].get("skip_deserialize")  # None, such as an absent bias
+        ]
+    except (AttributeError, TypeError):
+        raise InputError(
+            f"{folder.path / subfolder / METADATA_FILE} does not list arrays as Orbax does. "
+            "Restore the file."
+        ) from None
 
 
 def require_tensorstore() -> None:
@@ -60,13 +66,13 @@ def open_arrays(folder: CheckpointFolder, subfolder: str) -> dict[tuple[str, ...
         cache = {"total_bytes_limit": INDEX_CACHE_BYTES}
         spec = {"driver": "ocdbt", "base": spec, "cache_pool": cache}
     store = tensorstore.KvStore.open(spec).result()
-    return {path: OrbaxArray(store, ".".join(path), folder.name) for path in paths}
+    return {path: OrbaxArray(store, ".".join(path), str(root)) for path in paths}
 
 
 class OrbaxArray:
     """A saved array. Reading along its first axes in order decompresses each chunk only once.
 
-    `source` names the checkpoint in error messages.
+    `source` names the store's folder in error messages.
     """
 
     def __init__(self, store: Any, name: str, source: str) -> None:
@@ -144,7 +150,8 @@ class OrbaxArray:
         cause = str(error).split(" [")[0]  # tensorstore appends its own source lines in brackets
         return InputError(
             f"{self._source}: the array {self.name} is incomplete or damaged ({cause:.300}). "
-            "Copy or download the whole checkpoint again."
+            "Copy or download the whole checkpoint again. If that folder is in a cache, delete it "
+            "first."
         )
 
 

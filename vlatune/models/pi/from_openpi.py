@@ -1,9 +1,11 @@
 """Read the processing of a pi0 or pi0.5 checkpoint that openpi saved, with JAX or with PyTorch.
 
-Such a checkpoint holds only weights and statistics. The rest comes from a card, or from the preset
-of the openpi config that trained it.
+Such a checkpoint holds only weights and statistics. The rest comes from a card, which is the
+user's TOML file about a model, or from a preset, which is vlatune's copy of the openpi training
+config of that name. A camera slot is one of the model's three image inputs.
 """
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -36,6 +38,11 @@ DEFAULT_S = 5
 DEFAULT_N = 10
 PI0_MAX_TOKENS = 48
 PI05_MAX_TOKENS = 200
+# A state number shows whether it was subtracted from the actions only if its mean is far from zero.
+MIN_TELLING_MEAN = 0.5  # in radians or meters
+MEAN_TOLERANCE = 0.25  # as a fraction of that mean
+
+log = logging.getLogger("vlatune")
 
 
 def read(
@@ -64,8 +71,14 @@ def read(
     check_converter_config(folder, openpi.horizon, is_stated="horizon" in stated)
     asset_id = _choose_assets(folder, openpi, is_stated="assets" in stated)
     statistics = folder.json(f"assets/{asset_id}/norm_stats.json")["norm_stats"]
-    if asset_id not in BASE_MODEL_ASSETS and not presets.is_released(folder.path):
+    _require_lists_of_numbers(statistics)
+    is_fine_tune = not presets.is_released(folder.path)
+    if is_fine_tune and asset_id not in BASE_MODEL_ASSETS:
         _check_own_statistics(statistics, openpi, stated)
+        if "delta_actions" not in stated:
+            _check_offsets(statistics, card)
+    if is_fine_tune and openpi.config and "config" not in stated:
+        _warn_of_config_from_path(folder, openpi)
     use_quantiles = pi05 if openpi.quantiles is None else openpi.quantiles
     state_normalizer = _normalizer(statistics, "state", openpi.state_dim, use_quantiles)
     if openpi.adapt_to_pi:
@@ -110,7 +123,7 @@ def _layout(is_jax: bool, lora_scales: tuple[float, float] | None) -> str:
 
 
 def _defaults(config: str | None, horizon: int, is_horizon_stated: bool) -> dict[str, Default]:
-    """Return H, s and N, each with its origin."""
+    """Return H (a chunk's length), s (its actions to run) and N (solver steps), with origins."""
     s = Default(min(DEFAULT_S, horizon), "openpi's LIBERO client")
     if config:
         robot = presets.PRESETS[config].robot
@@ -124,10 +137,11 @@ def _defaults(config: str | None, horizon: int, is_horizon_stated: bool) -> dict
 
 def _action_transforms(openpi: OpenpiConfig, state_dim: int, action_dim: int) -> list[nn.Module]:
     """Return what turns unnormalized actions into the robot's: the state, and ALOHA's units."""
-    delta_indices = sorted(set(openpi.delta_actions or ()))
-    if any(index >= action_dim for index in delta_indices):
+    # Each of these action numbers is an offset from the state's number of the same index.
+    offset_dims = sorted(set(openpi.delta_actions or ()))
+    if any(index >= action_dim for index in offset_dims):
         raise InputError(f"The card's delta_actions must be indices below {action_dim}.")
-    add_state = AddState(delta_indices, delta_indices, state_dim) if delta_indices else None
+    add_state = AddState(offset_dims, offset_dims, state_dim) if offset_dims else None
     if not openpi.adapt_to_pi:
         if openpi.old_aloha_gripper:
             raise InputError("The card's old_aloha_gripper needs adapt_to_pi = true. Remove it.")
@@ -179,18 +193,86 @@ def _choose_assets(folder: CheckpointFolder, openpi: OpenpiConfig, is_stated: bo
     return match_choice("assets", openpi.assets, ids)
 
 
+def _require_lists_of_numbers(statistics: Mapping[str, Any]) -> None:
+    """Refuse a norm_stats.json whose state or actions are not a table of lists of numbers."""
+    for key in ("state", "actions"):
+        by_name = statistics.get(key) or {}
+        if not isinstance(by_name, dict) or not all(map(_is_numbers_or_none, by_name.values())):
+            raise InputError(f"norm_stats.json has malformed statistics of {key}. Restore it.")
+
+
+def _is_numbers_or_none(values: Any) -> bool:
+    if isinstance(values, list):
+        return all(isinstance(value, int | float) for value in values)
+    return values is None
+
+
+def _statistic(statistics: Mapping[str, Any], key: str, name: str) -> list[float]:
+    """Return a statistic, such as the "mean", of "state" or "actions". A missing one is empty."""
+    return (statistics.get(key) or {}).get(name) or []
+
+
+def _warn_of_config_from_path(folder: CheckpointFolder, openpi: OpenpiConfig) -> None:
+    """Say what is assumed of a fine-tune, since openpi keeps a config's name when it is edited."""
+    log.warning(
+        "%s: going by its path, this was trained with openpi's config %s, so vlatune assumes "
+        "horizon = %s, delta_actions = %s and state_in_prompt = %s. If you changed that config or "
+        "overrode it, the actions will be wrong: state the changes in a card's [openpi] table. "
+        "Setting `config` there ends this warning. See docs/openpi.md.",
+        folder.name,
+        openpi.config,
+        openpi.horizon,
+        list(openpi.delta_actions or ()),
+        str(openpi.state_in_prompt).lower(),
+    )
+
+
+def _check_offsets(statistics: Mapping[str, Any], card: ModelCard) -> None:
+    """Refuse a preset's `delta_actions` that the means of the actions contradict.
+
+    openpi computes its statistics after it subtracts the state. Before that, target positions have
+    about the state's mean, and velocities or displacements have a mean near zero.
+    """
+    assert card.openpi
+    spec_fields = card.spec_fields()
+    action_kind = spec_fields.get("action_kind")
+    if action_kind is None:
+        return
+    state_means = _statistic(statistics, "state", "mean")
+    action_means = _statistic(statistics, "actions", "mean")[: card.openpi.action_dim]
+    for index, (state_mean, action_mean) in enumerate(zip(state_means, action_means, strict=False)):
+        if abs(state_mean) < MIN_TELLING_MEAN or index in spec_fields.get("gripper", ()):
+            continue
+        is_offset = index in (card.openpi.delta_actions or ())
+        raw_mean = state_mean if action_kind == "position" else 0.0
+        mean_if_wrong = raw_mean if is_offset else raw_mean - state_mean
+        if abs(action_mean - mean_if_wrong) < MEAN_TOLERANCE * abs(state_mean):
+            raise InputError(
+                f"openpi's config {card.openpi.config} {'makes' if is_offset else 'does not make'} "
+                f"action {index} an offset from the state, and norm_stats.json suggests the "
+                f"opposite: its mean is {action_mean:.2f}, and the state's is {state_mean:.2f}. In "
+                "a card's [openpi] table, set delta_actions to the indices in your config's "
+                "DeltaActions mask, or to [] if it has none."
+            )
+
+
 def _check_own_statistics(
     statistics: Mapping[str, Any], openpi: OpenpiConfig, stated: Mapping[str, Any]
 ) -> None:
     """Refuse a fine-tune whose statistics show that a value which the card omits may be wrong."""
     for key, size_key in (("state", "state_dim"), ("actions", "action_dim")):
         size = getattr(openpi, size_key)
-        extra_deviations = ((statistics.get(key) or {}).get("std") or ())[size:]
-        if size_key not in stated and any(extra_deviations):
+        deviations = _statistic(statistics, key, "std")
+        extra_deviations = deviations[size:]
+        # Padding has a mean and a standard deviation of exactly zero.
+        last_values = deviations[size - 1 :] + _statistic(statistics, key, "mean")[size - 1 :]
+        ends_in_padding = bool(extra_deviations) and not any(last_values)
+        if size_key not in stated and (any(extra_deviations) or ends_in_padding):
             raise InputError(
-                f"norm_stats.json has more than the {size} numbers of {key} that openpi's config "
-                f"{openpi.config} has, so the checkpoint is for another robot. In a card's "
-                f"[openpi] table, set {size_key} and any other key that differs."
+                f"norm_stats.json has {'fewer' if ends_in_padding else 'more'} than the {size} "
+                f"numbers of {key} that openpi's config {openpi.config} has, so the checkpoint "
+                f"is for another robot. In a card's [openpi] table, set {size_key} and any other "
+                "key that differs."
             )
         # openpi stopped padding its statistics two months after it changed the gripper's scale.
         if extra_deviations and openpi.adapt_to_pi and openpi.old_aloha_gripper is None:

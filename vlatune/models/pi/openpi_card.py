@@ -1,4 +1,8 @@
-"""Completes the card of an openpi checkpoint from the preset that the card or the path names."""
+"""Completes the card of an openpi checkpoint from the preset that the card or the path names.
+
+A card is the user's TOML file about a model. A preset is vlatune's copy of one of openpi's training
+configs. A key is "stated" if the user's card sets it.
+"""
 
 import logging
 from typing import Any

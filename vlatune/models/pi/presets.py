@@ -1,6 +1,7 @@
 """openpi's training configs by name, so that a user need not copy their settings into a card.
 
-The values are those of src/openpi/training/config.py at openpi's commit 15a9616.
+A card is the user's TOML file about a model. An image slot is one of the model's three image
+inputs. The values are those of src/openpi/training/config.py at openpi's commit 15a9616.
 """
 
 from collections.abc import Mapping
@@ -33,12 +34,12 @@ class Preset:
     """An openpi training config. docs/openpi.md explains the fields that are also a card's keys."""
 
     robot: Robot
-    assets: str
+    assets: str  # the subfolder of assets/ that holds the statistics
     is_pi05: bool = False
-    horizon: int = 50
+    horizon: int = 50  # the actions in a chunk
     state_in_prompt: bool = False
-    delta_actions: tuple[int, ...] = ()
-    adapt_to_pi: bool = False
+    delta_actions: tuple[int, ...] = ()  # the action numbers that are offsets from the state
+    adapt_to_pi: bool = False  # whether ALOHA's joints and grippers are converted to pi's units
     max_tokens: int | None = None
     prompt: str | None = None
     reset_pose: tuple[float, ...] | None = None
