@@ -201,7 +201,7 @@ def test_a_vla_is_never_run_without_an_instruction(vlas, vla):
         with pytest.raises(vlatune.InputError, match=r"needs an instruction.*--prompt"):
             service.ask(libero(prompt=" "))
     with pytest.raises(vlatune.InputError, match="needs an instruction"):
-        warm_up(deploy(ServeOptions.parse({"model": model})), waiting=0.5)  # as for an arm
+        warm_up(deploy(ServeOptions.parse({"model": model})), robot_wait_steps=0.5)
     Path("mute.py").write_text((vlas / "arm.py").read_text().replace('"lift the cube"', "None"))
     with pytest.raises(vlatune.InputError, match="gives none for the task 'default'"):
         run_grid(model=vla, env="mute.py:Arm", **QUICK)

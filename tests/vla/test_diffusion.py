@@ -1,6 +1,8 @@
 """lerobot's Diffusion Policy as a `--model`, against lerobot's own step-by-step loop."""
 
+import json
 import zlib
+from pathlib import Path
 from unittest import mock
 
 import gymnasium
@@ -98,3 +100,15 @@ def test_a_swept_episode_is_lerobots_own(builder, tmp_path, scheduler, has_world
     )
     moved = vlatune.Observation(now.state, now.images, past=[then, then])
     assert np.abs(loaded.sample(moved, noise=noise) - loaded.sample(now, noise=noise)).max() > 0.02
+
+
+def test_a_config_that_lerobot_cannot_read_or_a_missing_extra_is_explained(builder, monkeypatch):
+    save(Path("policy"), builder, "DDIM", has_world=False)
+    config = json.loads(Path("policy/config.json").read_text())
+    Path("policy/config.json").write_text(json.dumps(config | {"new_option": 1}))
+    with pytest.raises(vlatune.InputError, match="new_option"):
+        vlatune.load("policy", "cpu")
+    Path("policy/config.json").write_text(json.dumps(config))
+    monkeypatch.setattr("lerobot.utils.import_utils._require_package_cache", {"diffusers": False})
+    with pytest.raises(vlatune.InputError, match=r"diffusers.*lerobot\[diffusion\]"):
+        vlatune.load("policy", "cpu")

@@ -24,6 +24,8 @@ from vlatune.flow.noise import Noise
 from vlatune.flow.solvers import SolverConfig
 from vlatune.models import registry
 from vlatune.models.lerobot_policy import family, traits
+from vlatune.serve.deployment import deploy
+from vlatune.serve.options import ServeOptions
 
 # These warnings are upstream's own.
 pytestmark = pytest.mark.filterwarnings("ignore:Passing `min_pixels`", "ignore:To evaluate in the")
@@ -353,6 +355,12 @@ def test_a_loader_that_is_trusted_refuses_a_missing_tensor(edited):
         vlatune.load(file.parent)
 
 
+def test_a_served_setting_shows_no_N_if_the_policy_has_none(saved):
+    options = ServeOptions.parse({"model": str(saved("act")), "device": "cpu", "s": 2})
+    assert deploy(options).describe_setting() == "s=2"
+    assert deploy(ServeOptions.parse({"s": 2, "N": 1})).describe_setting() == "s=2 N=1"
+
+
 def test_check_describes_the_policy(saved):
     result = run_cli("check", "--model", saved("evo1"))
     assert result.returncode == 0, result.stderr
@@ -474,6 +482,21 @@ def test_no_code_from_a_checkpoint_runs(edited):
             vlatune.load(path)
     assert not Path("ran").exists()
     assert "own_step" not in sys.modules
+
+
+def test_a_checkpoint_chooses_no_module_of_lerobots_to_import(edited):
+    file = edited("act") / "policy_postprocessor.json"
+    pipeline = json.loads(file.read_text())
+    pipeline["steps"].append({"class": "lerobot.scripts.lerobot_info.Step", "config": {}})
+    file.write_text(json.dumps(pipeline))
+    with pytest.raises(vlatune.InputError, match="imports nothing that a checkpoint names"):
+        vlatune.load(file.parent)
+    assert "lerobot.scripts.lerobot_info" not in sys.modules
+
+
+def test_attention_code_on_the_hub_is_refused(edited):
+    with pytest.raises(vlatune.InputError, match="someone/kernel, which is code on the hub"):
+        vlatune.load(edited("eo1", attn_implementation="someone/kernel"))
 
 
 def test_a_tokenizers_own_code_is_not_offered_to_the_user(edited, monkeypatch):

@@ -1,4 +1,9 @@
-"""Load the policy and the setting to serve, and check them against the profile and this machine."""
+"""Load the policy and the setting to serve, and check them against the profile and this machine.
+
+A setting is one value for each knob, such as s (the actions executed from each chunk), N (the
+solver's steps) and K (the chunks sampled per observation). A profile is the file in which
+`vlatune tune` saves its chosen setting, with a fingerprint of the policy that it was measured on.
+"""
 
 import dataclasses
 import itertools
@@ -20,7 +25,7 @@ from vlatune.control.knobs import KNOBS
 from vlatune.control.profile import Profile
 from vlatune.control.requests import dummy_request, observations_per_batch
 from vlatune.control.scheduler import Hooks
-from vlatune.control.setting import BatchKey, Setting
+from vlatune.control.setting import BatchKey, Setting, short_name
 from vlatune.envs.base import NamedEnv
 from vlatune.envs.fit import with_action_kind, with_env_defaults
 from vlatune.envs.real_robot import check_robot_fields
@@ -58,6 +63,13 @@ class Deployment(NamedTuple):
     def remembers(self) -> bool:
         """Whether the policy reads earlier observations or actions."""
         return bool(self.policy.spec.history or self.policy.spec.past_actions)
+
+    def describe_setting(self) -> str:
+        """Return the setting as text, without N if the policy has no such knob."""
+        knobs = self.setting.changed_knobs()
+        if "N" in self.policy.unsupported_knobs():
+            del knobs["N"]
+        return " ".join(f"{name}={short_name(value)}" for name, value in knobs.items())
 
     def beyond_stock_clients(self, sends_history: bool = False) -> str | None:
         """Name the features in use that openpi's and GR00T's own clients cannot run, if any.
@@ -286,16 +298,16 @@ def _run_every_batch_size(policy: Backend, batch_keys: list[BatchKey], obs: Obse
             sample_batch(policy, [dummy_request(batch_key, batch, policy.spec)])
 
 
-def warm_up(deployment: Deployment, waiting: float | None = None) -> float | None:
+def warm_up(deployment: Deployment, robot_wait_steps: float | None = None) -> float | None:
     """Run every kind of call that the setting makes, and return the slowest one's median in ms.
 
-    Return None if the policy could not be warmed up. `waiting` is the share of a tick that a call
-    may take when the setting has no delay. It is given only when this process drives a robot,
-    where no client brings an instruction.
+    Return None if the policy could not be warmed up. `robot_wait_steps` is the fraction of a
+    control step that a call may take when the setting has no delay. It is given only when this
+    process drives a robot, where no client brings an instruction.
     """
     policy = deployment.policy
     setting = deployment.setting
-    if waiting and policy.spec.reads_language and not deployment.prompt.strip():
+    if robot_wait_steps and policy.spec.reads_language and not deployment.prompt.strip():
         raise InputError("The policy needs an instruction. Give it with --prompt.")
     batch_keys = list(
         dict.fromkeys(phase_setting.batch_key for phase_setting in setting.phase_settings)
@@ -317,6 +329,6 @@ def warm_up(deployment: Deployment, waiting: float | None = None) -> float | Non
             "%s The server starts cold; state_dim in the policy's spec would let it warm up.", error
         )
         return None
-    if deployment.is_pinned or setting.delay or waiting:
-        require_delay(setting, policy.spec.rate_hz, slowest_ms, waiting)
+    if deployment.is_pinned or setting.delay or robot_wait_steps:
+        require_delay(setting, policy.spec.rate_hz, slowest_ms, robot_wait_steps)
     return float(np.median(slowest_ms))

@@ -2,7 +2,10 @@
 
 There are two kinds of client. vlatune's own runs the scheduler itself, and sends its knobs and
 noise with each request. A "stock" client, which is openpi's or GR00T's own, sends only an
-observation, so the server applies its setting on the client's behalf.
+observation, so the server applies its setting (one value for each knob) on the client's behalf.
+
+Shapes use B for the batch size, K for the chunks sampled per observation, H for the actions in a
+chunk and A for the size of one action. A client executes the first s actions of each chunk.
 """
 
 import contextlib
@@ -133,8 +136,8 @@ class Service:
             ]
             if batch_key not in profile_batch_keys:
                 raise InputError(
-                    f"This server runs its profile only, {setting}. To try other settings, "
-                    "start one without --profile."
+                    f"This server runs its profile only, {self._deployment.describe_setting()}. "
+                    "To try other settings, start one without --profile."
                 )
         policy.require_possible(batch_key.solver_config, batch_key.is_guided)
         policy.spec.require_instruction(request.obs, NO_INSTRUCTION)

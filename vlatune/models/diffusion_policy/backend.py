@@ -3,6 +3,9 @@
 `lerobot_policy` does not serve here. lerobot's `predict_action_chunk` takes neither N nor a random
 generator, and has no `euler_integrate` to stop at. Through it, N would be fixed, each of K samples
 would encode the images again, and DDPM would be repeatable only one row at a time.
+
+N is the number of denoising steps, K the number of chunks sampled per observation, H a chunk's
+length, and s the number of its actions that are executed.
 """
 
 import functools
@@ -21,6 +24,7 @@ from vlatune.flow.solvers import SolverConfig
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.checkpoints.weights import Weights
+from vlatune.models.lerobot_policy.building import lerobot_errors
 from vlatune.models.small.heads.base import RTC_NEEDS_FLOW
 from vlatune.models.transforms.images import resize_bytes, to_device
 from vlatune.models.vla import lerobot
@@ -30,8 +34,12 @@ from vlatune.plugins import require_package
 from vlatune.spec import Observation, PolicySpec
 
 ENV_STATE = "observation.environment_state"  # it follows the robot's own numbers in the state
-FIXED = {"solver": "its scheduler is its own solver, and N counts its steps", "rtc": RTC_NEEDS_FLOW}
-DDPM_FIXED = {"noise": "DDPM adds noise of its own at every step"}
+# The knobs that this policy lacks, each with the reason to show a user who sets it.
+UNSUPPORTED_KNOBS = {
+    "solver": "its scheduler is its own solver, and N counts its steps",
+    "rtc": RTC_NEEDS_FLOW,
+}
+DDPM_UNSUPPORTED_KNOBS = UNSUPPORTED_KNOBS | {"noise": "DDPM adds noise of its own at every step"}
 
 
 class LerobotDiffusion(Sampler):
@@ -77,6 +85,7 @@ class LerobotDiffusion(Sampler):
 
         # The predicted window starts at the oldest observation, so its first rows are in the past.
         history = config.n_obs_steps - 1
+        is_ddpm = config.noise_scheduler_type == "DDPM"
         self.spec = PolicySpec(
             horizon=config.horizon - history,
             action_dim=self._action_normalizer.size,
@@ -87,7 +96,7 @@ class LerobotDiffusion(Sampler):
             latent_shape=(config.horizon, self._action_normalizer.size),
             large=True,
             history=history,
-            fixed=FIXED | (DDPM_FIXED if config.noise_scheduler_type == "DDPM" else {}),
+            fixed=DDPM_UNSUPPORTED_KNOBS if is_ddpm else UNSUPPORTED_KNOBS,
         )
         self.origins = dict.fromkeys(("H", "s", "N"), "config.json")
 
@@ -167,13 +176,14 @@ class LerobotDiffusion(Sampler):
 def _load_model(folder: CheckpointFolder) -> Any:
     """Build lerobot's model, and fill it from the checkpoint with every tensor accounted for."""
     require_package("lerobot", "A Diffusion Policy checkpoint", "lerobot")
-    from lerobot.configs import PreTrainedConfig
-    from lerobot.policies.diffusion.modeling_diffusion import DiffusionModel
+    # Loading must not advance the caller's random generator.
+    with lerobot_errors("load this checkpoint"), torch.random.fork_rng(devices=[]):
+        from lerobot.configs import PreTrainedConfig
+        from lerobot.policies.diffusion.modeling_diffusion import DiffusionModel
 
-    config = PreTrainedConfig.from_pretrained(folder.path)
-    config.pretrained_backbone_weights = None  # the checkpoint has them, so nothing need download
-    config.compile_model = False
-    with torch.random.fork_rng(devices=[]):  # loading must not advance the caller's generator
+        config = PreTrainedConfig.from_pretrained(folder.path)
+        config.pretrained_backbone_weights = None  # the checkpoint has them, so none is downloaded
+        config.compile_model = False
         model = DiffusionModel(config).eval()
     weights = Weights(folder.name, Weights.files_in(folder))
     for name, tensor in model.state_dict().items():

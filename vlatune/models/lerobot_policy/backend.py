@@ -1,4 +1,9 @@
-"""The backends for lerobot policies that give a finished chunk, and the base that all share."""
+"""The backends for lerobot policies that give a finished chunk, and the base that all share.
+
+A chunk is H actions of size A, of which the first s are executed. B is the batch size, K the number
+of chunks sampled per observation, and N the number of solver steps. A card is the user's TOML file
+about a model.
+"""
 
 import contextlib
 import dataclasses
@@ -30,7 +35,8 @@ from vlatune.models.vla.gripper import read_gripper_conversion, statistics_from_
 from vlatune.models.vla.lerobot import ABSOLUTE, ACTION, NORMALIZE, UNNORMALIZE, indices_matching
 from vlatune.spec import Array, Observation, PolicySpec
 
-OWN_SAMPLER_FIXED = dict.fromkeys(
+# The knobs that a policy with its own sampling loop lacks, each with the reason to show the user.
+OWN_SAMPLER_UNSUPPORTED_KNOBS = dict.fromkeys(
     ("N", "solver", "noise", "K", "rtc"), "it samples in a loop of its own, inside lerobot"
 )
 DEFAULT_TRIAL_SIZE = (256, 256)
@@ -288,7 +294,7 @@ class SeededLerobotBackend(LerobotBackend):
     def _measure_spec(self, trial: Observation) -> PolicySpec:
         with self._seeded(0):
             actions, _ = self._whole_chunk(trial)
-        return self._spec_for(actions, N=1, fixed=OWN_SAMPLER_FIXED)
+        return self._spec_for(actions, N=1, fixed=OWN_SAMPLER_UNSUPPORTED_KNOBS)
 
     @torch.inference_mode()
     def draw_chunks(

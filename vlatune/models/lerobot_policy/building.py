@@ -1,4 +1,8 @@
-"""Builds lerobot's policy and processors from a checkpoint, reading only data files."""
+"""Builds lerobot's policy and processors from a checkpoint, reading only data files.
+
+A card is the user's TOML file about a model. A backbone is a pretrained model, such as a
+vision-language model, that a policy's config names and builds on.
+"""
 
 import contextlib
 import io
@@ -17,8 +21,9 @@ from vlatune.errors import InputError
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.checkpoints.weights import SHARD_INDEX_FILE, WEIGHTS_FILE, Weights
+from vlatune.models.family import read_config
 from vlatune.models.lerobot_policy.tensors import SkipRandomWeights, fill_policy
-from vlatune.models.lerobot_policy.traits import LEROBOT_VERSION, STRICT_LOADERS, TRAITS, Traits
+from vlatune.models.lerobot_policy.traits import STRICT_LOADERS, TRAITS, Traits
 from vlatune.models.vla.lerobot import POSTPROCESSOR_FILE, PREPROCESSOR_FILE, TOKENIZE
 from vlatune.plugins import installed_version
 
@@ -66,6 +71,8 @@ def build(
         backbones = _open_backbones(config, traits, folder, card)
         _point_at(config, backbones)
         sources = [folder, *backbones.values()]
+        for source in sources:
+            _refuse_hub_kernels(read_config(source), source.name)
         preprocessor, postprocessor = _build_processors(config, folder, card, sources)
         weight_files = Weights.files_in(folder)
         policy = _construct(config, folder, backbones)
@@ -86,7 +93,8 @@ def lerobot_errors(task: str) -> Iterator[None]:
     except Exception as error:
         cause = " ".join(str(error).split()).rstrip(".")
         raise InputError(
-            f"lerobot {LEROBOT_VERSION} cannot {task}. {type(error).__name__}: {cause:.600}."
+            f"lerobot {installed_version('lerobot')} cannot {task}. {type(error).__name__}: "
+            f"{cause:.600}."
         ) from error
 
 
@@ -117,6 +125,18 @@ def _read_config(folder: CheckpointFolder, device: torch.device, is_fp32: bool) 
     return config
 
 
+def _refuse_hub_kernels(config: Mapping[str, Any], source: str) -> None:
+    """Refuse a config that names attention code on the hub, which transformers would import."""
+    for key, value in config.items():
+        if "attn_implementation" in key and "/" in str(value):
+            raise InputError(
+                f"The config.json of {source} sets {key} to {value}, which is code on the hub, and "
+                'vlatune runs no such code. Set it to "sdpa".'
+            )
+        if isinstance(value, Mapping):
+            _refuse_hub_kernels(value, source)
+
+
 def _build_processors(
     config: Any, folder: CheckpointFolder, card: ModelCard, sources: list[CheckpointFolder]
 ) -> tuple[Any, Any]:
@@ -125,6 +145,13 @@ def _build_processors(
 
     preprocessor_steps = folder.json(PREPROCESSOR_FILE)["steps"]
     for step in [*preprocessor_steps, *folder.json(POSTPROCESSOR_FILE)["steps"]]:
+        if "registry_name" not in step:
+            # lerobot would import the module, and a tokenizer's step would escape the hash.
+            raise InputError(
+                f"A processor step names the class {step.get('class')}, and vlatune imports "
+                "nothing that a checkpoint names. Register the step with lerobot's "
+                "ProcessorStepRegistry, and save the processor again."
+            )
         if step.get("state_file"):
             folder.file(step["state_file"])  # downloads the file, and adds it to the hash
         for artifact in step.get("artifacts", {}).values():

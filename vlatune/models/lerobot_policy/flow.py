@@ -1,4 +1,9 @@
-"""The backend for lerobot's flow-matching policies, which get vlatune's solvers and knobs."""
+"""The backend for lerobot's flow-matching policies, which get vlatune's solvers and knobs.
+
+B is the batch size, K the number of chunks sampled per observation, and a chunk is H actions of
+size A. A solver config is a solver and its number of steps, N. RTC is real-time chunking, which
+steers a new chunk toward the actions that are already planned.
+"""
 
 import math
 from collections.abc import Sequence

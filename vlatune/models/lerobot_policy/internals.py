@@ -26,7 +26,7 @@ class VelocityField:
 
     function: Callable[..., Tensor]
     stock_noise: Tensor  # what lerobot would have started from, for its shape, dtype and device
-    stock_N: int
+    stock_N: int  # the number of solver steps that lerobot would have taken
     has_noise_at_zero: bool  # the policy's time runs from 0 to 1, against vlatune's
     takes_step: bool  # the function's third argument is the index of the Euler step
     autocast_dtype: torch.dtype | None  # the mixed precision in which lerobot would have called it

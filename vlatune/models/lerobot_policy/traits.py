@@ -20,7 +20,8 @@ class Traits(NamedTuple):
 
     Attributes:
         flow_method: The path from the policy to the method that calls `euler_integrate`, if any.
-        step_count: The path to the attribute that holds N, if the velocity reads a step's index.
+        step_count: The path to the attribute that holds the number of solver steps, if the velocity
+            reads a step's index.
         backbones: The config's keys that name a pretrained model, which the constructor loads.
         is_deterministic: Whether the policy draws no random numbers.
         history: How the policy is given earlier observations.
