@@ -2,17 +2,21 @@
 
 import dataclasses
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import vlatune
+from vlatune.control import realtime
 from vlatune.control.phases import Phases
 from vlatune.control.realtime import RealTimeScheduler
 from vlatune.control.scheduler import Hooks, Scheduler
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
 from vlatune.runs.episodes import EpisodeJob
+from vlatune.wire import codecs, openpi
+from vlatune.wire.fields import RequestParser
 from vlatune.workers.rollout import VectorRollout, WorkerConfig
 
 pytestmark = pytest.mark.unit
@@ -28,6 +32,7 @@ SPEC = vlatune.PolicySpec(
     history=1,
     history_lags=(15,),
 )
+LAGS = (40, 9, 2)
 CHUNKS = np.repeat([0, 1], 10).astype(np.float32).reshape(1, 1, 20, 1)
 
 
@@ -116,6 +121,47 @@ def test_a_control_loop_sends_only_the_steps_that_the_policy_reads():
         frame[:] = tick
         control.step(vlatune.Observation(np.zeros((1, 1)), {"top": frame}))
     assert requests == [[0], [0, 8], [1, 16], [9, 24], [17, 32]]
+
+
+def shown(obs):
+    """Return all that a request shows. With no past, a policy lets the present stand in for it."""
+    past = obs.past or [obs] * len(LAGS)
+    steps = [(step.state.item(), step.images["top"].item(0)) for step in (*past, obs)]
+    return steps, obs.past_actions.tobytes()
+
+
+@pytest.mark.parametrize("join", ["splice", "wait", "rtc"])
+@pytest.mark.parametrize(("s", "delay"), [(1, 0), (8, 0), (8, 3), (4, 7), (18, 5)])
+def test_a_control_loop_shows_the_policy_what_a_sweep_does(monkeypatch, s, delay, join):
+    """A robot and a Client both run this loop. Its requests go through the wire's format here."""
+    spec = dataclasses.replace(SPEC, history=len(LAGS), history_lags=LAGS, past_actions=LAGS[0])
+    setting = Setting(s, 1, delay=delay, join=join)
+    rollouts = VectorRollout(WorkerConfig(Counter, spec, {"top": "top"}))
+    reply = rollouts.advance([], [EpisodeJob(setting, Episode("default", 0, 0))])
+    swept = []
+    while not reply.records:
+        swept.append(shown(reply.requests[0].obs))
+        reply = rollouts.advance([CHUNKS + len(swept)], [])
+
+    served = []
+
+    def send(request, timeout_s):
+        message, _ = codecs.unpack(codecs.pack(openpi.write_request(request)))
+        received = openpi.read_request(message[openpi.EXTENSION_KEY], RequestParser(spec, {}, ""))
+        served.append(shown(received.obs))
+        answer = Future()
+        answer.set_result(CHUNKS + len(served))
+        return answer
+
+    actions = []  # the fake clock advances by one second per tick
+    monkeypatch.setattr(realtime, "time", SimpleNamespace(monotonic=lambda: len(actions)))
+    scheduler = Scheduler(setting, spec, (0, "default", 0), Hooks())
+    control = RealTimeScheduler(scheduler, send, period_s=1, timeout_s=60)
+    for tick in range(Counter.spec.max_steps):
+        frame = np.full((1, 1, 1, 3), tick, np.uint8)
+        actions.append(control.step(vlatune.Observation([[tick]], {"top": frame})))
+    assert served == swept
+    assert np.array_equal(actions, reply.records[0].actions)
 
 
 @pytest.mark.parametrize("lags", [(15,), (3, 15), (15, 15), (15, 0), (2.5, 1), 15])

@@ -146,3 +146,15 @@ def test_the_table_has_a_row_for_each_depth():
 def test_bad_input(options, message):
     with pytest.raises(vlatune.InputError, match=message):
         rows(Gaussian(), **options)
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize(
+    ("memory", "message"),
+    [({"history": 2}, "from 2 steps before"), ({"past_actions": 3}, "its last 3 actions")],
+)
+def test_a_recording_of_requests_does_not_stand_in_for_a_policys_memory(memory, message):
+    policy = Gaussian()
+    policy.spec = dataclasses.replace(policy.spec, **memory)
+    with pytest.raises(vlatune.InputError, match=message):
+        rows(policy)

@@ -1,4 +1,8 @@
-"""The observations that `vlatune spread` samples at: from rollouts, or from recorded data."""
+"""The observations that `vlatune spread` samples at: from rollouts, or from recorded data.
+
+B is the batch size, H the number of actions in a chunk, and A the size of one action. A lag is how
+many control steps before the present a policy looks.
+"""
 
 import math
 from collections import Counter
@@ -98,7 +102,13 @@ class RecordingSource:
         described = NamedEnv(f"the data in {options.data}", data_spec)
         self._cameras: Mapping[str, str] = require_fit(policy.spec, described, options.camera)
         # The rows of a server's recording are requests, which are many steps apart.
-        self._has_past_cameras = bool(policy.spec.history_lags) and not demos.action.size
+        is_of_requests = not demos.action.size
+        if is_of_requests and policy.spec.past_actions and not policy.spec.history:
+            raise InputError(
+                f"The policy also reads its last {policy.spec.past_actions} actions, and "
+                f"{options.data} has no actions. Use demonstrations, or leave out --data."
+            )
+        self._has_past_cameras = is_of_requests and policy.spec.history > 0
         if self._has_past_cameras:
             self._require_past_cameras()
 
@@ -106,7 +116,7 @@ class RecordingSource:
         """Refuse a recording that lacks what the policy reads of earlier steps."""
         spec = self.policy.spec
         names = {name for lag in spec.lags for name in self._cameras_at(lag).values()}
-        if spec.reads_past_states or not names <= set(self._demos.cameras):
+        if spec.reads_past_states or spec.past_actions or not names <= set(self._demos.cameras):
             raise InputError(
                 f"The policy also reads the observation from {spec.lags[0]} steps before, which "
                 f"{self._options.data} lacks: it has no actions, so its rows may be any number of "

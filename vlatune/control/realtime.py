@@ -1,4 +1,8 @@
-"""Run one episode's scheduler on the real clock, while the policy computes in the background."""
+"""Run one episode's scheduler on the real clock, while the policy computes in the background.
+
+A tick is one step of the control loop. A replan asks the policy for K candidate chunks, each of H
+actions of size A. A phase is a named stage of a task, which may have knobs of its own.
+"""
 
 import copy
 import dataclasses

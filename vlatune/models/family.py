@@ -25,6 +25,7 @@ class UnsupportedVariantError(InputError):
 class ModelFamily(ABC):
     """A kind of checkpoint. A family needs `name`, `recognizes` and `load`; the rest is optional.
 
+    A card is the user's TOML file about a model, which states what the checkpoint's files do not.
     Wherever `device` or `dtype` is None, the user named none and the family chooses.
     """
 

@@ -1,4 +1,7 @@
-"""Describe a policy for a fingerprint, which records what a profile was measured with."""
+"""Describe a policy for a fingerprint, which records what a profile was measured with.
+
+A profile is the file in which `vlatune tune` saves the knobs that it chose.
+"""
 
 import json
 from typing import Any

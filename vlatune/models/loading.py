@@ -1,4 +1,7 @@
-"""`vlatune.load`: from anything that `--model` takes to a policy."""
+"""`vlatune.load`: from anything that `--model` takes to a policy.
+
+A card is a TOML file that names a checkpoint, and states what the checkpoint's own files do not.
+"""
 
 import dataclasses
 import os
