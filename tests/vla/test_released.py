@@ -13,9 +13,11 @@ import tarfile
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
 import torch
 from helpers import TESTS
+from observations import observation
 from safetensors.torch import save_file
 
 import vlatune
@@ -188,6 +190,23 @@ def test_a_groot_with_no_single_fine_tuned_robot_needs_a_card(robots, unpacked):
     copy_groot(unpacked, *robots)
     with pytest.raises(vlatune.InputError, match="several robots"):
         vlatune.load("model", "cpu")
+
+
+def test_a_robot_that_lerobots_table_lacks_gets_the_weights_that_lerobot_gave_it(copy_of, stock):
+    """The released base model's embodiment_id.json has no "new_embodiment"."""
+    fine_tune = copy_of("groot lerobot new robot")
+
+    def drop_tag(content):
+        for step in content["steps"]:
+            step["config"].get("embodiment_mapping", {}).pop("new_embodiment", None)
+
+    fine_tune.edit("policy_preprocessor.json", drop_tag)
+    policy = vlatune.load(fine_tune.path, "cpu")
+    fields = observation(policy.spec.cameras, policy.spec.state_dim, (64, 64), rows=1)
+    noise = np.random.default_rng(0).standard_normal((1, *policy.spec.noise_shape), np.float32)
+    actions = policy.sample(vlatune.Observation(**fields), 4, noise=noise)
+    expected = stock.Stock(fine_tune.path).sample(fields, 4, noise)
+    assert np.abs(actions - expected).max() < 1e-4 * np.abs(expected).max()
 
 
 @pytest.mark.parametrize("subfolder", ["", "libero_10"])

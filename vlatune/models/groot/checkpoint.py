@@ -1,4 +1,9 @@
-"""Read the processing of a GR00T N1.7 checkpoint, as NVIDIA saves it and as lerobot does."""
+"""Read the processing of a GR00T N1.7 checkpoint, as NVIDIA saves it and as lerobot does.
+
+A model card (`card`) holds what the user states about a checkpoint. H is the number of actions in
+a predicted chunk, s how many of them run before the next prediction, and N the number of solver
+steps. A slot is one of the model's camera inputs.
+"""
 
 import itertools
 from collections.abc import Mapping
@@ -23,7 +28,7 @@ from vlatune.models.vla.processor_config import Default, find_tokenizer, name_ca
 FAMILY = "GR00T N1.7"
 # An embodiment is GR00T's word for one kind of robot. It has a tag, and an id among the weights.
 LIBERO_TAG = "libero_sim"
-LIBERO_S = 8
+LIBERO_S = 8  # the s of NVIDIA's own evaluation on LIBERO
 DEFAULT_EMBODIMENT_IDS = {
     LIBERO_TAG: 2,
     "new_embodiment": 10,
@@ -45,10 +50,15 @@ BASE_MODEL_TAGS = frozenset(
 # NVIDIA's config.json leaves out a key that has these values. lerobot's defaults are different.
 NVIDIA_CONFIG_DEFAULTS = {"select_layer": 12, "vl_self_attention_cfg": None}
 # lerobot's names for the steps of its processors.
-PACK = "groot_n1_7_pack_inputs_v1"
-ENCODE = "groot_n1_7_vlm_encode_v1"
-DECODE_BY_GROUP = "groot_n1_7_action_decode_v1"
-DECODE_AS_ONE = "groot_action_unpack_unnormalize_v2"
+PACK = "groot_n1_7_pack_inputs_v1"  # normalizes the state, and orders the cameras
+ENCODE = "groot_n1_7_vlm_encode_v1"  # crops the frames, and tokenizes the prompt
+DECODE_BY_GROUP = "groot_n1_7_action_decode_v1"  # unnormalizes each group, such as an arm
+DECODE_AS_ONE = "groot_action_unpack_unnormalize_v2"  # unnormalizes the whole action at once
+# Each tuple lists steps that a processor file may have, in the order in which they must come. A
+# postprocessor has one of the two decoding steps, and after it may make relative actions absolute.
+PREPROCESSOR_ORDER = (RENAME, RELATIVE, PACK, ENCODE)
+POSTPROCESSOR_ORDERS = ((DECODE_BY_GROUP, ABSOLUTE), (DECODE_AS_ONE, ABSOLUTE))
+LEROBOT_FALLBACK_ID = 0  # lerobot's id for an embodiment that its base model's table lacks
 
 
 def read_native(
@@ -57,8 +67,7 @@ def read_native(
     """Read a checkpoint in NVIDIA's layout. `config` is its config.json."""
     card.require_only_keys("this checkpoint", "cameras", "tokenizer", "embodiment", "letterbox")
     keys.require_known_model(config)
-    has_subfolder = folder.has("processor") and not folder.has("statistics.json")
-    subfolder = "processor/" if has_subfolder else ""
+    subfolder = processor_subfolder(folder)
     processor_file = folder.json(f"{subfolder}processor_config.json")
     settings = processor_file["processor_kwargs"]
     statistics = folder.json(f"{subfolder}statistics.json")
@@ -76,9 +85,8 @@ def read_native(
         bool(settings.get("use_percentiles")),
         bool(settings.get("use_relative_action")),
     )
-    shape = read_shape(
-        folder, {**NVIDIA_CONFIG_DEFAULTS, **config}, _embodiment_id(embodiment_ids, tag)
-    )
+    embodiment_id = int(embodiment_ids[match_choice("embodiment", tag, embodiment_ids)])
+    shape = read_shape(folder, {**NVIDIA_CONFIG_DEFAULTS, **config}, embodiment_id)
     H = min(shape.horizon, len(modalities["action"]["delta_indices"]))
     backbone = {"name": settings.get("model_name") or config.get("model_name", BACKBONE)}
     images = read_native_images(settings, config, card.letterbox)
@@ -97,7 +105,7 @@ def read_native(
             "s": _default_s(tag, H, "the whole chunk"),
             "N": _default_N(config, "config.json"),
         },
-        cameras=_name_all_cameras(modalities["video"]["modality_keys"], card),
+        cameras=name_all_cameras(modalities["video"]["modality_keys"], card),
         resize=images.resize,
         state_normalizer=groups.state_normalizer(settings.get("clip_outliers", True)),
         action_normalizer=groups.action_normalizer(H),
@@ -113,6 +121,12 @@ def read_native(
         corrections=corrections,
         non_square_corrections=images.non_square_corrections,
     )
+
+
+def processor_subfolder(folder: CheckpointFolder) -> str:
+    """Return the prefix of the processor's files, which NVIDIA's final save puts in a subfolder."""
+    has_subfolder = folder.has("processor") and not folder.has("statistics.json")
+    return "processor/" if has_subfolder else ""
 
 
 def read_frame_lags(modalities: Mapping[str, Any]) -> tuple[int, ...]:
@@ -138,17 +152,17 @@ def read_lerobot(
 ) -> GrootProcessorConfig:
     """Read a fine-tune in lerobot's layout. `config` is its config.json."""
     card.require_only_keys("this checkpoint", "cameras", "tokenizer", "base")
-    pre = Pipeline(folder, lerobot.PREPROCESSOR_FILE, (RENAME, RELATIVE, PACK, ENCODE))
-    post = Pipeline(
-        folder, lerobot.POSTPROCESSOR_FILE, (DECODE_BY_GROUP, ABSOLUTE), (DECODE_AS_ONE, ABSOLUTE)
-    )
+    pre = Pipeline(folder, lerobot.PREPROCESSOR_FILE, PREPROCESSOR_ORDER)
+    post = Pipeline(folder, lerobot.POSTPROCESSOR_FILE, *POSTPROCESSOR_ORDERS)
     _require_known_lerobot_keys(config, pre, post)
     pack = pre[PACK].config
     encode = pre[ENCODE].config
     base, base_config = _read_base(folder, config, card)
     keys.require_known_model(base_config, "the base model's config.json")
     tag = pack["embodiment_tag"]
-    shape = read_shape(base, base_config, _embodiment_id(pack["embodiment_mapping"], tag))
+    # The released base model's table lacks "new_embodiment", which most fine-tunes use.
+    embodiment_id = int(pack["embodiment_mapping"].get(tag, LEROBOT_FALLBACK_ID))
+    shape = read_shape(base, base_config, embodiment_id)
     H = min(shape.horizon, pack["valid_action_horizon"], config["chunk_size"])
     horizon_origin = (
         f"the lesser of chunk_size in config.json and {lerobot.PREPROCESSOR_FILE}'s valid horizon"
@@ -159,9 +173,7 @@ def read_lerobot(
         default_N = _default_N(config, "config.json")
 
     state = _range_normalizer(pre[PACK], STATE, pack["clip_outliers"], config["input_features"])
-    transform = str(config.get("action_decode_transform", "auto") or "none").lower()
-    match_choice("action_decode_transform", transform, ("auto", "none", "libero"))
-    libero_gripper = transform == "libero" or (transform == "auto" and tag == LIBERO_TAG)
+    libero_gripper = _has_libero_gripper(config, tag)
     transforms: list[nn.Module]
     if DECODE_BY_GROUP in post:
         decode = post[DECODE_BY_GROUP].config
@@ -192,7 +204,7 @@ def read_lerobot(
             "s": _default_s(tag, min(config["n_action_steps"], H), "n_action_steps in config.json"),
             "N": default_N,
         },
-        cameras=_name_all_cameras(lerobot.observation_camera_names(slots, pre), card),
+        cameras=name_all_cameras(lerobot.observation_camera_names(slots, pre), card),
         resize=read_image_transform(encode),
         state_normalizer=state,
         action_normalizer=actions,
@@ -208,10 +220,17 @@ def read_lerobot(
     )
 
 
+def _has_libero_gripper(config: Mapping[str, Any], tag: str) -> bool:
+    """Return whether lerobot converts the gripper to LIBERO's −1 (open) and +1 (closed)."""
+    transform = str(config.get("action_decode_transform", "auto") or "none").lower()
+    match_choice("action_decode_transform", transform, ("auto", "none", "libero"))
+    return transform == "libero" or (transform == "auto" and tag == LIBERO_TAG)
+
+
 def _require_known_lerobot_keys(config: Mapping[str, Any], pre: Pipeline, post: Pipeline) -> None:
     """Decline a fine-tune whose config.json or GR00T steps have a key that would be ignored."""
     lerobot.require_known_config(config, keys.LEROBOT_KEYS, keys.LEROBOT_FIXED)
-    tables = [
+    tables = [  # each step's file, name, known keys, and keys that must have one value
         (pre, PACK, keys.PACK_KEYS, keys.PACK_FIXED),
         (pre, ENCODE, keys.ENCODE_KEYS, None),
         (post, DECODE_BY_GROUP, keys.DECODE_BY_GROUP_KEYS, None),
@@ -258,10 +277,6 @@ def _choose_embodiment(tags: list[str], card: ModelCard) -> str:
     )
 
 
-def _embodiment_id(ids: Mapping[str, int], tag: str) -> int:
-    return int(ids[match_choice("embodiment", tag, ids)])
-
-
 def _default_s(tag: str, s: int, origin: str) -> Default:
     """Return `s`, capped on LIBERO at the value that GR00T's own evaluation uses."""
     if tag == LIBERO_TAG and s > LIBERO_S:
@@ -270,10 +285,11 @@ def _default_s(tag: str, s: int, origin: str) -> Default:
 
 
 def _default_N(config: Mapping[str, Any], source: str) -> Default:
+    """Return the config's number of solver steps. `source` names the config for the user."""
     return Default(config.get("num_inference_timesteps", 4), f"num_inference_timesteps in {source}")
 
 
-def _name_all_cameras(slots: list[str], card: ModelCard) -> tuple[str, ...]:
+def name_all_cameras(slots: list[str], card: ModelCard) -> tuple[str, ...]:
     """Return the observation's name for every slot, since GR00T cannot leave one empty."""
     names = name_cameras(slots, card.cameras)
     if len(names) < len(slots):
