@@ -1,4 +1,8 @@
-"""Checks that a policy is compatible with an environment, and fills in what its spec omits."""
+"""Checks that a policy is compatible with an environment, and fills in what its spec omits.
+
+A spec describes the cameras, state and actions of a policy or of an environment. An action kind
+says whether the actions are targets or changes.
+"""
 
 import dataclasses
 from collections.abc import Mapping

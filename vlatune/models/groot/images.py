@@ -2,7 +2,9 @@
 
 NVIDIA's release of April 2026 pads every frame to a square (a letterbox), whatever the
 `letter_box_transform` that it saves. Later releases honor that flag. So a saved false can mean
-either, and a card must decide wherever the frames are not square already.
+either, and the user's model card must decide wherever the frames are not square already.
+
+NVIDIA's code crops in one of two ways, by whether it uses the image library albumentations.
 """
 
 from collections.abc import Mapping
@@ -66,8 +68,8 @@ class ImageProcessing(NamedTuple):
 
     resize: CenterCrop | FixedCrop
     is_letterbox_unknown: bool  # if so, `resize` is right only for square frames
-    corrections: Mapping[str, str]  # see `ProcessorConfig`
-    non_square_corrections: Mapping[str, str]
+    corrections: Mapping[str, str]  # each difference in words, by a short name
+    non_square_corrections: Mapping[str, str]  # those that leave square frames alone
 
 
 def read_native_images(
@@ -76,18 +78,18 @@ def read_native_images(
     """Read the image transform from processor_config.json's `settings` and from config.json."""
     letterbox = card_letterbox
     if letterbox is None:
-        letterbox = _letterbox_by_vintage(settings, config)
+        letterbox = _letterbox_from_files(settings, config)
 
     corrections = {}
     resize: CenterCrop | FixedCrop
     if settings.get("use_albumentations"):
         resize = _area_crop({**NVIDIA_DEFAULTS, **settings}, bool(letterbox))
         has_sizes = bool(settings.get("image_target_size"))
-        before = read_image_transform(settings if has_sizes else {**settings, **LEROBOT_FALLBACK})
-        if (before.edge, before.fraction) != (resize.edge, resize.fraction):
+        old = read_image_transform(settings if has_sizes else {**settings, **LEROBOT_FALLBACK})
+        if (old.edge, old.fraction) != (resize.edge, resize.fraction):  # as vlatune 0.1.0 read it
             corrections["crop_fraction"] = (
                 f"it now resizes frames to {resize.edge} pixels and keeps {resize.fraction:.3g} of "
-                f"each side, as NVIDIA's code does, and not {before.edge} and {before.fraction:.3g}"
+                f"each side, as NVIDIA's code does, and not {old.edge} and {old.fraction:.3g}"
             )
     else:
         resize = _fixed_crop(settings, bool(letterbox))
@@ -126,7 +128,7 @@ def require_square_frames(images: Mapping[str, Array], cameras: tuple[str, ...])
             )
 
 
-def _letterbox_by_vintage(settings: Mapping[str, Any], config: Mapping[str, Any]) -> bool | None:
+def _letterbox_from_files(settings: Mapping[str, Any], config: Mapping[str, Any]) -> bool | None:
     """Return whether frames were padded to a square in training, or None if the files cannot tell.
 
     config.json's own letter_box_transform tells nothing, since a fine-tune inherits it.

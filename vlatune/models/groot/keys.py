@@ -14,6 +14,7 @@ from vlatune.models.vla import lerobot
 
 
 def _names(text: str) -> frozenset[str]:
+    """Return the keys in a text that lists them with spaces between."""
     return frozenset(text.split())
 
 
@@ -26,6 +27,7 @@ PROCESSOR_KEYS = _names("""
     extra_augmentation_config state_dropout_prob state_gaussian_noise_std random_history_crop
 """)
 PROCESSOR_FIXED = {"model_type": "qwen"}
+# A modality is one kind of a robot's data, such as its video or its state.
 # NVIDIA's code samples "rl_info" and "mask" only in training.
 MODALITIES = _names("video state action language rl_info mask")
 MODALITY_KEYS = _names("""
@@ -111,16 +113,16 @@ def require_known_model(config: Mapping[str, Any], file: str = "config.json") ->
     """Refuse an unknown key in NVIDIA's config.json, which lerobot's base models have too."""
     known = PROCESSOR_KEYS | ARCHITECTURE_KEYS | SIZE_KEYS | INERT_KEYS | RELEASED_FINE_TUNE_KEYS
     # Null means that NVIDIA's code uses the default.
-    stated = {
+    explicit = {
         key: value for key, value in config.items() if value is not None or key not in MODEL_FIXED
     }
-    _require_known(file, stated, known, MODEL_FIXED)
+    _require_known(file, explicit, known, MODEL_FIXED)
     for section in ("diffusion_model_cfg", "vl_self_attention_cfg"):
         _require_known(f"{section} in {file}", config.get(section) or {}, BLOCK_KEYS, BLOCK_FIXED)
 
 
 def require_known_processor(document: Mapping[str, Any], tag: str) -> None:
-    """Refuse an unknown key in processor_config.json. Other robots than `tag` may have any."""
+    """Refuse an unknown key in processor_config.json. Of its robots, only `tag` is checked."""
     file = "processor_config.json"
     _require_known(file, document, ("processor_class", "processor_kwargs"))
     settings = document["processor_kwargs"]

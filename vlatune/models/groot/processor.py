@@ -1,4 +1,8 @@
-"""The inputs and outputs of GR00T N1.7."""
+"""The inputs and outputs of GR00T N1.7, whose vision-language backbone is Qwen3-VL.
+
+Shapes: B observations and L tokens. An export is a checkpoint that `vlatune export` converted to
+ONNX. A letterbox pads a frame to a square.
+"""
 
 import dataclasses
 import functools
@@ -206,7 +210,7 @@ class GrootProcessor(Processor):
         )
 
     def facts(self) -> dict[str, str]:
-        """Add notes on past frames, and on a letterbox that the card must still state."""
+        """Add notes on past frames, and on a letterbox that the model card must still state."""
         config = self.config
         facts = super().facts()
         if config.frame_lags:

@@ -38,7 +38,7 @@ class GroupStatistics:
         return spans
 
     def modality_groups(self, libero_gripper: bool) -> ModalityGroups:
-        """Return the groups' names and sizes, which GR00T's wire protocol needs."""
+        """Return the groups' names and sizes, which the messages of GR00T's clients need."""
         state_sizes = {group: len(span) for group, span in self.spans("state").items()}
         action_sizes = {group: len(span) for group, span in self.spans("action").items()}
         return ModalityGroups(state_sizes, action_sizes, libero_gripper)
@@ -74,19 +74,22 @@ class GroupStatistics:
         return self._normalizer(bounds, clip=True)
 
     def action_steps(self, libero_gripper: bool) -> list[nn.Module]:
-        """Return the transforms that turn unnormalized actions into the robot's commands."""
+        """Return the transforms that turn unnormalized actions into the robot's commands.
+
+        With `libero_gripper`, the gripper's 1 (open) to 0 (closed) becomes LIBERO's −1 and +1.
+        """
         action_spans = self.spans("action")
         state_spans = self.spans("state")
-        steps: list[nn.Module] = []
+        transforms: list[nn.Module] = []
         for group, config in self._relative_groups().items():
             state_group = match_choice("state group", config.get("state_key") or group, state_spans)
             state_span = state_spans[state_group]
             action_type = str(config.get("type")).lower()  # "eef" means an end effector's pose
             action_format = str(config.get("format")).lower()
             if action_type == "non_eef":
-                steps.append(AddState(action_spans[group], state_span, state_span.stop))
+                transforms.append(AddState(action_spans[group], state_span, state_span.stop))
             elif action_type == "eef" and action_format in ("xyz_rot6d", "xyz+rot6d"):
-                steps.append(ComposePose(action_spans[group].start, state_span.start))
+                transforms.append(ComposePose(action_spans[group].start, state_span.start))
             else:
                 raise InputError(
                     f"The checkpoint's action {group} is relative in a way that vlatune cannot "
@@ -94,8 +97,8 @@ class GroupStatistics:
                 )
         if libero_gripper:
             gripper_group = match_choice("action group", "gripper", action_spans)
-            steps.append(LiberoGripper(action_spans[gripper_group].start))
-        return steps
+            transforms.append(LiberoGripper(action_spans[gripper_group].start))
+        return transforms
 
     def _normalizer(self, bounds: list[tuple[Tensor, Tensor]], clip: bool) -> Normalizer:
         """Join the groups' (low, high) bounds into one normalizer to [−1, 1]."""

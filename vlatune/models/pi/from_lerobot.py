@@ -3,9 +3,11 @@
 lerobot has changed that processing twice. Release 0.4.0 replaced its pi0 with a port of openpi's.
 Release 0.5.0 changed two kinds of padding: that of frames, from −3 to −1 on the network's scale,
 and that of pi0.5's state, which until then filled the prompt out to 32 numbers.
+
+A model card (`card`) holds what the user states about a checkpoint, such as the release that
+trained it. To decline a checkpoint is to leave it to lerobot's own, slower classes.
 """
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +17,6 @@ from vlatune.errors import InputError
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.checkpoints.weights import WEIGHTS_FILE, Weights
-from vlatune.models.family import UnsupportedVariantError
 from vlatune.models.pi.processor import PiProcessorConfig
 from vlatune.models.transforms.images import Letterbox
 from vlatune.models.transforms.text import PiPrompt
@@ -34,13 +35,12 @@ from vlatune.models.vla.lerobot import (
 )
 from vlatune.models.vla.processor_config import Default, find_tokenizer
 
-log = logging.getLogger("vlatune")
-
 # lerobot's names for steps of its preprocessor.
 STATE_TO_TEXT = "pi05_prepare_state_tokenizer_processor_step"
 ADD_NEWLINE = ("pi0_new_line_processor", "smolvla_new_line_processor")
 
-# Keys of config.json.
+# Keys of config.json. The first give the actions per chunk (H), how many of them run before the
+# next prediction (s), and the number of solver steps (N).
 DEFAULT_KEYS = {"H": "chunk_size", "s": "n_action_steps", "N": "num_inference_steps"}
 KNOWN_KEYS = (
     *DEFAULT_KEYS.values(),
@@ -66,7 +66,7 @@ KNOWN_KEYS = (
     "time_sampling_beta_beta",
     "time_sampling_scale",
     "time_sampling_offset",
-    # These concern how one chunk joins the next, which is the knob `join` here.
+    # These concern how one chunk joins the next, which the option --join chooses here.
     "rtc_config",
     "rtc_training_max_delay",
     # lerobot reads these only with a memory, or never.
@@ -82,6 +82,7 @@ FIRST_PORT_KEYS = ("proj_width", "resize_imgs_with_padding")  # only in lerobot 
 NEW_PADDING_RELEASE = "0.5.0"
 # Older releases padded with −1 on a scale of 0 to 1, and only then mapped that scale to [−1, 1].
 OLD_FRAME_FILL = -255.0
+# These clauses tell a user why what vlatune 0.1.0 measured with such a checkpoint no longer holds.
 FRAME_CORRECTION = (
     "it now pads frames that are not square as lerobot did before 0.5, which trained the "
     "checkpoint, where it used to pad them with black"
@@ -103,9 +104,7 @@ def read(folder: CheckpointFolder, config: Mapping[str, Any], card: ModelCard) -
     lerobot.require_known_config(config, KNOWN_KEYS, FIXED_VALUES)
     pre, post = _read_pipelines(folder, is_pi05)
     has_old_padding, trained_by = _read_padding(folder, config, card)
-    rtc_config = config.get("rtc_config")
-    if isinstance(rtc_config, dict) and rtc_config.get("enabled"):
-        log.warning("config.json turns on real-time chunking. Here that takes --join rtc.")
+    lerobot.warn_of_real_time_chunking(config)
 
     state = lerobot.read_normalizer(pre[NORMALIZE], STATE, "STATE", config["input_features"])
     actions = lerobot.read_normalizer(
@@ -115,15 +114,15 @@ def read(folder: CheckpointFolder, config: Mapping[str, Any], card: ModelCard) -
     cameras = lerobot.read_cameras(config, pre, card.cameras)
     corrections = dict(cameras.corrections)
 
-    state_numbers = state.size if STATE_TO_TEXT in pre else 0  # how many the prompt spells out
+    state_dims_in_prompt = state.size if STATE_TO_TEXT in pre else 0
     card_decides = "pad_state_in_prompt" in card.model_fields_set
     was_padded = has_old_padding and STATE_TO_TEXT in pre
     pads_state = card.pad_state_in_prompt if card_decides else was_padded
     if pads_state:
         padded_size = pre[STATE_TO_TEXT].config.get("max_state_dim", config["max_state_dim"])
-        state_numbers = max(padded_size, state.size)
-        if not card_decides and state_numbers != state.size:
-            corrections["padded_state"] = STATE_CORRECTION.format(count=state_numbers)
+        state_dims_in_prompt = max(padded_size, state.size)
+        if not card_decides and state_dims_in_prompt != state.size:
+            corrections["padded_state"] = STATE_CORRECTION.format(count=state_dims_in_prompt)
 
     tokenizer_config = pre[TOKENIZE].config
     image_size = _read_image_size(config)
@@ -144,7 +143,7 @@ def read(folder: CheckpointFolder, config: Mapping[str, Any], card: ModelCard) -
         action_transforms=lerobot.relative_steps(pre, post, actions.size, state.size),
         gripper=lerobot.indices_matching(config.get("action_feature_names"), ["gripper"]),
         tokenizer_folder=find_tokenizer(folder, card, tokenizer_config, "tokenizer_name"),
-        prompt=PiPrompt(tokenizer_config["max_length"], state_numbers, newline=has_newline),
+        prompt=PiPrompt(tokenizer_config["max_length"], state_dims_in_prompt, newline=has_newline),
         time_periods=(config["min_period"], config["max_period"]),
         trained_by=trained_by,
         corrections=corrections,
@@ -191,6 +190,8 @@ def _read_padding(
 
 def _read_pipelines(folder: CheckpointFolder, is_pi05: bool) -> tuple[Pipeline, Pipeline]:
     """Return the preprocessor and the postprocessor, or decline what they do."""
+    # Each tuple lists steps that the file may have, in the order in which they must come. Steps
+    # that are in no tuple together do not affect each other.
     text_steps = (NORMALIZE, STATE_TO_TEXT, TOKENIZE) if is_pi05 else (*ADD_NEWLINE, TOKENIZE)
     pre = Pipeline(folder, PREPROCESSOR_FILE, (RENAME, RELATIVE, NORMALIZE), text_steps)
     post = Pipeline(folder, lerobot.POSTPROCESSOR_FILE, (UNNORMALIZE, ABSOLUTE))
@@ -202,10 +203,7 @@ def _read_pipelines(folder: CheckpointFolder, is_pi05: bool) -> tuple[Pipeline, 
         known=["max_state_dim"],
         fixed_values={"task_key": "task", "include_state_in_prompt": True},
     )
-    if pre[NORMALIZE].config["norm_map"].get("VISUAL", "IDENTITY") != "IDENTITY":
-        raise UnsupportedVariantError(
-            "The checkpoint normalizes its images by statistics, which vlatune does not reproduce."
-        )
+    lerobot.require_unnormalized_images(pre)
     return pre, post
 
 

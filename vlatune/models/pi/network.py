@@ -1,7 +1,8 @@
 """The forward pass that pi0 and pi0.5 share.
 
-Shapes: B observations, K samples of each, L text tokens, P prefix tokens (images and text),
-S suffix tokens (pi0's state, and the actions), and d numbers per attention head.
+Shapes: B observations, K samples of each, H actions per chunk, L text tokens, P prefix tokens
+(images and text), S suffix tokens (pi0's state, and the actions), and d numbers per attention head.
+"Upstream" is the code that trains these models: openpi and lerobot.
 """
 
 import dataclasses

@@ -1,4 +1,8 @@
-"""The inputs and outputs of pi0 and pi0.5."""
+"""The inputs and outputs of pi0 and pi0.5.
+
+Shapes: B observations, L text tokens and D state numbers. To letterbox a frame is to fit it in a
+square and pad the rest. "Upstream" is the code that trains these models: openpi and lerobot.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,6 +41,7 @@ class PiProcessorConfig(ProcessorConfig):
 class PiProcessor(Processor):
     """Letterboxes the images and tokenizes the prompt, into which pi0.5 also writes the state."""
 
+    # How these classes appear in the export.json of an ONNX export: each key, with its attribute.
     STORED_CLASSES = (
         StoredClass(
             "PiRecipe",
@@ -93,8 +98,8 @@ class PiProcessor(Processor):
     def images(self, obs: Observation) -> Tensor:
         """Return the letterboxed images, [B, cameras, 3, side, side].
 
-        Empty camera slots are left out. That changes nothing, since upstream masks their tokens
-        and gives them no positions.
+        Camera inputs that the model has and the robot lacks are left out. That changes nothing,
+        since upstream masks their tokens and gives them no positions.
         """
         return torch.stack(self.resize_cameras(obs), dim=1).float()
 

@@ -1,4 +1,8 @@
-"""`VlaBackend`: any flow-matching VLA, composed of a processor and a network."""
+"""`VlaBackend`: any flow-matching VLA, composed of a processor and a network.
+
+Shapes: B observations, K samples of each, D state numbers, and chunks of H actions with A numbers
+each. x is a noisy chunk, which the solver carries from the flow time t = 1 (noise) to t = 0.
+"""
 
 import contextlib
 import dataclasses
@@ -85,7 +89,7 @@ class VlaBackend(FlowBackend):
 
     def velocity_at(self, context: VlaContext, x: Tensor, t: float) -> Tensor:
         """Return dx/dt at x [B·K, *noise_shape]. The K samples of a row share its KV cache."""
-        # Upstream holds t in float32, and the rounding changes actions by about 1e-4.
+        # The training code holds t in float32, and the rounding changes actions by about 1e-4.
         time_embedding = self._cached_time_embedding(float(np.float32(t)))
         x_by_observation = x.unflatten(0, (len(context.state), -1))
         return self.network.velocity(context.prefix, x_by_observation, time_embedding).flatten(0, 1)

@@ -1,4 +1,9 @@
-"""Applies a card's `convert_gripper`, and describes the values that a VLA's actions can take."""
+"""Applies a card's `convert_gripper`, and describes the values that a VLA's actions can take.
+
+A card is the TOML file in which a user describes a checkpoint. Its `convert_gripper` gives the
+values that open and close the gripper in the training data, and those that the robot takes. A VLA
+is a vision-language-action model, and A is the number of values in one action.
+"""
 
 import dataclasses
 import math

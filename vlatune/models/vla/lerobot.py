@@ -1,8 +1,12 @@
 """Reads the parts of a lerobot checkpoint that are the same for every model family.
 
-These are its vintage, the features in config.json and the two processor files. The preprocessor
-file lists the steps that lerobot applies to an observation, and the postprocessor file those for
-the actions.
+These are its vintage (the releases of lerobot that may have saved it), its features (the inputs
+and outputs that config.json lists) and the two processor files. The preprocessor file lists the
+steps that lerobot applies to an observation, and the postprocessor file those for the actions.
+
+A slot is one of the model's camera inputs, which a robot may leave empty. A card is the TOML file
+in which a user states what a checkpoint's own files do not. To decline a checkpoint is to raise
+UnsupportedVariantError, upon which the loader tries lerobot's own, slower classes.
 """
 
 import json
@@ -141,10 +145,10 @@ def read_vintage(
         return Vintage(before=Version(FIRST_RELEASE_WITH_PROCESSORS))
     markers = {**RELEASE_BY_CONFIG_KEY, **(release_by_key or {})}
     vintage = _narrowed(Vintage(), config, markers)
-    is_open = any(
+    is_undecided = any(
         vintage.is_before(release) is None for release in RELEASE_BY_TRAINING_KEY.values()
     )
-    if is_open and folder.has(TRAINING_FILE):
+    if is_undecided and folder.has(TRAINING_FILE):
         # `folder.json` would add the file to the checkpoint hash, which has never covered it.
         training_config = read_document(folder.path / TRAINING_FILE)
         vintage = _narrowed(vintage, training_config, RELEASE_BY_TRAINING_KEY)
@@ -225,6 +229,7 @@ class ProcessorStep:
         return {key.rpartition(".")[0] for key in self._open_state().names}
 
     def _open_state(self) -> Weights:
+        """Open the step's statistics, which are empty if it has no file of them."""
         files = [self.folder.file(self.state_file)] if self.state_file else []
         return Weights(self.folder.name, files)
 
@@ -303,13 +308,29 @@ def read_normalizer(
     return Normalizer.between(f"{low_name} and {high_name}", low, width)
 
 
+def require_unnormalized_images(preprocessor: Pipeline) -> None:
+    """Decline a checkpoint whose preprocessor normalizes the images by their statistics."""
+    if preprocessor[NORMALIZE].config["norm_map"].get("VISUAL", "IDENTITY") != "IDENTITY":
+        raise UnsupportedVariantError(
+            "The checkpoint normalizes its images by statistics, which vlatune does not reproduce."
+        )
+
+
+def warn_of_real_time_chunking(config: Mapping[str, Any]) -> None:
+    """Warn if config.json turns on real-time chunking, which here is a command-line option."""
+    rtc_config = config.get("rtc_config")
+    if isinstance(rtc_config, dict) and rtc_config.get("enabled"):
+        log.warning("config.json turns on real-time chunking. Here that takes --join rtc.")
+
+
+def camera_slots(config: Mapping[str, Any]) -> list[str]:
+    """Return the keys of all the config's camera features, in the model's order."""
+    return [key for key, feature in config["input_features"].items() if feature["type"] == "VISUAL"]
+
+
 def image_features(config: Mapping[str, Any]) -> list[str]:
     """Return the keys of the config's camera features, without lerobot's empty placeholders."""
-    return [
-        key
-        for key, feature in config["input_features"].items()
-        if feature["type"] == "VISUAL" and PLACEHOLDER not in key
-    ]
+    return [key for key in camera_slots(config) if PLACEHOLDER not in key]
 
 
 def observation_camera_names(features: Sequence[str], preprocessor: Pipeline) -> list[str]:
@@ -328,7 +349,7 @@ class Cameras(NamedTuple):
 
     features: tuple[str, ...]  # each slot's key in config.json
     names: tuple[str, ...]  # the name of its camera in an observation
-    corrections: Mapping[str, str]  # see `ProcessorConfig.corrections`
+    corrections: Mapping[str, str]  # how these differ from what vlatune 0.1.0 chose, in words
 
 
 def read_cameras(
@@ -338,9 +359,7 @@ def read_cameras(
 
     This suits a model that masks its empty slots, as pi0 and SmolVLA do.
     """
-    features = [
-        key for key, feature in config["input_features"].items() if feature["type"] == "VISUAL"
-    ]
+    features = camera_slots(config)
     slot_names = dict(zip(features, observation_camera_names(features, preprocessor), strict=True))
     trained = _filled_slots(features, preprocessor)
     if card_cameras is not None:

@@ -1,4 +1,8 @@
-"""`Processor`: converts observations into a VLA's inputs, and its outputs into actions."""
+"""`Processor`: converts observations into a VLA's inputs, and its outputs into actions.
+
+A VLA is a vision-language-action model. Shapes: B observations, D state numbers, and chunks of H
+actions with A numbers each. An export is a checkpoint that `vlatune export` converted to ONNX.
+"""
 
 import hashlib
 import json
@@ -129,7 +133,11 @@ class Processor(ABC):
         return "\n".join(map(str, lines))
 
     def fingerprint(self) -> dict[str, Any]:
-        """Return the settings that a card can change. Profiles store these keys and values."""
+        """Return the processing that a user's model card can change.
+
+        A profile (a tuned setting, saved for serving) stores these keys and values, so that it is
+        never served with other processing than it was measured with.
+        """
         config = self.config
         serializer = Serializer(self.STORED_CLASSES)
         transforms = [config.state_normalizer, config.action_normalizer, *config.action_transforms]

@@ -1,4 +1,8 @@
-"""A VLA's preprocessing and postprocessing, as read from a checkpoint of any layout."""
+"""A VLA's preprocessing and postprocessing, as read from a checkpoint of any layout.
+
+A VLA is a vision-language-action model. A card is the TOML file in which a user states what a
+checkpoint's own files do not, and a slot is one of the model's camera inputs.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +19,11 @@ from vlatune.spec import Array, ModalityGroups
 
 
 class Default(NamedTuple):
-    """A checkpoint's own value of H, s or N."""
+    """A checkpoint's own value of H, s or N.
+
+    H is the number of actions in a predicted chunk, s how many of them run before the next
+    prediction, and N the number of solver steps.
+    """
 
     value: int
     origin: str  # where the value came from, in words
@@ -35,11 +43,11 @@ class ProcessorConfig:
     action_transforms: Sequence[nn.Module]  # applied in order, after unnormalizing
     gripper: tuple[int, ...]  # action indices
     tokenizer_folder: CheckpointFolder
-    groups: ModalityGroups | None = None
+    groups: ModalityGroups | None = None  # GR00T's named parts of the state and of an action
     trained_by: str = ""  # the release that trained it and how that is known, if that matters
     # How this checkpoint is run differently from how vlatune 0.1.0 ran it, as a clause in words by
     # a short name. The names enter the checkpoint hash, so they never change. The clauses explain
-    # why an older run or profile is refused.
+    # why an older run, or a setting that was tuned in one, is refused.
     corrections: Mapping[str, str] = field(default_factory=dict)
     # The same for changes that leave square frames alone. These stay out of the hash, so that what
     # was measured on square frames remains valid.

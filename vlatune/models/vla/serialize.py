@@ -1,4 +1,4 @@
-"""Write a processor's config to export.json, and read it back.
+"""Write a processor's config to the export.json of an ONNX export, and read it back.
 
 Each class is stored under a fixed tag, with fixed keys. Tags and keys are a file format and never
 change, while the classes and attributes that they map to may be renamed freely.
