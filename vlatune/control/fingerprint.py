@@ -1,4 +1,8 @@
-"""Record the policy, cameras and robot that a setting was measured with, and report changes."""
+"""Record the policy, cameras and robot that a setting was measured with, and report changes.
+
+A setting is one value for each tunable knob. A profile is the file in which `vlatune tune` saves
+the setting that it chose.
+"""
 
 import json
 from collections.abc import Mapping

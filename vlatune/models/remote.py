@@ -4,6 +4,10 @@ A vlatune server without a profile lets its client set every knob (`VlatuneServe
 server, a GR00T server or a vlatune server with a profile only returns chunks (`BlackBoxServer`).
 
 `server_info` is the metadata that a vlatune server adds to openpi's greeting.
+
+A knob is a tunable value, such as N (the solver's steps) or s (the actions executed per chunk). A
+profile is a file that fixes every knob. Chunks [B, K, H, A] are K samples of H actions of size A,
+for each of B observations.
 """
 
 import dataclasses

@@ -3,6 +3,9 @@
 An episode runs until its scheduler needs a new action chunk (a *replan*), and then pauses. The
 worker batches the paused episodes' observations into requests, and resumes them with the answers.
 This is the hot loop of a sweep, so keep the work per step small.
+
+Chunks [B, K, H, A] are K samples of H actions of size A, for each of B episodes. A setting is one
+value for each tunable knob, such as the number of actions that are executed from each chunk.
 """
 
 import functools

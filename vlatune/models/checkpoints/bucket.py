@@ -1,6 +1,8 @@
 """Downloads from a public Google Cloud Storage bucket, such as gs://openpi-assets.
 
 Requests are anonymous: no credential is looked for or sent.
+
+A card is the user's TOML file about a model.
 """
 
 import base64

@@ -1,4 +1,7 @@
-"""A checkpoint's files, in a local folder, on the Hugging Face hub or in a public bucket."""
+"""A checkpoint's files, in a local folder, on the Hugging Face hub or in a public bucket.
+
+A card is the user's TOML file about a model.
+"""
 
 import contextlib
 import fnmatch

@@ -1,4 +1,7 @@
-"""Recognize and load any checkpoint that lerobot saved."""
+"""Recognize and load any checkpoint that lerobot saved.
+
+A card is the user's TOML file about a model.
+"""
 
 from collections.abc import Mapping
 from typing import Any

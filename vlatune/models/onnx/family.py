@@ -1,4 +1,7 @@
-"""The folders that `vlatune export` writes. docs/speed.md describes their format."""
+"""The folders that `vlatune export` writes. docs/speed.md describes their format.
+
+A card is the user's TOML file about a model.
+"""
 
 import torch
 

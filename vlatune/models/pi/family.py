@@ -1,4 +1,7 @@
-"""Recognize and load pi0 and pi0.5 checkpoints."""
+"""Recognize and load pi0 and pi0.5 checkpoints.
+
+A card is the user's TOML file about a model. A preset is vlatune's copy of an openpi config.
+"""
 
 from typing import Any
 

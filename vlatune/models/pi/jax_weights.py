@@ -3,6 +3,8 @@
 JAX stacks each array of a transformer over its layers, stores matrices as [inputs, outputs], and
 gives attention heads an axis of their own. Each tensor is read, merged with any LoRA adapter and
 rearranged only when the network asks for it.
+
+A card is the user's TOML file about a model.
 """
 
 import itertools

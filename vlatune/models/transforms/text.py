@@ -1,4 +1,7 @@
-"""Turns an instruction into the prompt text that a model was trained on, and checks its tokens."""
+"""Turns an instruction into the prompt text that a model was trained on, and checks its tokens.
+
+A card is the user's TOML file about a model. B is the batch size, and D the size of the state.
+"""
 
 import math
 from collections.abc import Sequence
