@@ -67,7 +67,7 @@ def drive(options: ServeOptions) -> list[dict[str, Any]]:
             warm_up(deployment._replace(prompt=prompt), TICK_SHARE_WITH_NO_DELAY)
         arm = stack.enter_context(connect_robot(policy, setup, operator, record))
         remark = ", with no motion" if options.shadow else ""
-        log.info("Running %s on the prompt %r%s", deployment.setting, prompt, remark)
+        log.info("Running %s on the prompt %r%s", deployment.describe_setting(), prompt, remark)
         if operator.is_present:
             outcomes = _run_with_operator(arm, trial)
         else:

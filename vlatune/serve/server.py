@@ -172,7 +172,7 @@ def _log_startup(
 ) -> None:
     """Log the setting, the camera mapping, advice for stock clients, and the addresses."""
     latency = f", {latency_ms:.1f} ms per call" if latency_ms else ""
-    log.info("Serving %s%s", deployment.setting, latency)
+    log.info("Serving %s%s", deployment.describe_setting(), latency)
     for camera, client_name in deployment.cameras.items():
         if client_name != camera:
             log.info("  The policy's camera %s is the client's %s.", camera, client_name)
