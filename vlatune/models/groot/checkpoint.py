@@ -15,6 +15,7 @@ from vlatune.errors import InputError, match_choice
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.groot import keys
+from vlatune.models.groot.choices import choose_embodiment, default_s, name_all_cameras, open_base
 from vlatune.models.groot.config import BACKBONE, read_image_transform, read_shape
 from vlatune.models.groot.images import read_native_images
 from vlatune.models.groot.processor import GrootProcessorConfig
@@ -23,12 +24,11 @@ from vlatune.models.transforms.actions import LiberoGripper
 from vlatune.models.transforms.normalization import Normalizer
 from vlatune.models.vla import lerobot
 from vlatune.models.vla.lerobot import ABSOLUTE, ACTION, IMAGES, RELATIVE, RENAME, STATE, Pipeline
-from vlatune.models.vla.processor_config import Default, find_tokenizer, name_cameras
+from vlatune.models.vla.processor_config import Default, find_tokenizer
 
 FAMILY = "GR00T N1.7"
 # An embodiment is GR00T's word for one kind of robot. It has a tag, and an id among the weights.
 LIBERO_TAG = "libero_sim"
-LIBERO_S = 8  # the s of NVIDIA's own evaluation on LIBERO
 DEFAULT_EMBODIMENT_IDS = {
     LIBERO_TAG: 2,
     "new_embodiment": 10,
@@ -75,7 +75,7 @@ def read_native(
     embodiment_ids = folder.json(ids_file) if folder.has(ids_file) else DEFAULT_EMBODIMENT_IDS
 
     usable_tags = [tag for tag in settings["modality_configs"] if statistics.get(tag)]
-    tag = _choose_embodiment(usable_tags, card)
+    tag = choose_embodiment(usable_tags, card, _fine_tuned_tag(usable_tags))
     keys.require_known_processor(processor_file, tag)
     modalities = settings["modality_configs"][tag]
     _refuse_other_encodings(settings, modalities)
@@ -102,7 +102,7 @@ def read_native(
         layout=f"NVIDIA, embodiment {tag}",
         defaults={
             "H": Default(H, "the action's delta_indices in processor_config.json"),
-            "s": _default_s(tag, H, "the whole chunk"),
+            "s": default_s(H, tag == LIBERO_TAG),
             "N": _default_N(config, "config.json"),
         },
         cameras=name_all_cameras(modalities["video"]["modality_keys"], card),
@@ -157,13 +157,14 @@ def read_lerobot(
     _require_known_lerobot_keys(config, pre, post)
     pack = pre[PACK].config
     encode = pre[ENCODE].config
-    base, base_config = _read_base(folder, config, card)
+    base, base_config = open_base(folder, config, card)
     keys.require_known_model(base_config, "the base model's config.json")
     tag = pack["embodiment_tag"]
     # The released base model's table lacks "new_embodiment", which most fine-tunes use.
     embodiment_id = int(pack["embodiment_mapping"].get(tag, LEROBOT_FALLBACK_ID))
     shape = read_shape(base, base_config, embodiment_id)
     H = min(shape.horizon, pack["valid_action_horizon"], config["chunk_size"])
+    s = min(config["n_action_steps"], H)
     horizon_origin = (
         f"the lesser of chunk_size in config.json and {lerobot.PREPROCESSOR_FILE}'s valid horizon"
     )
@@ -201,7 +202,7 @@ def read_lerobot(
         layout=f"lerobot, embodiment {tag}",
         defaults={
             "H": Default(H, horizon_origin),
-            "s": _default_s(tag, min(config["n_action_steps"], H), "n_action_steps in config.json"),
+            "s": default_s(s, tag == LIBERO_TAG, "n_action_steps in config.json"),
             "N": default_N,
         },
         cameras=name_all_cameras(lerobot.observation_camera_names(slots, pre), card),
@@ -243,58 +244,19 @@ def _require_known_lerobot_keys(config: Mapping[str, Any], pre: Pipeline, post: 
             keys.require_known_modalities(f"the step {step}", step_config["modality_config"])
 
 
-def _read_base(
-    folder: CheckpointFolder, config: Mapping[str, Any], card: ModelCard
-) -> tuple[CheckpointFolder, Mapping[str, Any]]:
-    """Return the model that a lerobot fine-tune started from, and that model's config.json."""
-    try:
-        if card.base:
-            base = CheckpointFolder(card.base)
-        else:
-            base = folder.open_reference(config["base_model_path"])
-        return base, base.json("config.json")
-    except InputError as error:
-        raise InputError(
-            f"The checkpoint's architecture is in its base model's config.json. {error} "
-            "If the base has moved, name it with `base` in a card."
-        ) from error
-
-
-def _choose_embodiment(tags: list[str], card: ModelCard) -> str:
-    """Return the card's embodiment, or else the only one, or else the one that was fine-tuned."""
-    if not tags:
-        raise InputError("statistics.json has statistics for none of its embodiments.")
-    if card.embodiment:
-        return match_choice("embodiment", card.embodiment, tags)
-    candidates = [tag for tag in tags if tag not in BASE_MODEL_TAGS] or tags
-    if len(candidates) == 1:
-        return candidates[0]
-    if LIBERO_TAG in tags and "new_embodiment" not in tags:
+def _fine_tuned_tag(tags: list[str]) -> str | None:
+    """Return the embodiment that the checkpoint was fine-tuned on, or None if that is unclear."""
+    added_tags = [tag for tag in tags if tag not in BASE_MODEL_TAGS]
+    if len(added_tags) == 1:
+        return added_tags[0]
+    if LIBERO_TAG in added_tags and "new_embodiment" not in added_tags:
         return LIBERO_TAG
-    raise InputError(
-        "The checkpoint serves several robots. Set `embodiment` in a card to one of: "
-        f"{', '.join(tags)}."
-    )
-
-
-def _default_s(tag: str, s: int, origin: str) -> Default:
-    """Return `s`, capped on LIBERO at the value that GR00T's own evaluation uses."""
-    if tag == LIBERO_TAG and s > LIBERO_S:
-        return Default(LIBERO_S, "GR00T's LIBERO protocol")
-    return Default(s, origin)
+    return None
 
 
 def _default_N(config: Mapping[str, Any], source: str) -> Default:
     """Return the config's number of solver steps. `source` names the config for the user."""
     return Default(config.get("num_inference_timesteps", 4), f"num_inference_timesteps in {source}")
-
-
-def name_all_cameras(slots: list[str], card: ModelCard) -> tuple[str, ...]:
-    """Return the observation's name for every slot, since GR00T cannot leave one empty."""
-    names = name_cameras(slots, card.cameras)
-    if len(names) < len(slots):
-        raise InputError(f"GR00T has no empty slots: the card must name all of {', '.join(slots)}.")
-    return names
 
 
 def _trained_cameras(

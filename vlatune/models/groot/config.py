@@ -5,6 +5,7 @@ from typing import Any
 
 from vlatune.errors import InputError
 from vlatune.models.checkpoints.folder import CheckpointFolder
+from vlatune.models.groot.choices import RELEASED_DIT
 from vlatune.models.groot.network import GrootShape
 from vlatune.models.transforms.images import CenterCrop
 
@@ -25,13 +26,8 @@ BACKBONE_VISION = {
     "out_hidden_size": 2048,
     "deepstack_visual_indexes": [5, 11, 17],
 }
-# The released action head's settings, which apply when a config leaves these sections out. The
+# A config that leaves out a section of the action head gets the released model's settings. The
 # "mixer" is a stack of self-attention layers between the backbone and the diffusion transformer.
-RELEASED_DIT = {
-    "num_attention_heads": 32,
-    "positional_embeddings": None,
-    "interleave_self_attention": True,
-}
 RELEASED_MIXER = {"num_attention_heads": 32, "positional_embeddings": None, "num_layers": 4}
 
 

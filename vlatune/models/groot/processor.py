@@ -10,7 +10,6 @@ import logging
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +21,8 @@ from torch import Tensor
 from vlatune.backends.base import ModelInput
 from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError
-from vlatune.flow.solvers import MAX_N
 from vlatune.models.checkpoints.folder import CheckpointFolder
+from vlatune.models.groot.head import time_bucket
 from vlatune.models.groot.images import LETTERBOX_ADVICE, FixedCrop, require_square_frames
 from vlatune.models.groot.network import GrootLayout, GrootShape
 from vlatune.models.groot.qwen import patch_grid
@@ -196,9 +195,7 @@ class GrootProcessor(Processor):
 
     def time_input(self, t: float) -> Tensor:
         """Return the bucket of GR00T's own time, which runs from 0 (noise) to 1."""
-        # Rounding in 1 − t could land in the bucket below, so the solver's fraction is recovered.
-        progress = float(Fraction(1 - t).limit_denominator(2 * MAX_N))
-        return torch.tensor(float(int(progress * self.sizes.time_buckets)))
+        return time_bucket(t, self.sizes.time_buckets)
 
     def policy_spec(self) -> PolicySpec:
         """Add the earlier steps whose frames the model reads."""
