@@ -109,7 +109,7 @@ def read_native(
         resize=images.resize,
         state_normalizer=groups.state_normalizer(settings.get("clip_outliers", True)),
         action_normalizer=groups.action_normalizer(H),
-        action_transforms=groups.action_steps(libero_gripper=tag == LIBERO_TAG),
+        action_transforms=groups.action_transforms(libero_gripper=tag == LIBERO_TAG),
         gripper=groups.gripper(),
         groups=groups.modality_groups(libero_gripper=tag == LIBERO_TAG),
         tokenizer_folder=find_tokenizer(folder, card, backbone, "name"),
@@ -186,7 +186,7 @@ def read_lerobot(
         )
         actions = groups.action_normalizer(H)
         gripper = groups.gripper()
-        transforms = groups.action_steps(libero_gripper)
+        transforms = groups.action_transforms(libero_gripper)
         named_groups = groups.modality_groups(libero_gripper)
     else:
         clip = post[DECODE_AS_ONE].config.get("clip_normalized_action", False)
@@ -209,7 +209,8 @@ def read_lerobot(
         resize=read_image_transform(encode),
         state_normalizer=state,
         action_normalizer=actions,
-        action_transforms=transforms + lerobot.relative_steps(pre, post, actions.size, state.size),
+        action_transforms=transforms
+        + lerobot.relative_transforms(pre, post, actions.size, state.size),
         gripper=gripper,
         groups=named_groups,
         tokenizer_folder=find_tokenizer(folder, card, encode, "model_name"),

@@ -73,7 +73,7 @@ class GroupStatistics:
             bounds.append((per_action(low), per_action(high)))
         return self._normalizer(bounds, clip=True)
 
-    def action_steps(self, libero_gripper: bool) -> list[nn.Module]:
+    def action_transforms(self, libero_gripper: bool) -> list[nn.Module]:
         """Return the transforms that turn unnormalized actions into the robot's commands.
 
         With `libero_gripper`, the gripper's 1 (open) to 0 (closed) becomes LIBERO's −1 and +1.

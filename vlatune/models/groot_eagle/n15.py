@@ -131,7 +131,10 @@ def read_n15(folder: CheckpointFolder, card: ModelCard) -> EagleProcessorConfig:
         resize=CropAndStretch(N15_IMAGE_SIDE, data_config.crop_scale),
         state_normalizer=JoinedNormalizer.of([_state_normalizer(group) for group in state_groups]),
         action_normalizer=JoinedNormalizer.of([_normalizer(group) for group in action_groups]),
-        action_transforms=[*_action_transforms(action_groups), *groups.action_steps(is_libero)],
+        action_transforms=[
+            *_action_transforms(action_groups),
+            *groups.action_transforms(is_libero),
+        ],
         gripper=groups.gripper(),
         groups=groups.modality_groups(is_libero),
         tokenizer_folder=open_tokenizer(folder, card),

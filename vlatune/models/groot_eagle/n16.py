@@ -15,7 +15,7 @@ from torch import Tensor
 from vlatune.errors import InputError, match_choice
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
-from vlatune.models.groot.checkpoint import read_frame_lags
+from vlatune.models.groot.checkpoint import processor_subfolder, read_frame_lags
 from vlatune.models.groot.choices import (
     RELEASED_DIT,
     choose_embodiment,
@@ -130,8 +130,7 @@ def read_n16(folder: CheckpointFolder, card: ModelCard) -> EagleProcessorConfig:
     """Read an N1.6 checkpoint, as NVIDIA's code saves it."""
     card.require_only_keys("GR00T N1.6", "cameras", "tokenizer", "embodiment", "letterbox")
     config = folder.json("config.json")
-    has_subfolder = folder.has("processor") and not folder.has("statistics.json")
-    subfolder = "processor/" if has_subfolder else ""
+    subfolder = processor_subfolder(folder)
     settings = folder.json(subfolder + PROCESSOR_FILE)["processor_kwargs"]
     require_known_keys(
         PROCESSOR_FILE, settings, PROCESSOR_KEYS, model_name=BACKBONE, model_type="eagle"
@@ -172,7 +171,7 @@ def read_n16(folder: CheckpointFolder, card: ModelCard) -> EagleProcessorConfig:
         resize=images.resize,
         state_normalizer=state_normalizer,
         action_normalizer=_read_action_normalizer(groups, H),
-        action_transforms=groups.action_steps(is_libero),
+        action_transforms=groups.action_transforms(is_libero),
         gripper=groups.gripper(),
         groups=groups.modality_groups(is_libero),
         tokenizer_folder=open_tokenizer(folder, card),

@@ -140,7 +140,7 @@ def read(folder: CheckpointFolder, config: Mapping[str, Any], card: ModelCard) -
         image_size=image_size,
         state_normalizer=state,
         action_normalizer=actions,
-        action_transforms=lerobot.relative_steps(pre, post, actions.size, state.size),
+        action_transforms=lerobot.relative_transforms(pre, post, actions.size, state.size),
         gripper=lerobot.indices_matching(config.get("action_feature_names"), ["gripper"]),
         tokenizer_folder=find_tokenizer(folder, card, tokenizer_config, "tokenizer_name"),
         prompt=PiPrompt(tokenizer_config["max_length"], state_dims_in_prompt, newline=has_newline),

@@ -13,7 +13,6 @@ from packaging.version import Version
 from vlatune.errors import InputError
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
-from vlatune.models.family import UnsupportedVariantError
 from vlatune.models.pi import aloha
 from vlatune.models.smolvla.architecture import read_architecture
 from vlatune.models.smolvla.config import UNREAD_KEYS, SmolVlaConfig
@@ -59,10 +58,7 @@ def read(
     post = Pipeline(folder, lerobot.POSTPROCESSOR_FILE, (UNNORMALIZE, ABSOLUTE))
     newline_step = f"The step {ADD_NEWLINE} in {lerobot.PREPROCESSOR_FILE}"
     lerobot.require_known_keys(newline_step, pre.config(ADD_NEWLINE), ())
-    if pre[NORMALIZE].config["norm_map"].get("VISUAL", "IDENTITY") != "IDENTITY":
-        raise UnsupportedVariantError(
-            "The checkpoint normalizes its images by statistics, which vlatune's SmolVLA does not."
-        )
+    lerobot.require_unnormalized_images(pre)
     card.require_only_keys("this checkpoint", *CARD_KEYS)
 
     state = lerobot.read_normalizer(pre[NORMALIZE], STATE, "STATE", document["input_features"])
@@ -106,7 +102,7 @@ def read(
         resize=CornerLetterbox(architecture.image_size),
         state_normalizer=state,
         action_normalizer=actions,
-        action_transforms=lerobot.relative_steps(pre, post, actions.size, state.size),
+        action_transforms=lerobot.relative_transforms(pre, post, actions.size, state.size),
         gripper=gripper,
         tokenizer_folder=tokenizer_folder,
         architecture=architecture,
@@ -137,8 +133,7 @@ def _count_empty_slots(
     document: Mapping[str, Any], config: SmolVlaConfig, camera_count: int
 ) -> int:
     """Return how many masked images lerobot adds: one per unfilled slot, up to `empty_cameras`."""
-    features = document["input_features"]
-    slots = {key for key, feature in features.items() if feature["type"] == "VISUAL"}
+    slots = set(lerobot.camera_slots(document))
     slots |= {f"{lerobot.IMAGES}empty_camera_{index}" for index in range(config.empty_cameras)}
     return min(len(slots) - camera_count, config.empty_cameras)
 

@@ -1,14 +1,12 @@
 """The keys of a SmolVLA's config.json. Each one is either honored or known to have no effect."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from vlatune.errors import InputError
-
-log = logging.getLogger("vlatune")
+from vlatune.models.vla.lerobot import warn_of_real_time_chunking
 
 # SmolVLA's own keys that vlatune need not read.
 UNREAD_KEYS = (
@@ -70,6 +68,5 @@ class SmolVlaConfig(BaseModel, frozen=True):
                 "config.json sets use_delta_joint_actions_aloha, which neither lerobot nor vlatune "
                 "implements. Run the checkpoint with the code that trained it (file.py:Name)."
             )
-        if config.rtc_config and config.rtc_config.get("enabled"):
-            log.warning("config.json turns on real-time chunking. Here that takes --join rtc.")
+        warn_of_real_time_chunking(document)
         return config

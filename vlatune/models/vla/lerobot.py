@@ -419,7 +419,7 @@ def require_action_size(config: Mapping[str, Any], size: int) -> None:
         )
 
 
-def relative_steps(
+def relative_transforms(
     preprocessor: Pipeline, postprocessor: Pipeline, action_dim: int, state_dim: int
 ) -> list[nn.Module]:
     """Return the transforms that make the model's actions absolute: none, if they already are."""
