@@ -1,4 +1,4 @@
-"""The choices that the checkpoint readers of GR00T N1.5, N1.6 and N1.7 all make.
+"""The checks and choices that the checkpoint readers of GR00T N1.5, N1.6 and N1.7 all make.
 
 A card is the user's TOML file of what a checkpoint's own files do not say. An embodiment is
 GR00T's word for one kind of robot, and is named by a tag.
@@ -19,6 +19,19 @@ RELEASED_DIT = {
     "positional_embeddings": None,
     "interleave_self_attention": True,
 }
+
+
+def require_values(where: str, config: Mapping[str, Any], **supported_values: Any) -> None:
+    """Refuse a config that sets any of these keys to another value. A missing key is accepted.
+
+    `where` names the config in the error message.
+    """
+    for key, supported in supported_values.items():
+        if config.get(key, supported) != supported:
+            raise InputError(
+                f"{where} sets {key} to {config[key]!r:.60}, but vlatune runs only {supported!r}. "
+                "Serve this checkpoint with its own code, and give vlatune that server's address."
+            )
 
 
 def choose_embodiment(tags: Sequence[str], card: ModelCard, obvious_tag: str | None = None) -> str:

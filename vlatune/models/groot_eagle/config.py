@@ -11,6 +11,8 @@ from typing import Any
 from vlatune.errors import InputError
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
+from vlatune.models.groot.choices import require_values
+from vlatune.models.groot.keys import BLOCK_FIXED, BLOCK_KEYS
 
 # NVIDIA keeps Eagle's tokenizer in its source tree, and not in checkpoints. This is lerobot's copy.
 # N1.5 and N1.6 have the same vocabulary, merges and special tokens.
@@ -43,25 +45,10 @@ UNREAD_HEAD_KEYS = (
     "tune_diffusion_model",
     "tune_projector",
 )
-# The same for a stack of transformer blocks, and then the two keys of such a stack that are read.
-BLOCK_KEYS = (
-    "attention_head_dim",
-    "compute_dtype",
-    "cross_attention_dim",
-    "dropout",
-    "final_dropout",
-    "max_num_positional_embeddings",
-    "num_embeds_ada_norm",
-    "num_layers",
-    "output_dim",
-    "upcast_attention",
-    "num_attention_heads",
-    "norm_eps",
-)
+# The only values that vlatune runs, for these keys of a stack of transformer blocks.
 SUPPORTED_BLOCKS = {
+    **BLOCK_FIXED,
     "activation_fn": "gelu-approximate",
-    "attention_bias": True,
-    "norm_elementwise_affine": False,
     "norm_type": "ada_norm",
     "positional_embeddings": None,
 }
@@ -79,16 +66,6 @@ def require_known_keys(
             raise InputError(
                 f"{where} has the key {key!r}, which NVIDIA's code does not have and which may "
                 "change the actions. If it does not, remove it from a copy of the checkpoint."
-            )
-
-
-def require_values(where: str, config: Mapping[str, Any], **supported_values: Any) -> None:
-    """Refuse a config that sets any of these keys to another value. A missing key is accepted."""
-    for key, supported in supported_values.items():
-        if config.get(key, supported) != supported:
-            raise InputError(
-                f"{where} sets {key} to {config[key]!r:.60}, but vlatune runs only {supported!r}. "
-                "Serve this checkpoint with its own code, and give vlatune that server's address."
             )
 
 
@@ -117,8 +94,7 @@ def read_heads(where: str, blocks: Mapping[str, Any], is_dit: bool) -> int:
     with_defaults = {**nvidia_defaults, **blocks}
     if is_dit:
         require_values(where, with_defaults, interleave_self_attention=True)
-    known = (*BLOCK_KEYS, "interleave_self_attention")
-    require_known_keys(where, with_defaults, known, **SUPPORTED_BLOCKS)
+    require_known_keys(where, with_defaults, BLOCK_KEYS, **SUPPORTED_BLOCKS)
     return read_count(blocks, "num_attention_heads", 8)
 
 

@@ -21,6 +21,7 @@ from vlatune.models.groot.choices import (
     choose_embodiment,
     default_s,
     name_all_cameras,
+    require_values,
 )
 from vlatune.models.groot.images import read_native_images
 from vlatune.models.groot.statistics import GroupStatistics
@@ -30,7 +31,6 @@ from vlatune.models.groot_eagle.config import (
     read_count,
     read_heads,
     require_known_keys,
-    require_values,
     warn_of_unknown_keys,
 )
 from vlatune.models.groot_eagle.encodings import (
