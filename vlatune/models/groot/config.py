@@ -5,7 +5,7 @@ from typing import Any
 
 from vlatune.errors import InputError
 from vlatune.models.checkpoints.folder import CheckpointFolder
-from vlatune.models.groot.choices import RELEASED_DIT
+from vlatune.models.groot.choices import RELEASED_DIT, require_values
 from vlatune.models.groot.network import GrootShape
 from vlatune.models.transforms.images import CenterCrop
 
@@ -26,8 +26,8 @@ BACKBONE_VISION = {
     "out_hidden_size": 2048,
     "deepstack_visual_indexes": [5, 11, 17],
 }
-# A config that leaves out a section of the action head gets the released model's settings. The
-# "mixer" is a stack of self-attention layers between the backbone and the diffusion transformer.
+# A config that leaves out a section of the action head gets the released model's settings. These
+# are for the vision-language attention layers, between the backbone and the diffusion transformer.
 RELEASED_MIXER = {"num_attention_heads": 32, "positional_embeddings": None, "num_layers": 4}
 
 
@@ -40,9 +40,11 @@ def read_shape(folder: CheckpointFolder, config: Mapping[str, Any], embodiment: 
     mixer = config.get("vl_self_attention_cfg", RELEASED_MIXER) or {}
     has_mixer = mixer.get("num_layers", 0) > 0
 
-    _require_values(config, use_alternate_vl_dit=True, state_history_length=1)
+    require_values("config.json", config, use_alternate_vl_dit=True, state_history_length=1)
     dit_with_defaults = {"interleave_self_attention": False, **dit}
-    _require_values(dit_with_defaults, interleave_self_attention=True, norm_type="ada_norm")
+    require_values(
+        "config.json", dit_with_defaults, interleave_self_attention=True, norm_type="ada_norm"
+    )
     _require_supported_blocks(dit)
     if has_mixer:
         _require_supported_blocks(mixer)
@@ -100,13 +102,9 @@ def _read_backbone_config(folder: CheckpointFolder, name: str) -> Any:
 def _require_supported_blocks(blocks: Mapping[str, Any]) -> None:
     """Refuse transformer blocks that have their own position embeddings or another activation."""
     with_defaults = {"positional_embeddings": "sinusoidal", **blocks}  # NVIDIA's default
-    _require_values(with_defaults, positional_embeddings=None, activation_fn="gelu-approximate")
-
-
-def _require_values(config: Mapping[str, Any], **supported_values: Any) -> None:
-    """Refuse a config that sets any of these keys to another value. A missing key is accepted."""
-    for key, supported in supported_values.items():
-        _require_value(key, config.get(key, supported), supported)
+    require_values(
+        "config.json", with_defaults, positional_embeddings=None, activation_fn="gelu-approximate"
+    )
 
 
 def _require_value(name: str, value: Any, supported: Any) -> None:

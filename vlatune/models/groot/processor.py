@@ -4,34 +4,34 @@ Shapes: B observations and L tokens. An export is a checkpoint that `vlatune exp
 ONNX. A letterbox pads a frame to a square.
 """
 
-import dataclasses
 import functools
 import logging
 import shutil
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from vlatune.backends.base import ModelInput
 from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError
 from vlatune.models.checkpoints.folder import CheckpointFolder
-from vlatune.models.groot.head import time_bucket
+from vlatune.models.groot.chat import (
+    MAX_CACHED_LAYOUTS,
+    ChatProcessor,
+    ChatProcessorConfig,
+    save_patch_table,
+)
 from vlatune.models.groot.images import LETTERBOX_ADVICE, FixedCrop, require_square_frames
 from vlatune.models.groot.network import GrootLayout, GrootShape
 from vlatune.models.groot.qwen import patch_grid
 from vlatune.models.groot.sizes import GrootSizes
 from vlatune.models.transforms.images import resize_bytes
-from vlatune.models.transforms.text import groot_text, pad_rows, require_length, require_vocabulary
+from vlatune.models.transforms.text import groot_text, pad_rows
 from vlatune.models.vla.parts import patchify
-from vlatune.models.vla.processor import Processor, prompts_of
-from vlatune.models.vla.processor_config import ProcessorConfig
+from vlatune.models.vla.processor import prompts_of
 from vlatune.models.vla.serialize import (
     PROCESSOR_CONFIG_KEYS,
     TOKENIZER_FOLDER,
@@ -40,28 +40,20 @@ from vlatune.models.vla.serialize import (
     StoredClass,
     same_names,
 )
-from vlatune.spec import Array, Observation, PolicySpec
+from vlatune.spec import Array, Observation
 
 log = logging.getLogger("vlatune")
 
-MAX_TEXT_TOKENS = 512
-MAX_CACHED_LAYOUTS = 64
-MAX_CACHED_PROMPTS = 1024
 IMAGE_SETTINGS_FILE = "preprocessor_config.json"  # in the tokenizer's folder
-PATCH_TABLE_FILE = "patches.safetensors"  # in an export
 
 
 @dataclass(frozen=True, kw_only=True)
-class GrootProcessorConfig(ProcessorConfig):
+class GrootProcessorConfig(ChatProcessorConfig):
     """The settings of a GR00T checkpoint."""
 
     shape: GrootShape | None = None  # None in an export, whose graphs hold the architecture
-    formalize_prompt: bool  # whether the prompt is put in lower case, with no punctuation
+    # If there are several and no `frame_lags`, they are all the present frame, as lerobot trains.
     frames_per_camera: int
-    # How many steps ago each of the earlier frames was taken, oldest first. If there are several
-    # frames and no lags, they are all the present one, as lerobot trains.
-    frame_lags: tuple[int, ...] = ()
-    is_letterbox_unknown: bool = False  # if so, only square frames are accepted
 
 
 def read_image_settings(tokenizer_folder: CheckpointFolder) -> Any:
@@ -74,7 +66,7 @@ def read_image_settings(tokenizer_folder: CheckpointFolder) -> Any:
         raise InputError(f"{tokenizer_folder.name} has no {IMAGE_SETTINGS_FILE}.") from None
 
 
-class GrootProcessor(Processor):
+class GrootProcessor(ChatProcessor):
     """Cuts the images into patches, and lays them out with the prompt in Qwen's chat format."""
 
     STORED_CLASSES = (
@@ -120,7 +112,14 @@ class GrootProcessor(Processor):
         """`patch_table` is the vision tower's position embedding, on the network's device."""
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-        super().__init__(config, tokenizer, sizes, patch_table.device)
+        super().__init__(
+            config,
+            tokenizer,
+            sizes,
+            patch_table.device,
+            image_token_id=sizes.image_token,
+            image_count=len(config.cameras) * config.frames_per_camera,
+        )
         has_lost_its_lags = config.frames_per_camera > 1 and not config.frame_lags
         if has_lost_its_lags and config.layout.startswith("NVIDIA"):
             log.warning(
@@ -129,7 +128,6 @@ class GrootProcessor(Processor):
             )
         settings = read_image_settings(config.tokenizer_folder)
         self._patch_table = patch_table
-        self._image_count = len(config.cameras) * config.frames_per_camera
         self._token_side = sizes.patch * sizes.merge  # in pixels
         self._size_in_whole_tokens = functools.partial(
             smart_resize,
@@ -143,8 +141,6 @@ class GrootProcessor(Processor):
         self._mean = mean / settings.rescale_factor
         self._std = std / settings.rescale_factor
         self._cached_layout = functools.lru_cache(MAX_CACHED_LAYOUTS)(self._build_layout)
-        # The same prompt comes back at every replan.
-        self._cached_tokens = functools.lru_cache(MAX_CACHED_PROMPTS)(self._tokenize)
 
     def images(self, obs: Observation) -> Tensor:
         """Return every camera's image at the oldest step, then at each later one."""
@@ -175,10 +171,6 @@ class GrootProcessor(Processor):
             return patches.repeat(1, self.config.frames_per_camera, 1, 1)
         return patches
 
-    def texts(self, prompts: Sequence[str], state: Tensor) -> list[str]:
-        """Return each prompt in the chat format."""
-        return [self._chat_text(prompt) for prompt in prompts]
-
     def text_and_state(
         self, obs: Observation, images: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, GrootLayout]:
@@ -193,27 +185,11 @@ class GrootProcessor(Processor):
         layout = self._cached_layout(image_indices.tobytes(), tokens.shape[1], rows, columns)
         return tokens, attention_mask, to_tensor(state.numpy(), self.device), layout
 
-    def time_input(self, t: float) -> Tensor:
-        """Return the bucket of GR00T's own time, which runs from 0 (noise) to 1."""
-        return time_bucket(t, self.sizes.time_buckets)
-
-    def policy_spec(self) -> PolicySpec:
-        """Add the earlier steps whose frames the model reads."""
-        return dataclasses.replace(
-            super().policy_spec(),
-            history=len(self.config.frame_lags),
-            history_lags=self.config.frame_lags,
-            needs_square_frames=self.config.is_letterbox_unknown,
-        )
-
     def facts(self) -> dict[str, str]:
-        """Add notes on past frames, and on a letterbox that the model card must still state."""
+        """Add notes on repeated frames, and on a letterbox that the model card must still state."""
         config = self.config
         facts = super().facts()
-        if config.frame_lags:
-            lags = " and ".join(map(str, config.frame_lags))
-            facts["history"] = f"The model also reads each camera's frame from {lags} steps before."
-        elif config.frames_per_camera > 1:
+        if config.frames_per_camera > 1 and not config.frame_lags:
             facts["history"] = (
                 f"The model takes {config.frames_per_camera} frames of each camera. "
                 "All of them are the present one, as when lerobot trains it."
@@ -225,22 +201,12 @@ class GrootProcessor(Processor):
             )
         return facts
 
-    def model_input(self, obs: Observation) -> ModelInput:
-        """Return the images of the first observation, with any earlier ones, and its text."""
-        cameras = self.config.cameras
-        lags = self.config.frame_lags
-        names = [f"{camera} {lag} steps before" for lag in lags for camera in cameras]
-        images = self.images(obs)[0].permute(0, 2, 3, 1).cpu().numpy()
-        images_by_name = dict(zip([*names, *cameras], images, strict=True))
-        return ModelInput(images_by_name, self._chat_text(prompts_of(obs)[0]))
-
     def save_files(self, folder: Path) -> None:
         """Write the tokenizer, the image settings and the patch table."""
         super().save_files(folder)
         image_settings = self.config.tokenizer_folder.file(IMAGE_SETTINGS_FILE)
         shutil.copy(image_settings, folder / TOKENIZER_FOLDER)
-        table_bytes = safetensors.torch.save({"table": self._patch_table})
-        (folder / PATCH_TABLE_FILE).write_bytes(table_bytes)
+        save_patch_table(self._patch_table, folder)
 
     def _build_layout(
         self, image_indices: bytes, length: int, rows: int, columns: int
@@ -265,20 +231,6 @@ class GrootProcessor(Processor):
         content.append({"type": "text", "text": groot_text(prompt, self.config.formalize_prompt)})
         turn = {"role": "user", "content": content}
         return self.tokenizer.apply_chat_template([turn], tokenize=False)
-
-    def _tokenize(self, prompt: str, tokens_per_image: int) -> Array:
-        """Return the chat's token ids, with each image's placeholder repeated for its tokens."""
-        token_ids = self.tokenizer(self._chat_text(prompt), verbose=False)["input_ids"]
-        require_length(prompt, len(token_ids), MAX_TEXT_TOKENS)
-        require_vocabulary([token_ids], self.sizes.vocabulary_size)
-        is_image = np.equal(token_ids, self.sizes.image_token)
-        if is_image.sum() != self._image_count:
-            raise InputError(
-                f"The prompt {prompt[:40]!r} comes to {is_image.sum()} image tokens for "
-                f"{self._image_count} images. The prompt names that token itself, or the tokenizer "
-                "is not this backbone's."
-            )
-        return np.repeat(token_ids, np.where(is_image, tokens_per_image, 1))
 
 
 def _rope_positions(is_image: Array, rows: int, columns: int) -> Array:
