@@ -329,12 +329,12 @@ def save_native_groot(folder, robot, tiny=True, device="cpu"):
             "attention_head_dim": 12,
             "output_dim": 24,
         }
-        mixer = {"num_layers": 2, "num_attention_heads": 4, "attention_head_dim": 16}
+        vl_attention = {"num_layers": 2, "num_attention_heads": 4, "attention_head_dim": 16}
         sizes = {
             **{"backbone_embedding_dim": 64, "hidden_size": 24, "input_embedding_dim": 48},
             "select_layer": 4,
             "diffusion_model_cfg": defaults["diffusion_model_cfg"] | head,
-            "vl_self_attention_cfg": defaults["vl_self_attention_cfg"] | mixer,
+            "vl_self_attention_cfg": defaults["vl_self_attention_cfg"] | vl_attention,
         }
     config = groot_n1_7.GR00TN17Config(model_name=str(folder / "backbone"), **sizes)
     with no_init_weights(), torch.device(device):

@@ -249,7 +249,11 @@ def test_an_older_groot_agrees_with_the_plain_operations(name, tmp_path):
     case = groot_eagle_cases.read_case(folder)
     policy = vlatune.load(folder / "card.toml", "cpu")
     vision = policy.network.vision
-    for layers in (vision.layers, policy.network.language.layers, policy.network.mixers):
+    for layers in (
+        vision.layers,
+        policy.network.language.layers,
+        policy.network.vl_attention_layers,
+    ):
         del layers[1:]
     del policy.network.blocks[3:]  # one block of each kind
     if name == "n1.5-so100":  # 4 patches for each image, in place of 256

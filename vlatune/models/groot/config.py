@@ -28,7 +28,7 @@ BACKBONE_VISION = {
 }
 # A config that leaves out a section of the action head gets the released model's settings. These
 # are for the vision-language attention layers, between the backbone and the diffusion transformer.
-RELEASED_MIXER = {"num_attention_heads": 32, "positional_embeddings": None, "num_layers": 4}
+RELEASED_VL_ATTENTION = {"num_attention_heads": 32, "positional_embeddings": None, "num_layers": 4}
 
 
 def read_shape(folder: CheckpointFolder, config: Mapping[str, Any], embodiment: int) -> GrootShape:
@@ -37,8 +37,8 @@ def read_shape(folder: CheckpointFolder, config: Mapping[str, Any], embodiment: 
     `embodiment` is the index of the robot whose state encoder and action layers will be loaded.
     """
     dit = config.get("diffusion_model_cfg", RELEASED_DIT)
-    mixer = config.get("vl_self_attention_cfg", RELEASED_MIXER) or {}
-    has_mixer = mixer.get("num_layers", 0) > 0
+    vl_attention = config.get("vl_self_attention_cfg", RELEASED_VL_ATTENTION) or {}
+    has_vl_attention = vl_attention.get("num_layers", 0) > 0
 
     require_values("config.json", config, use_alternate_vl_dit=True, state_history_length=1)
     dit_with_defaults = {"interleave_self_attention": False, **dit}
@@ -46,8 +46,8 @@ def read_shape(folder: CheckpointFolder, config: Mapping[str, Any], embodiment: 
         "config.json", dit_with_defaults, interleave_self_attention=True, norm_type="ada_norm"
     )
     _require_supported_blocks(dit)
-    if has_mixer:
-        _require_supported_blocks(mixer)
+    if has_vl_attention:
+        _require_supported_blocks(vl_attention)
 
     return GrootShape(
         backbone=_read_backbone_config(folder, config.get("model_name", BACKBONE)),
@@ -56,7 +56,7 @@ def read_shape(folder: CheckpointFolder, config: Mapping[str, Any], embodiment: 
         horizon=config.get("action_horizon", 40),
         dit_heads=dit.get("num_attention_heads", 8),
         dit_norm_eps=dit.get("norm_eps", 1e-5),
-        mixer_heads=mixer.get("num_attention_heads", 8) if has_mixer else None,
+        vl_attention_heads=vl_attention.get("num_attention_heads", 8) if has_vl_attention else None,
         text_every=config.get("attend_text_every_n_blocks", 2),
         time_buckets=config.get("num_timestep_buckets", 1000),
         has_norm=config.get("use_vlln", True),

@@ -42,7 +42,7 @@ class HeadShape:
     horizon: int  # actions per chunk of noise; the robot may use only the first few
     dit_heads: int
     dit_norm_eps: float
-    mixer_heads: int | None  # of the VL attention layers, or None if there are none
+    vl_attention_heads: int | None  # of the VL attention layers, or None if there are none
     # One in this many cross-attention blocks reads the text, and the rest read the images. With
     # None, as in N1.5, they all read one cache, which holds the images as well as the text.
     text_every: int | None
@@ -104,7 +104,7 @@ class ActionHeadNetwork(EagerNetwork):
         # longest prompt in its batch. Masking it gives each the actions that it would get alone.
         lengths = attention_mask.sum(dim=1)
         update = None  # each layer leaves its last residual for the next one to add
-        for layer in self.mixers:
+        for layer in self.vl_attention_layers:
             x, update = layer(ops, x, update, lengths=lengths)
         return ops.add(x, update).to(self.text_kv.weight.dtype), lengths
 
@@ -179,13 +179,13 @@ class ActionHeadNetwork(EagerNetwork):
         self.backbone_norm = None
         if shape.has_norm:
             self.backbone_norm = loader.layer_norm(f"{HEAD}.vlln", width, VL_NORM_EPS)
-        self.mixers = nn.ModuleList()
-        if shape.mixer_heads:
+        self.vl_attention_layers = nn.ModuleList()
+        if shape.vl_attention_heads:
             stack = f"{HEAD}.vl_self_attention.transformer_blocks"
             for index in range(loader.weights.count(stack)):
                 name = f"{stack}.{index}"
-                self.mixers.append(
-                    EncoderLayer(loader, name, dit.NAMES, shape.mixer_heads, VL_NORM_EPS)
+                self.vl_attention_layers.append(
+                    EncoderLayer(loader, name, dit.NAMES, shape.vl_attention_heads, VL_NORM_EPS)
                 )
 
     def _load_state_and_action_encoders(self, loader: LayerLoader) -> None:
@@ -211,7 +211,7 @@ class ActionHeadNetwork(EagerNetwork):
         positions = torch.zeros(self.shape.horizon, width, device=loader.device)
         if self.shape.has_positions:
             name = f"{HEAD}.position_embedding.weight"
-            table = loader.exact.tensor(name, weights.shape(name)[0], width)
+            table = loader.fp32.tensor(name, weights.shape(name)[0], width)
             positions = table[: self.shape.horizon].clone()
         self.action_positions = frozen_parameter(positions)
 
@@ -219,7 +219,7 @@ class ActionHeadNetwork(EagerNetwork):
         """Load the DiT's blocks, its time embedding and the action decoder."""
         shape = self.shape
         width = self.width
-        fp32 = loader.exact
+        fp32 = loader.fp32
         count = loader.weights.count(f"{DIT}.transformer_blocks")
         block_names = [f"{DIT}.transformer_blocks.{index}" for index in range(count)]
         self.blocks = nn.ModuleList(

@@ -103,7 +103,7 @@ class QwenVision(nn.Module):
         super().__init__()
         width = config.hidden_size
         conv_shape = (width, 3, config.temporal_patch_size, config.patch_size, config.patch_size)
-        conv_weight = loader.exact.tensor(f"{VISION}.patch_embed.proj.weight", *conv_shape)
+        conv_weight = loader.fp32.tensor(f"{VISION}.patch_embed.proj.weight", *conv_shape)
         # A still image is repeated along the 3D convolution's time axis, so the weights can be
         # summed over that axis. What is left is a linear layer on flat patches.
         self.patch_embed = linear_from(
@@ -111,7 +111,7 @@ class QwenVision(nn.Module):
             loader.tensor(f"{VISION}.patch_embed.proj.bias", width),
         )
         num_positions = config.num_position_embeddings
-        pos_embed = loader.exact.tensor(f"{VISION}.pos_embed.weight", num_positions, width)
+        pos_embed = loader.fp32.tensor(f"{VISION}.pos_embed.weight", num_positions, width)
         self.patch_table = frozen_parameter(pos_embed)
 
         self.layers = nn.ModuleList(
@@ -156,7 +156,7 @@ class QwenLayer(LanguageLayer):
         super().__init__(loader, name, width, heads, "silu")
 
         def load_scale(norm_name: str, size: int) -> Tensor:
-            return loader.exact.tensor(f"{name}.{norm_name}.weight", size)
+            return loader.fp32.tensor(f"{name}.{norm_name}.weight", size)
 
         attention_norm, mlp_norm = LANGUAGE_NORM_NAMES
         self.attention_norm = rms_norm(load_scale(attention_norm, width), eps)

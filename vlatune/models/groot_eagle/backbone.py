@@ -53,7 +53,7 @@ class EagleLanguageModel(nn.Module):
             QwenLayer(loader, f"{model}.layers.{index}", self.width, heads, LANGUAGE_NORM_EPS)
             for index in range(num_layers)
         )
-        final_scale = loader.exact.tensor(f"{model}.norm.weight", self.width)
+        final_scale = loader.fp32.tensor(f"{model}.norm.weight", self.width)
         self.final_norm = rms_norm(final_scale, LANGUAGE_NORM_EPS)
         self.inv_freq = frozen_parameter(rope_frequencies(head_size, ROPE_THETA).to(loader.device))
 
@@ -99,7 +99,7 @@ class Siglip2(nn.Module):
         by_channel = patch_embed.weight.unflatten(1, (-1, 3)).mT.flatten(1)
         self.patch_embed = linear_from(by_channel, patch_embed.bias)
         table_name = f"{tower}.embeddings.position_embedding.weight"
-        table = loader.exact.tensor(table_name, weights.shape(table_name)[0], width)
+        table = loader.fp32.tensor(table_name, weights.shape(table_name)[0], width)
         self.patch_table = frozen_parameter(table)
 
         self.layers = nn.ModuleList(

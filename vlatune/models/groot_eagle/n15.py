@@ -159,17 +159,17 @@ def read_shape(config: Mapping[str, Any], embodiment: int) -> EagleShape:
     )
     dit = head["diffusion_model_cfg"]
     has_norm = head.get("use_vlln", True)  # this also turns on the vision-language attention
-    mixer_heads = None
+    vl_attention_heads = None
     if has_norm:
         blocks = head["vl_self_attention_cfg"]
-        mixer_heads = read_heads("config.json's vl_self_attention_cfg", blocks, is_dit=False)
+        vl_attention_heads = read_heads("config.json's vl_self_attention_cfg", blocks, is_dit=False)
     return EagleShape(
         language_layers=read_count(backbone, "select_layer"),
         embodiment=embodiment,
         horizon=read_count(head, "action_horizon"),
         dit_heads=read_heads("config.json's diffusion_model_cfg", dit, is_dit=True),
         dit_norm_eps=dit.get("norm_eps", 1e-5),
-        mixer_heads=mixer_heads,
+        vl_attention_heads=vl_attention_heads,
         text_every=None,
         time_buckets=read_count(head, "num_timestep_buckets", 1000),
         has_norm=has_norm,

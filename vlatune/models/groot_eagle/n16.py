@@ -194,7 +194,7 @@ def _read_shape(config: Mapping[str, Any], embodiment: int) -> EagleShape:
         horizon=read_count(config, "action_horizon", 16),
         dit_heads=read_heads("config.json's diffusion_model_cfg", dit, is_dit=True),
         dit_norm_eps=dit.get("norm_eps", 1e-5),
-        mixer_heads=None,
+        vl_attention_heads=None,
         text_every=read_count(config, "attend_text_every_n_blocks", 2),
         time_buckets=read_count(config, "num_timestep_buckets", 1000),
         has_norm=config.get("use_vlln", True),

@@ -88,7 +88,7 @@ class N15Network(EagleNetwork):
         future_tokens = torch.zeros(0, self.width, device=loader.device)
         if FUTURE_TOKENS in loader.weights:
             count = loader.weights.shape(FUTURE_TOKENS)[0]
-            future_tokens = loader.exact.tensor(FUTURE_TOKENS, count, self.width)
+            future_tokens = loader.fp32.tensor(FUTURE_TOKENS, count, self.width)
         self.future_tokens = frozen_parameter(future_tokens)
         self.tokens_before_actions = 1 + len(future_tokens)
         self._finish_loading(loader, self.vision.patch_size)

@@ -28,7 +28,7 @@ ROPE_THETA = 10_000.0
 
 def norm_scale(loader: LayerLoader, name: str, width: int) -> Tensor:
     """Load the scale [width] of an RMS norm. Gemma's checkpoints store the scale minus 1."""
-    return 1 + loader.exact.tensor(f"{name}.weight", width)
+    return 1 + loader.fp32.tensor(f"{name}.weight", width)
 
 
 class GemmaPrefix(nn.Module):

@@ -169,7 +169,7 @@ class PiNetwork(EagerNetwork):
     def _load_action_expert(self, loader: LayerLoader) -> None:
         """Load the expert, and the small layers for the actions, the time and the state."""
         weights = loader.weights
-        fp32 = loader.exact
+        fp32 = loader.fp32
         width, self.action_dim = weights.shape("action_in_proj.weight")
         self.expert = GemmaExpert(loader, EXPERT, width, self.prefix)
         self.action_in = fp32.linear("action_in_proj", self.action_dim, width)

@@ -181,4 +181,4 @@ class LlamaExpert(nn.Module):
 
 def _load_norm(loader: LayerLoader, name: str, width: int, eps: float) -> Norm:
     """Read an RMS norm, in float32."""
-    return rms_norm(loader.exact.tensor(f"{name}.weight", width), eps)
+    return rms_norm(loader.fp32.tensor(f"{name}.weight", width), eps)

@@ -64,7 +64,7 @@ class SmolVlaNetwork(EagerNetwork):
         self.token_embedding = loader.table(table_name, self.prefix.width)
         self.vision = ImageEncoder(loader, f"{VLM}.model", architecture, self.prefix.width)
         self.expert = LlamaExpert(loader, EXPERT, architecture, self.prefix)
-        self._load_small_layers(loader.exact)
+        self._load_small_layers(loader.fp32)
         self.skipped_tensors = weights.check_all_read(self._unused_tensors())
         self.sizes = SmolVlaSizes(
             horizon=architecture.horizon,

@@ -90,7 +90,7 @@ class LayerLoader:
         return FLOAT8 if self.float8_prefix else self.dtype
 
     @property
-    def exact(self) -> "LayerLoader":
+    def fp32(self) -> "LayerLoader":
         """A loader of the same weights that keeps them in float32."""
         return LayerLoader(self.weights, self.device, torch.float32)
 
@@ -125,8 +125,8 @@ class LayerLoader:
 
     def layer_norm(self, name: str, width: int, eps: float) -> Norm:
         """Read a LayerNorm, in float32."""
-        scale = self.exact.tensor(f"{name}.weight", width)
-        shift = self.exact.tensor(f"{name}.bias", width)
+        scale = self.fp32.tensor(f"{name}.weight", width)
+        shift = self.fp32.tensor(f"{name}.bias", width)
         return Norm(scale, shift, eps, centered=True)
 
     def _concatenated(self, rows: Mapping[str, int], *trailing_shape: int) -> Tensor:

@@ -38,8 +38,8 @@ class Siglip(nn.Module):
         # The convolution's bias is folded into the position embedding.
         pos_embed_name = f"{name}.embeddings.position_embedding.weight"
         num_patches = weights.shape(pos_embed_name)[0]
-        conv_bias = loader.exact.tensor(f"{conv_name}.bias", self.width)
-        pos_embed = loader.exact.tensor(pos_embed_name, num_patches, self.width)
+        conv_bias = loader.fp32.tensor(f"{conv_name}.bias", self.width)
+        pos_embed = loader.fp32.tensor(pos_embed_name, num_patches, self.width)
         self.pos_embed = frozen_parameter(pos_embed + conv_bias)
         self.image_size = math.isqrt(num_patches) * self.patch_size
 
