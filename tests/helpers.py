@@ -129,7 +129,8 @@ def _forgetting_user_modules():
         finally:
             for name in set(sys.modules) - known:
                 file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
-                if file.startswith(f"{Path.cwd()}{os.sep}"):
+                # A module's fixture runs in the repository, which may hold the environment too.
+                if file.startswith(f"{Path.cwd()}{os.sep}") and not Path(file).is_relative_to(ROOT):
                     del sys.modules[name]
 
 
