@@ -1,6 +1,7 @@
 """Benchmark vlatune beside lerobot and realtime-vla on a GPU, within ten minutes.
 
-python benchmarks/gpu.py FOLDER [--models pi0,pi05,groot,smolvla] [--realtime-vla CHECKOUT]
+python benchmarks/gpu.py FOLDER [--models pi0,pi05,groot] [--realtime-vla CHECKOUT]
+python benchmarks/gpu.py FOLDER --models smolvla       SmolVLA has a run of its own
 python benchmarks/gpu.py FOLDER --tiny --device cpu    tries the script itself
 
 FOLDER keeps the full-size random checkpoints, 24 GB in all, and gets gpu.json. The command exits 1
@@ -162,7 +163,7 @@ def main():
     """Run every job, print the figures and write gpu.json."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=lambda name: Path(name).absolute())
-    parser.add_argument("--models", default="pi0,pi05,groot,smolvla")
+    parser.add_argument("--models", default="pi0,pi05,groot")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--realtime-vla", help="a checkout of it")
     parser.add_argument("--compile-mode", default="reduce-overhead", help="for lerobot")

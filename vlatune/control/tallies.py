@@ -3,8 +3,8 @@
 Every tally is a sum, so the tallies of many episodes can be added together. A "seam" is a step at
 which the robot starts on a new chunk, or resumes after holding still.
 
-A phase is a stage of a task, such as approach or grasp, with settings of its own. A is the action's
-size.
+A phase is a stage of a task, such as approach or grasp, with settings of its own.
+In shapes, A stands for the number of action dimensions.
 """
 
 from collections.abc import Mapping, Sequence

@@ -30,7 +30,7 @@ class ModelFamily(ABC):
     """
 
     name: str  # as messages list it, such as "pi0, pi0.5"
-    exportable_name: str | None = None  # the same for what `vlatune export` takes, if anything
+    exportable_name: str | None = None  # as `vlatune export` lists it; None if it has no export
 
     @abstractmethod
     def recognizes(self, folder: CheckpointFolder) -> bool:
@@ -47,7 +47,7 @@ class ModelFamily(ABC):
         device: torch.device | None,
         dtype: torch.dtype | None,
     ) -> Backend:
-        """Return the policy, after calling `card.require_only_keys` with the keys that apply."""
+        """Return the policy. Call `card.require_only_keys` to refuse a card's unused keys."""
 
     def load_lora(
         self,

@@ -63,7 +63,7 @@ def interaction(
 
     Args:
         successes: Each cell's outcomes, [episodes], with the episodes in the same order.
-        starts: The number of each episode's initial state, or None if no state repeats.
+        starts: The id of each episode's initial state, or None if no state repeats.
         among: The whole grid, if `successes` holds only its corners.
     """
     corner_cells = corner_cells_of(successes)
@@ -132,8 +132,7 @@ def distinguishing_knobs(cell: Setting, cells: Sequence[Setting], but: Sequence[
     labels = []
     for knob, value in cell.knobs().items():
         if knob not in but and any(other[knob] != value for other in all_knobs):
-            text = value or str(value).lower()  # False and None are written in lower case.
-            labels.append(f"{knob}={text}")
+            labels.append(f"{knob}={'none' if value is None else value}")
     return " ".join(labels)
 
 

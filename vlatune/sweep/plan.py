@@ -33,8 +33,8 @@ from vlatune.sweep.defaults import default_N, default_s
 from vlatune.sweep.options import MAX_CELLS, GridOptions
 
 MAX_EPISODES = 2_000_000
-# Every cell starts one block of episodes before any cell starts the next, so that a sweep that is
-# stopped early has comparable results for all of them.
+# Within a task, every cell starts one block of episodes before any cell starts the next. So a sweep
+# that is stopped early has comparable results for all of them.
 EPISODES_PER_BLOCK = 500
 
 

@@ -30,7 +30,7 @@ from vlatune.wire.fields import RequestParser, find_instruction, read_numbers, r
 
 EXTENSION_KEY = "vlatune"  # holds vlatune's extension, in a request and in the server's metadata
 VERSION = 1  # the extension's version
-# A sweep that chooses its own s sets this key in a stock request, to get all H actions.
+# A sweep that chooses its own s sets this key in a stock request, to get the whole chunk.
 WHOLE_CHUNK = "vlatune_whole_chunk"
 # openpi's ALOHA client moves each arm to the joint angles under this key of the metadata.
 RESET_POSE = "reset_pose"
@@ -95,6 +95,7 @@ def write_request(request: InferenceRequest, wants_normalized: bool = False) -> 
         "images": obs.images,
         "prompt": None if obs.prompt is None else list(obs.prompt),
         "past": [{"state": earlier.state, "images": earlier.images} for earlier in obs.past],
+        # Older clients lack this key, and send the latest steps whatever `history_lags` asks for.
         "knows_history_lags": True,
         "past_actions": obs.past_actions,
         "noise": request.noise,
@@ -102,7 +103,8 @@ def write_request(request: InferenceRequest, wants_normalized: bool = False) -> 
     if request.rtc_target is not None:
         fields["actions"] = request.rtc_target.actions
         fields["weights"] = request.rtc_target.weights
-    fields["normalised"] = wants_normalized
+    fields["normalised"] = wants_normalized  # the protocol fixes this spelling
+    # This asks the server to pad its batch, so that the same request always gives the same bits.
     fields["must_repeat"] = request.deterministic
     return {EXTENSION_KEY: fields}
 
@@ -121,7 +123,7 @@ def read_request(fields: Mapping[Any, Any], parser: RequestParser) -> InferenceR
     obs = _read_observation_with_history(fields, parser)
 
     noise_shape = read_numbers(fields, "noise").shape
-    K = noise_shape[1] if len(noise_shape) > 1 else 0
+    K = noise_shape[1] if len(noise_shape) > 1 else 0  # candidate chunks per observation
     if not 1 <= K <= MAX_K:
         raise InputError(f"noise must hold from 1 to {MAX_K} draws for each observation.")
     noise = _read_finite(fields, "noise", (len(obs), K, *policy.noise_shape))
@@ -157,7 +159,7 @@ def read_spec(fields: Mapping[str, Any]) -> PolicySpec:
     # An environment such as `file.py:Name` would be imported, which would let a server run code.
     if not BUILT_IN_ENV_NAME.fullmatch(str(values.get("env"))):
         values["env"] = None
-    if values.get("groups"):
+    if values.get("groups"):  # GR00T's named parts of the state and the action
         values["groups"] = ModalityGroups(*values["groups"])
     return PolicySpec(**values)
 
@@ -171,7 +173,7 @@ def _read_observation_with_history(fields: Mapping[Any, Any], parser: RequestPar
     if past_fields and policy.history_lags and not fields.get("knows_history_lags"):
         raise InputError(
             f"The policy reads the observation from {policy.history_lags[0]} steps before, and "
-            "this client would send another. Upgrade vlatune on the client."
+            "this client sends only the latest steps. Upgrade vlatune on the client."
         )
     past = [_read_observation(require_map(earlier, "past"), parser) for earlier in past_fields]
     obs = _read_observation(fields, parser)

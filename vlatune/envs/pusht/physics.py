@@ -42,7 +42,7 @@ class FastPushT(PushTEnv):
         """Reset as upstream does, and cache the geometry that the reward needs."""
         state, info = super().reset(seed=seed, options=options)
         # Upstream takes the two rectangles from a set, so the last bit of its rewards depends on
-        # memory addresses. A fixed order makes the rewards repeatable.
+        # memory addresses. `_block_shapes` is a list, which makes the rewards repeatable.
         self._rectangles = [
             [tuple(corner) for corner in shape.get_vertices()] for shape in self._block_shapes
         ]
@@ -56,7 +56,7 @@ class FastPushT(PushTEnv):
         """Build upstream's scene, without the Python callback that it runs at every contact."""
         super()._setup()
         # That callback only counts contacts for `info`. Replace it with Chipmunk's default, which
-        # does nothing.
+        # does nothing, and is taken from the handler of an unused pair of collision types.
         no_op = chipmunk.cpSpaceAddCollisionHandler(self.space._space, 1, 1).postSolveFunc
         self.collision_handeler._handler.postSolveFunc = no_op
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 class GrootSizes(NamedTuple):
     """The sizes that the processor needs, taken from the loaded network and stored in an export.
 
-    `GrootShape` goes the other way: it is read from the config files, to build the network.
+    These are not `GrootShape`, which is read from the config files in order to build the network.
     """
 
-    horizon: int  # actions per chunk of noise; the robot may use only the first few
+    horizon: int  # the padded chunk's length; the robot may use only the first few
     action_dim: int  # of the noise, which is padded beyond the robot's actions
     vocabulary_size: int
     patch: int  # the side of an image patch, in pixels

@@ -22,7 +22,8 @@ from vlatune.models.lerobot_policy.building import build
 from vlatune.models.lerobot_policy.flow import LerobotFlowBackend
 from vlatune.models.lerobot_policy.inputs import InputLayout, match_cameras
 from vlatune.models.lerobot_policy.traits import LEROBOT_VERSION, REFUSED_TYPES, TRAITS, Traits
-from vlatune.models.vla.lerobot import PREPROCESSOR_FILE, read_vintage
+from vlatune.models.vla.lerobot import PREPROCESSOR_FILE
+from vlatune.models.vla.vintage import read_vintage
 from vlatune.plugins import installed_version, missing_extra_error
 
 # This release changed how the pi models pad their frames, and moved to a transformers that no

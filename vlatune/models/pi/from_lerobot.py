@@ -34,6 +34,10 @@ from vlatune.models.vla.lerobot import (
     Pipeline,
 )
 from vlatune.models.vla.processor_config import Default, find_tokenizer
+from vlatune.models.vla.vintage import (
+    TRAINING_FILE,
+    read_vintage,
+)
 
 # lerobot's names for steps of its preprocessor.
 STATE_TO_TEXT = "pi05_prepare_state_tokenizer_processor_step"
@@ -173,7 +177,7 @@ def _read_padding(
     if card.lerobot_version:
         is_old = Version(card.lerobot_version) < Version(NEW_PADDING_RELEASE)
         return is_old, f"lerobot {card.lerobot_version}, from the card"
-    vintage = lerobot.read_vintage(folder, config, RELEASE_BY_KEY)
+    vintage = read_vintage(folder, config, RELEASE_BY_KEY)
     is_before = vintage.is_before(NEW_PADDING_RELEASE)
     if is_before is not None:
         return is_before, f"{vintage}, judging by its files"
@@ -182,7 +186,7 @@ def _read_padding(
         return card.pad_state_in_prompt, f"lerobot {release}, from the card's pad_state_in_prompt"
     raise InputError(
         "The checkpoint is from lerobot 0.4.3, 0.4.4 or 0.5.0, and 0.5.0 changed how its inputs "
-        f"are padded. Put the training run's {lerobot.TRAINING_FILE} beside config.json, or state "
+        f"are padded. Put the training run's {TRAINING_FILE} beside config.json, or state "
         'the release in a card, as in lerobot_version = "0.4.4". `pip show lerobot` prints it '
         "where the checkpoint was trained; training from before 5 March 2026 used 0.4."
     )

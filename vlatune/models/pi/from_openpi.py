@@ -16,7 +16,7 @@ from vlatune.models.checkpoints import orbax
 from vlatune.models.checkpoints.cards import ModelCard, OpenpiConfig
 from vlatune.models.checkpoints.folder import SENTENCEPIECE_FILE, CheckpointFolder
 from vlatune.models.checkpoints.weights import Weights
-from vlatune.models.pi import aloha, jax_weights, presets
+from vlatune.models.pi import jax_weights, presets
 from vlatune.models.pi.network import is_pi05
 from vlatune.models.pi.openpi_card import check_converter_config, complete_card, stated_keys
 from vlatune.models.pi.pillow_letterbox import PillowLetterbox
@@ -25,6 +25,7 @@ from vlatune.models.transforms.actions import AddState
 from vlatune.models.transforms.images import Letterbox
 from vlatune.models.transforms.normalization import Normalizer, checked_statistic
 from vlatune.models.transforms.text import PiPrompt
+from vlatune.models.vla import aloha
 from vlatune.models.vla.processor_config import Default, name_cameras
 
 CAMERA_SLOTS = ("base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb")

@@ -6,7 +6,6 @@ Shapes: B observations, K samples of each, H actions per chunk, L text tokens, P
 """
 
 import dataclasses
-import math
 from typing import NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from torch.nn import functional as F
 from vlatune.errors import InputError
 from vlatune.models.checkpoints.weights import Weights
 from vlatune.models.pi.gemma import GemmaExpert, GemmaPrefix, norm_scale
+from vlatune.models.vla.layers import time_sinusoids
 from vlatune.models.vla.network import EagerNetwork
 from vlatune.models.vla.parts import LayerLoader, compose_linears, frozen_parameter, linear_from
 from vlatune.models.vla.siglip import Siglip
@@ -115,10 +115,7 @@ class PiNetwork(EagerNetwork):
 
         `time` is a float64 scalar on the host.
         """
-        shortest, longest = self.time_periods
-        fractions = torch.linspace(0, 1, self.time_in.in_features // 2, dtype=torch.float64)
-        phases = math.tau / (shortest * (longest / shortest) ** fractions) * time
-        sinusoids = torch.cat([phases.sin(), phases.cos()]).float()
+        sinusoids = time_sinusoids(time, self.time_in.in_features, self.time_periods)
         embedded = self.time_in(sinusoids.to(self.device, non_blocking=True))
         if not self.is_pi05:
             return embedded

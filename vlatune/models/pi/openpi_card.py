@@ -11,7 +11,8 @@ from vlatune.errors import InputError
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.family import read_config
-from vlatune.models.pi import aloha, presets
+from vlatune.models.pi import presets
+from vlatune.models.vla import aloha
 
 # The [openpi] keys that have no default, because a wrong guess would give wrong actions silently.
 REQUIRED_KEYS = ("horizon", "state_dim", "action_dim", "state_in_prompt", "delta_actions")

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError
-from vlatune.models.pi import aloha
 from vlatune.models.pi.network import PiSizes
 from vlatune.models.pi.pillow_letterbox import PillowLetterbox
 from vlatune.models.transforms.text import PiPrompt, pad_rows, require_length, require_vocabulary
+from vlatune.models.vla import aloha
 from vlatune.models.vla.processor import Processor, prompts_of
 from vlatune.models.vla.processor_config import ProcessorConfig
 from vlatune.models.vla.serialize import (

@@ -74,7 +74,7 @@ def network_inputs(
         known_ids = {prompt: index for index, prompt in enumerate(shape.prompts)}
         for row, prompt in enumerate(prompts):
             if normalize_prompt(prompt) not in known_ids:
-                hint = ". It was trained on no others; --prompt gives one"
+                hint = ". The policy was trained on only these, so give one of them with --prompt"
                 raise unknown_name_error("prompt", prompt, known_ids, hint)
             prompt_ids[row] = known_ids[normalize_prompt(prompt)]
     return NetworkInputs(
@@ -106,7 +106,7 @@ class TrainedPolicy(Sampler):
             past_actions=self.network.PAST_ACTIONS,
             fixed=dict(self.network.UNSUPPORTED_KNOBS),
         )
-        self.origins = dict.fromkeys(("H", "s", "N"), MANIFEST)
+        self.origins = dict.fromkeys(("H", "s", "N"), MANIFEST)  # where each default came from
         self.is_streaming = type(self.network).stream is not ActionHead.stream
         try:
             weight_bytes = folder.file(WEIGHTS).read_bytes()
@@ -130,7 +130,11 @@ class TrainedPolicy(Sampler):
         return NetworkInputs._make(tensor.to(self.device) for tensor in self._host_inputs(obs))
 
     def encode_prefix(self, obs: Observation, inputs: NetworkInputs) -> Context:
-        """Run the encoder once, and put any past actions into the network's coordinates."""
+        """Run the encoder once, and return its output with the state and any past actions.
+
+        The network predicts actions relative to the present state, such as offsets from it, so the
+        past actions are converted to that form too. NaN marks a step before the episode began.
+        """
         past_shape = (len(obs), self.spec.past_actions, self.spec.action_dim)
         past_actions = inputs.state.new_full(past_shape, np.nan)
         if self.spec.past_actions and obs.past_actions is not None:
@@ -168,7 +172,7 @@ class TrainedPolicy(Sampler):
         context = self.encode(obs)
         x = torch.tensor(draws[:, 0], device=self.device)
         for index, action in enumerate(self.network.stream(context, x, solver_config) or ()):
-            # Each step of a chunk has its own statistics, so the action is decoded in its place.
+            # Each step of a chunk has its own statistics, so decode the action at its index.
             chunk = self.decode(context, action[:, None].expand_as(x))
             decoded = chunk[:, index].cpu().numpy()
             require_finite(decoded, [solver_config] * len(obs))

@@ -36,10 +36,13 @@ class Architecture(NamedTuple):
     image_size: int  # the side of a square image, in pixels
     vision_heads: int
     vision_norm_eps: float
-    has_shifted_positions: bool  # each patch takes the position of the one above and to its left
+    # A rounding bug in transformers 4.55.1 to 4.57 gave each patch the position embedding of the
+    # patch above and to its left. A model that was trained with that bug must run with it.
+    has_shifted_positions: bool
     patches_per_token_side: int  # a square of so many patches per side becomes one image token
     # With image markers, special tokens surround each image. An empty slot is an image input that
-    # no camera fills. lerobot masks its image but not its markers, so it then changes the actions.
+    # no camera fills. lerobot masks such an image but not its markers, so with markers the number
+    # of empty slots affects the actions.
     has_image_markers: bool
     empty_slots: int
 

@@ -13,11 +13,10 @@ from packaging.version import Version
 from vlatune.errors import InputError
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
-from vlatune.models.pi import aloha
 from vlatune.models.smolvla.architecture import read_architecture
 from vlatune.models.smolvla.config import UNREAD_KEYS, SmolVlaConfig
 from vlatune.models.smolvla.processor import CornerLetterbox, SmolVlaProcessorConfig
-from vlatune.models.vla import lerobot
+from vlatune.models.vla import aloha, lerobot
 from vlatune.models.vla.lerobot import (
     ABSOLUTE,
     ACTION,
@@ -30,6 +29,10 @@ from vlatune.models.vla.lerobot import (
     Pipeline,
 )
 from vlatune.models.vla.processor_config import Default, find_tokenizer
+from vlatune.models.vla.vintage import (
+    Vintage,
+    read_vintage,
+)
 
 FAMILY = "SmolVLA"
 ADD_NEWLINE = "smolvla_new_line_processor"  # a step of lerobot's preprocessor
@@ -73,7 +76,7 @@ def read(
         )
 
     cameras = lerobot.read_cameras(document, pre, card.cameras).names
-    vintage = lerobot.read_vintage(folder, document)
+    vintage = read_vintage(folder, document)
     vlm_folder = _find_vlm(folder, config, card)
     architecture = read_architecture(
         config,
@@ -138,9 +141,7 @@ def _count_empty_slots(
     return min(len(slots) - camera_count, config.empty_cameras)
 
 
-def _has_shifted_positions(
-    vintage: lerobot.Vintage, config: SmolVlaConfig, card: ModelCard
-) -> bool:
+def _has_shifted_positions(vintage: Vintage, config: SmolVlaConfig, card: ModelCard) -> bool:
     """Return whether the checkpoint was trained with each patch's position off by one.
 
     transformers 4.55.1 to 4.57 had that rounding error, but only in a float32 vision tower, which

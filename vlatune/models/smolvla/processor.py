@@ -14,11 +14,11 @@ from torch.nn import functional as F
 
 from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError
-from vlatune.models.pi import aloha
 from vlatune.models.smolvla.architecture import Architecture
 from vlatune.models.smolvla.network import SmolVlaSizes
 from vlatune.models.transforms.images import to_device
 from vlatune.models.transforms.text import pad_rows, require_length, require_vocabulary
+from vlatune.models.vla import aloha
 from vlatune.models.vla.processor import Processor, prompts_of
 from vlatune.models.vla.processor_config import ProcessorConfig
 from vlatune.models.vla.serialize import PROCESSOR_CONFIG_KEYS, StoredClass, same_names
