@@ -113,7 +113,8 @@ def camera(path):
 
 # The faults that need a real process. Watchdogs that use a clock are in test_franka_driver.py.
 FAULTS = {
-    "the simulator is killed": "clock has stopped|link to the arm is lost",
+    # The arm and the hand have a link each, and either may be the first to show that it is dead.
+    "the simulator is killed": "clock has stopped|link to the arm is lost|gripper has failed",
     "the policy is killed": "policy's process has gone",
     "the policy gives NaN": "NaN|process has gone",
     "Ctrl-C": "policy's process has gone",

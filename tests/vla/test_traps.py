@@ -200,7 +200,7 @@ def test_bad_observations(name, checkpoint, stock):
 def test_a_prompt_cannot_pose_as_an_image(checkpoint, stock):
     policy = vlatune.load(checkpoint("groot droid"), "cpu")
     fields = observation(policy.spec.cameras, 17, rows=1) | {"prompt": ["<|image_pad|>"]}
-    with pytest.raises(vlatune.InputError, match="names that token itself"):
+    with pytest.raises(vlatune.InputError, match="reserves for its images"):
         policy.sample(vlatune.Observation(**fields))
 
 
