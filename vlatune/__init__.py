@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from vlatune.flow.guidance import RtcTarget as RtcTarget
     from vlatune.flow.solvers import SolverConfig as SolverConfig
     from vlatune.models.loading import load as load
+    from vlatune.observation import Observation as Observation
     from vlatune.robot.base import Joint as Joint
     from vlatune.robot.base import JointCommand as JointCommand
     from vlatune.robot.base import Robot as Robot
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from vlatune.robot.file import RobotFile as RobotFile
     from vlatune.robot.safety import SafetyLayer as SafetyLayer
     from vlatune.runs.results import GridResult as GridResult
-    from vlatune.spec import Observation as Observation
     from vlatune.spec import PolicySpec as PolicySpec
 
 # The module that defines each public name.
@@ -61,7 +61,7 @@ _MODULES = {
     "JointCommand": "robot.base",
     "RobotFile": "robot.file",
     "SafetyLayer": "robot.safety",
-    "Observation": "spec",
+    "Observation": "observation",
     "PolicySpec": "spec",
     "grid": "api",
     "spread": "api",

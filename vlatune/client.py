@@ -18,13 +18,14 @@ from numbers import Integral
 from typing import Any, Self
 
 from vlatune.addresses import without_secrets
+from vlatune.arrays import Array
 from vlatune.control.candidates import Correct, Score
 from vlatune.control.realtime import RealTimeScheduler
 from vlatune.control.requests import InferenceRequest
 from vlatune.control.scheduler import ChoosePhase, Hooks, Scheduler
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
-from vlatune.spec import Array, Observation
+from vlatune.observation import Observation
 from vlatune.wire import codecs, openpi
 from vlatune.wire.connections import Websocket
 

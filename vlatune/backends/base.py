@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from vlatune.arrays import Array
 from vlatune.backends import validation
 from vlatune.backends.examples import PLACEHOLDER_PROMPT as PLACEHOLDER_PROMPT
 from vlatune.backends.examples import example_observation
@@ -24,7 +25,8 @@ from vlatune.errors import InputError, RunError, describe_error, raised_inside
 from vlatune.flow.guidance import RtcTarget
 from vlatune.flow.solvers import SolverConfig
 from vlatune.machine import available_cores, cpu_name
-from vlatune.spec import Array, Observation, PolicySpec
+from vlatune.observation import Observation
+from vlatune.spec import PolicySpec
 
 # The (inputs, fix) arguments of `as_input_error` for a call on `Backend.example`.
 BLANK_OBSERVATION_HINTS = "a blank observation", "Check its spec's state_dim and cameras"

@@ -20,10 +20,11 @@ from typing import Protocol, TypeVar
 import numpy as np
 import torch
 
+from vlatune.arrays import Array
 from vlatune.backends.base import Backend, Chunks, require_finite
 from vlatune.control.requests import InferenceRequest, observations_per_batch
 from vlatune.flow.guidance import RtcTarget
-from vlatune.spec import Array, Observation
+from vlatune.observation import Observation
 
 # Default batch sizes.
 GPU_BATCH = 32

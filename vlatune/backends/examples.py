@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from vlatune.spec import Array, Observation, PolicySpec
+from vlatune.arrays import Array
+from vlatune.observation import Observation
+from vlatune.spec import PolicySpec
 
 PLACEHOLDER_PROMPT = "wait"
 # Prompts are padded to whole buckets of tokens, and these two fall into different buckets.

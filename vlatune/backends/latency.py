@@ -25,7 +25,8 @@ from vlatune.control.requests import InferenceRequest, dummy_request
 from vlatune.control.setting import BatchKey, Setting
 from vlatune.errors import InputError
 from vlatune.machine import cpu_wait_seconds
-from vlatune.spec import Observation, PolicySpec
+from vlatune.observation import Observation
+from vlatune.spec import PolicySpec
 
 # Each kind of call is timed TARGET_CALLS times. A slow policy stops earlier, after MAX_SECONDS per
 # kind, but not before MIN_CALLS. A fast one gets extra calls, up to MAX_CALLS in all, until it has

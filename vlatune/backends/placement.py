@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlatune.arrays import Array
 from vlatune.errors import InputError, match_choice
 from vlatune.ops.float8 import FLOAT8
 from vlatune.ops.tiles import Gpu
-from vlatune.spec import Array
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": FLOAT8}
 

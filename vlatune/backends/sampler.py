@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from vlatune.arrays import Array
 from vlatune.backends.base import Backend, Chunks
 from vlatune.backends.placement import to_tensor
 from vlatune.backends.validation import checked_tensor
 from vlatune.errors import InputError
 from vlatune.flow.guidance import GuidanceFn, RtcTarget, guided_velocity
 from vlatune.flow.solvers import SolverConfig
-from vlatune.spec import Array, Observation
+from vlatune.observation import Observation
 
 
 class NormalizedTarget(NamedTuple):

@@ -8,8 +8,10 @@ from numbers import Integral
 import numpy as np
 import torch
 
+from vlatune.arrays import Array
 from vlatune.errors import InputError
-from vlatune.spec import Array, Observation, PolicySpec
+from vlatune.observation import Observation
+from vlatune.spec import PolicySpec
 
 MAX_SAMPLES = 10_000
 

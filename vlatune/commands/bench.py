@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 import torch
 
+from vlatune.arrays import Array
 from vlatune.backends.base import BLANK_OBSERVATION_HINTS, Backend, as_input_error, typical_prompt
 from vlatune.backends.batching import open_batcher
 from vlatune.backends.energy import joules_per_call
@@ -24,7 +25,7 @@ from vlatune.backends.sampler import Sampler
 from vlatune.commands.options import BenchOptions
 from vlatune.flow.solvers import SolverConfig
 from vlatune.models.loading import load
-from vlatune.spec import Array, Observation
+from vlatune.observation import Observation
 from vlatune.sweep.defaults import default_N, optional_N
 
 MIN_LATENCY_CALLS = 3

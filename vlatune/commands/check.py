@@ -12,15 +12,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from vlatune.arrays import Array
 from vlatune.backends.base import Backend, as_input_error
 from vlatune.backends.placement import device_name, dtype_name
 from vlatune.commands.video_replay import side_by_side
 from vlatune.control.setting import Setting
 from vlatune.envs.base import task_named
 from vlatune.errors import InputError, RunError
+from vlatune.observation import Observation
 from vlatune.robot.operator import Operator
 from vlatune.runs.episodes import EpisodeJob
-from vlatune.spec import Array, Observation
 from vlatune.sweep.initial_states import InitialStates
 from vlatune.sweep.on_robot import start_control_process
 from vlatune.sweep.options import RunOptions

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.backends.base import Backend
 from vlatune.backends.examples import random_inputs
 from vlatune.errors import InputError, RunError
@@ -21,8 +22,8 @@ from vlatune.models.family import ModelFamily
 from vlatune.models.loading import load
 from vlatune.models.onnx.family import FORMAT, MANIFEST
 from vlatune.models.onnx.graph import require_runtime
+from vlatune.observation import Observation
 from vlatune.plugins import require_package
-from vlatune.spec import Array, Observation
 
 TOLERANCE = 1e-4  # in the model's units
 # Each is (observations, chunks sampled per observation). The graphs are traced at none of them.

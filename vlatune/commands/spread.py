@@ -17,12 +17,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.backends.base import Backend, Chunks, as_input_error, require_finite
 from vlatune.commands.spread_metrics import BatchMetrics, SpreadRow, average_into_row
 from vlatune.commands.spread_observations import observation_source
 from vlatune.errors import InputError
 from vlatune.flow.solvers import SolverConfig
-from vlatune.spec import Array, Observation, PolicySpec
+from vlatune.observation import Observation
+from vlatune.spec import PolicySpec
 from vlatune.stats import spread as measures
 from vlatune.stats.intervals import Bootstrap
 from vlatune.sweep.defaults import absent_solver_knobs, default_N

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.backends.base import Chunks
 from vlatune.commands.spread_observations import ObservationBatch
 from vlatune.flow.solvers import SolverConfig
-from vlatune.spec import Array, PolicySpec
+from vlatune.spec import PolicySpec
 from vlatune.stats import spread as measures
 from vlatune.stats.intervals import Bootstrap
 

@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.backends.base import Backend
 from vlatune.data.demos import Demos
 from vlatune.data.sources import read_demos
 from vlatune.envs.base import EnvSpec, NamedEnv, task_named
 from vlatune.envs.fit import require_fit
 from vlatune.errors import InputError
-from vlatune.spec import Array, Observation, recorded_past_camera
+from vlatune.observation import Observation, recorded_past_camera
 from vlatune.sweep.initial_states import InitialStates
 from vlatune.sweep.options import SpreadOptions
 from vlatune.sweep.probe import collect_observations

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.backends.latency import require_delay
 from vlatune.commands.tune_result import DEFAULT_WINS, RaceResult, TuneResult
 from vlatune.commands.tune_summary import describe_choice, describe_comparison
@@ -23,7 +24,6 @@ from vlatune.control.setting import Setting
 from vlatune.errors import InputError
 from vlatune.runs.coverage import episodes_run_by_grids
 from vlatune.runs.results import RunResults
-from vlatune.spec import Array
 from vlatune.stats.confirmation import Confirmation, confirm
 from vlatune.stats.interaction import grid_edge_advice
 from vlatune.stats.race import RACE_SHARE, is_race_episode, race

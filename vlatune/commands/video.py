@@ -17,9 +17,9 @@ from vlatune.control.setting import Setting
 from vlatune.envs.base import NamedEnv, task_named
 from vlatune.envs.registry import find_env
 from vlatune.errors import InputError, match_choice
+from vlatune.observation import resolve_camera_alias
 from vlatune.plugins import is_code_ref
 from vlatune.runs.store import Store, read_store
-from vlatune.spec import resolve_camera_alias
 from vlatune.sweep.initial_states import InitialStates
 from vlatune.sweep.plan import knob_value
 from vlatune.workers.executor import max_local_workers

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.data.video import write_video
 from vlatune.envs.base import Environment, Episode, Step, checked_copy
 from vlatune.errors import InputError
-from vlatune.spec import Array
 
 DEFAULT_RATE_HZ = 20.0  # the frame rate for an environment that states no control rate
 

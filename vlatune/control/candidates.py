@@ -8,8 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from vlatune.actions import ActionSpace
+from vlatune.arrays import Array
 from vlatune.errors import InputError
-from vlatune.spec import Array
 
 # score(candidates, state, plan) returns K numbers, and the highest is best.
 #   candidates [K, n, A]: only the part of each chunk that would be executed.

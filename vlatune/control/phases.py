@@ -12,9 +12,9 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from vlatune.arrays import Array
 from vlatune.config import StrictModel, int_range
 from vlatune.control.knob_types import Horizon, SolverName, Steps
-from vlatune.spec import Array
 
 StepIndex = Annotated[int, int_range(0, 10**9)]  # a control step of the episode, counted from 0
 MAX_PHASES = 32

@@ -13,10 +13,11 @@ from concurrent.futures import Future
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.control.requests import InferenceRequest, build_request
 from vlatune.control.scheduler import Scheduler
 from vlatune.errors import RunError
-from vlatune.spec import Array, Observation
+from vlatune.observation import Observation
 
 # Sends a request to the policy, given a timeout in seconds, and returns a future of the chunks
 # [1, K, H, A]. It must copy or serialize the request's arrays before it returns, because the

@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.control.scheduler import Replan
 from vlatune.control.setting import BatchKey
 from vlatune.flow.guidance import RtcTarget, make_rtc_target
 from vlatune.flow.solvers import SolverConfig
-from vlatune.spec import Array, Observation, PolicySpec
+from vlatune.observation import Observation
+from vlatune.spec import PolicySpec
 
 
 class InferenceRequest(NamedTuple):

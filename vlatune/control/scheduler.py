@@ -33,6 +33,7 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.control.candidates import (
     Correct,
     Score,
@@ -46,7 +47,7 @@ from vlatune.control.setting import BatchKey, PhaseSetting, Setting
 from vlatune.errors import unknown_name_error
 from vlatune.flow.guidance import RtcTarget, make_rtc_target
 from vlatune.plugins import import_function, source_hash
-from vlatune.spec import Array, PolicySpec
+from vlatune.spec import PolicySpec
 
 # Chunks are numbered from 1. In `Scheduler.sources`, this number marks steps spent holding still.
 HELD = 0

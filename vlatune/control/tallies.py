@@ -12,8 +12,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from vlatune.actions import ActionSpace
+from vlatune.arrays import Array
 from vlatune.control.scheduler import HELD, Scheduler
-from vlatune.spec import Array, PolicySpec
+from vlatune.spec import PolicySpec
 
 # These keys are stored with every episode. A "change" is the Euclidean distance between two
 # consecutive actions, without the gripper.

@@ -14,9 +14,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.data.modality import MODALITY_FILE, Modality
 from vlatune.errors import InputError
-from vlatune.spec import Array, ModalityGroups, Observation
+from vlatune.observation import Observation
+from vlatune.spec import ModalityGroups
 
 # Takes strictly increasing steps, and yields one camera's frame at each, as uint8 RGB
 # [height, width, 3].

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vlatune.spec import Array
+from vlatune.arrays import Array
 
 SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")  # the first bytes of a JPEG file and of a PNG file
 

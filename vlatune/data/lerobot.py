@@ -17,12 +17,12 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
+from vlatune.arrays import Array
 from vlatune.data.demos import Demos, FrameReader, camera_name
 from vlatune.data.images import decode_image
 from vlatune.data.modality import MODALITY_FILE, Modality
 from vlatune.data.video import read_frames
 from vlatune.errors import InputError
-from vlatune.spec import Array
 
 # Each entry lists columns that are joined, in order. The first entry that a data set has is used.
 STATE_COLUMNS = (

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.errors import InputError
-from vlatune.spec import Array
 
 MODALITY_FILE = "meta/modality.json"
 DEFAULT_COLUMNS = {"state": "observation.state", "action": "action"}

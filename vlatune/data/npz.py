@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.data.demos import Demos, are_increasing_integers
 from vlatune.data.npz_frames import COLOR_AXES, READ_ERRORS, ArrayHeader, read_frames, read_header
 from vlatune.errors import InputError
-from vlatune.spec import INSTRUCTION_KEYS, Array
+from vlatune.observation import INSTRUCTION_KEYS
 
 KNOWN_ARRAYS = ("state", "action", "episode_ends", "prompt", "frame_steps")
 # `serve --record` saves each step's predicted actions under this name. They are not gray frames.

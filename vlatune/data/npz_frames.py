@@ -10,9 +10,9 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.data.images import SIGNATURES, decode_image
 from vlatune.errors import InputError
-from vlatune.spec import Array
 
 READ_ERRORS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 COLOR_AXES = 4  # [frames, height, width, channels]

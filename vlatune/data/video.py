@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.errors import InputError
-from vlatune.spec import Array
 
 MAX_FRAMES_TO_DECODE_PAST = 30  # a longer gap is crossed by seeking, not by decoding every frame
 

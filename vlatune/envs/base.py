@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlatune.actions import ActionSpace
+from vlatune.arrays import Array
 from vlatune.control.scheduler import SafetyFilter
 from vlatune.errors import InputError, match_choice
 from vlatune.robot.file import RobotFile
-from vlatune.spec import Array, require_int_field, require_name_tuple
+from vlatune.spec import require_int_field, require_name_tuple
 
 STARTS_PER_SEED = 1_000_000  # how many initial states ("starts") each seed has to itself
 

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from vlatune.envs.base import EnvSpec, NamedEnv
 from vlatune.envs.gripper_fit import require_gripper_fit
 from vlatune.errors import InputError, unknown_name_error
-from vlatune.spec import PolicySpec, resolve_camera_alias
+from vlatune.observation import resolve_camera_alias
+from vlatune.spec import PolicySpec
 
 
 def require_fit(policy: PolicySpec, env: NamedEnv, renames: Mapping[str, str]) -> dict[str, str]:

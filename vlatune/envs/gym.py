@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.envs.base import Environment, Episode, Step
 from vlatune.errors import InputError
-from vlatune.spec import INSTRUCTION_KEYS, Array
+from vlatune.observation import INSTRUCTION_KEYS
 
 SUCCESS_KEYS = ("is_success", "success")  # the keys of `info` that may report success
 CAMERA_FIX = "Use those names in the spec's cameras, or define `image(self, observation, camera)`."

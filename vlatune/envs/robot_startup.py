@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+from vlatune.arrays import Array
 from vlatune.backends.base import Backend
 from vlatune.backends.batching import sample_batch, single_robot_batching
 from vlatune.control.requests import InferenceRequest
+from vlatune.observation import Observation
 from vlatune.robot.messages import RobotSetup
 from vlatune.robot.operator import Operator
 from vlatune.robot.process import ControlProcess
-from vlatune.spec import Array, Observation
 
 
 @contextlib.contextmanager

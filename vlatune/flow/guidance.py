@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from vlatune.spec import Array
+from vlatune.arrays import Array
 
 if TYPE_CHECKING:  # schedulers build RTC targets without loading torch
     from torch import Tensor

@@ -8,8 +8,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.errors import InputError, match_choice
-from vlatune.spec import Array
 
 MAX_SCALE = 10.0
 

@@ -23,6 +23,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from vlatune.addresses import without_secrets
+from vlatune.arrays import Array
 from vlatune.backends.base import PLACEHOLDER_PROMPT, Backend, Chunks
 from vlatune.backends.placement import pick_dtype
 from vlatune.control.fingerprint import CORRECTIONS
@@ -32,7 +33,8 @@ from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
 from vlatune.flow.guidance import RtcTarget
 from vlatune.flow.solvers import SolverConfig
-from vlatune.spec import Array, ModalityGroups, Observation, PolicySpec
+from vlatune.observation import Observation
+from vlatune.spec import ModalityGroups, PolicySpec
 from vlatune.wire import codecs, groot, openpi
 from vlatune.wire.connections import SECONDS_TO_CONNECT, Websocket, ZeroMq
 from vlatune.wire.fields import MAX_ROWS

@@ -17,9 +17,9 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle, Polygon
 
+from vlatune.arrays import Array
 from vlatune.commands.spread import SampledTrajectories, SpreadResult
 from vlatune.runs.store import unwritable_folder_error
-from vlatune.spec import Array
 
 PLOT_FILE = "fans.png"
 MAX_COLUMNS = 8

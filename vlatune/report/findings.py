@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.control.setting import Setting
 from vlatune.runs.comparison import Difference, RunComparison, requested_delay, tasks_of
 from vlatune.runs.results import CellResult, RunResults
 from vlatune.runs.store import Outcomes, Store
-from vlatune.spec import Array
 from vlatune.stats.interaction import (
     Interaction,
     corner_cells_of,

@@ -18,8 +18,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
+from vlatune.arrays import Array
 from vlatune.report.findings import CellRow
-from vlatune.spec import Array
 
 # These stay distinct on white and on near-black, and with the common kinds of color blindness.
 COLORS = ("#3987e5", "#e8832a", "#1baf7a", "#d55181", "#9085e9", "#b09a00", "#2fb6d4", "#a8704a")

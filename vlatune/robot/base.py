@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
-from vlatune.spec import Array
+from vlatune.arrays import Array
 
 
 class Joint(NamedTuple):

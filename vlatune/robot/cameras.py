@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.errors import InputError
 from vlatune.plugins import require_package
 from vlatune.robot.file import Camera
-from vlatune.spec import Array
 
 OPEN_TIMEOUT_S = 15
 REALSENSE_FPS = 30

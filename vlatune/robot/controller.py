@@ -13,10 +13,12 @@ from typing import TextIO
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.control.realtime import RealTimeScheduler, RequestFn
 from vlatune.control.scheduler import Hooks, Scheduler
 from vlatune.control.tallies import episode_tallies
 from vlatune.errors import InputError, RunError
+from vlatune.observation import Observation
 from vlatune.robot.base import RobotState
 from vlatune.robot.cameras import CameraReader
 from vlatune.robot.loop import ControlLoop, Halted
@@ -25,7 +27,6 @@ from vlatune.robot.model import JOINT_POSITION
 from vlatune.robot.motion import Motion, straight_path
 from vlatune.robot.safety import SafetyLayer
 from vlatune.robot.shadow import ShadowLayer
-from vlatune.spec import Array, Observation
 
 FIRST_CHUNK_TIMEOUT_S = 60  # generous, because the arm is still at rest
 MAX_LATE_TICKS = 1  # for every later chunk

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.errors import InputError, RunError, describe_error
 from vlatune.robot.base import Joint, JointCommand, Robot, RobotState
-from vlatune.spec import Array
 
 
 def construct_driver(driver_class: type[Robot], options: Mapping[str, Any]) -> Robot:

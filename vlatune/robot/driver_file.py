@@ -13,13 +13,13 @@ import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
 from vlatune.actions import ActionSpace
+from vlatune.arrays import Array
 from vlatune.errors import InputError
 from vlatune.plugins import import_class, source_hash
 from vlatune.robot.base import Joint, Robot
 from vlatune.robot.driver import CheckedDriver, checked_joints, construct_driver
 from vlatune.robot.file import RobotFile, format_per_joint
 from vlatune.robot.joint_limits_model import JointLimitsModel
-from vlatune.spec import Array
 
 DEFAULT_TRACKING_LAG_S = 0.5  # by default, a joint may trail by this much travel at max_speed
 

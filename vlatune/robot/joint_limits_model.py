@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.robot.base import Joint
 from vlatune.robot.model import ArmModel, SafePlan
 from vlatune.robot.motion import JointLimits, Motion
-from vlatune.spec import Array
 
 CLIP_TOLERANCE = 1e-6  # of a joint's range: a smaller change is rounding, and is not counted
 

@@ -17,12 +17,12 @@ from typing import TextIO
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.errors import RunError
 from vlatune.robot.base import JointCommand, Robot, RobotState
 from vlatune.robot.cameras import CameraReader
 from vlatune.robot.motion import Motion, braking_steps
 from vlatune.robot.safety import SafetyLayer
-from vlatune.spec import Array
 
 # The watchdog timeout for the main process's heartbeat and for the arm's clock. With this value,
 # commands end within 3 ticks of the fault.

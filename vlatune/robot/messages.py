@@ -6,9 +6,10 @@ A trial is one episode on the arm, a tick is one control step, and J is the numb
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from vlatune.arrays import Array
 from vlatune.control.setting import Setting
 from vlatune.robot.file import RobotFile
-from vlatune.spec import Array, PolicySpec
+from vlatune.spec import PolicySpec
 
 HEARTBEATS_PER_TICK = 4  # sent by the main process
 # A setting with no delay runs a chunk on the tick of its observation. The chunk must then arrive

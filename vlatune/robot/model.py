@@ -7,9 +7,9 @@ tick is one control step.
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
+from vlatune.arrays import Array
 from vlatune.robot.base import RobotState
 from vlatune.robot.motion import JointLimits, Motion
-from vlatune.spec import Array
 
 JOINT_POSITION = "joint_position"  # the kind of action that every arm accepts
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from vlatune.spec import Array
+from vlatune.arrays import Array
 
 HOMING_SPEED = 0.7  # the fraction of the limits that a straight path uses
 

@@ -15,12 +15,13 @@ from collections.abc import Callable
 from multiprocessing.connection import Pipe, wait
 from typing import Any, Self
 
+from vlatune.arrays import Array
 from vlatune.control.requests import InferenceRequest
 from vlatune.errors import RunError
+from vlatune.observation import Observation
 from vlatune.processes import start_python
 from vlatune.robot.messages import HEARTBEATS_PER_TICK, RobotSetup, Trial, TrialOutcome
 from vlatune.robot.operator import ENTER, STDIN, Operator
-from vlatune.spec import Array, Observation
 
 EXIT_TIMEOUT_S = 10  # for the control process to bring the arm to rest, before it is killed
 

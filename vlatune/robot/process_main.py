@@ -16,10 +16,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
 
+from vlatune.arrays import Array
 from vlatune.control.requests import InferenceRequest
 from vlatune.errors import InputError, RunError, describe_error
 from vlatune.robot.controller import Controller
-from vlatune.spec import Array
 
 
 class ControlServer:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.errors import InputError, match_choice
 from vlatune.robot.file import RobotFile
 from vlatune.robot.model import SafePlan
 from vlatune.robot.motion import Motion, braking_steps
-from vlatune.spec import Array
 
 COUNTER_NAMES = (
     "cycles",  # choices among candidate chunks

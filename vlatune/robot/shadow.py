@@ -5,9 +5,9 @@ A tick is one control step. `candidates` is [candidate chunks, ticks, action dim
 
 from collections.abc import Callable
 
+from vlatune.arrays import Array
 from vlatune.robot.file import RobotFile
 from vlatune.robot.safety import SafetyLayer
-from vlatune.spec import Array
 
 
 class ShadowLayer(SafetyLayer):

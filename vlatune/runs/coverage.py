@@ -21,11 +21,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.control.setting import Setting
 from vlatune.envs.base import EnvSpec, task_named
 from vlatune.runs.metadata import RunInfo, RunMetadata
 from vlatune.runs.store import Outcomes, Store, cell_from_key, cell_to_key
-from vlatune.spec import Array
 from vlatune.stats.race import is_race_episode
 
 REQUEST_PREFIX = "asked "  # Requests are stored as arrays whose names start with this.

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from vlatune.arrays import Array
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
-from vlatune.spec import Array, Observation
+from vlatune.observation import Observation
 
 
 class EpisodeJob(NamedTuple):

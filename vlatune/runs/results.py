@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.control.knobs import KnobValues
 from vlatune.control.setting import Setting
 from vlatune.control.tallies import phase_key, reported_counts, reversal_rate, seam_jump
 from vlatune.runs.metadata import LatencyStats, RunMetadata
 from vlatune.runs.store import Outcomes, Store
-from vlatune.spec import Array
 from vlatune.stats.interaction import Interaction
 from vlatune.stats.intervals import design_effect, success_rate
 

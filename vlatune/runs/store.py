@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlatune.addresses import without_secrets
+from vlatune.arrays import Array
 from vlatune.control.setting import Setting
 from vlatune.errors import InputError, RunError
 from vlatune.runs.episodes import EpisodeJob, EpisodeResult
 from vlatune.runs.read_only import connect_read_only
-from vlatune.spec import Array
 
 FILE = "run.sqlite"
 FORMAT = 1

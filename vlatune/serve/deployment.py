@@ -35,8 +35,8 @@ from vlatune.models.fingerprint import fingerprint_of
 from vlatune.models.loading import load
 from vlatune.models.vla.backend import VlaBackend
 from vlatune.models.vla.network import MAX_GRAPHED_OBSERVATIONS
+from vlatune.observation import Observation, resolve_camera_alias
 from vlatune.serve.options import ServeOptions
-from vlatune.spec import Observation, resolve_camera_alias
 
 DEFAULT_FRAME = (480, 640)  # (height, width)
 # GR00T needs other CUDA graphs for each aspect ratio, so these common ones are captured at start.

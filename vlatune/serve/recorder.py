@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.errors import InputError
-from vlatune.spec import Array, Observation, recorded_past_camera
+from vlatune.observation import Observation, recorded_past_camera
 
 # A file is written as soon as it reaches any of these three limits.
 MAX_ENTRIES_PER_FILE = 1000

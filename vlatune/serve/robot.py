@@ -17,13 +17,13 @@ from vlatune.envs.fit import require_fit
 from vlatune.envs.real_robot import check_open_loop_time, robot_env
 from vlatune.envs.robot_startup import connect_robot
 from vlatune.errors import InputError, RunError
+from vlatune.observation import resolve_camera_alias
 from vlatune.robot.messages import TICK_SHARE_WITH_NO_DELAY, RobotSetup, Trial, TrialOutcome
 from vlatune.robot.operator import ENTER, Operator
 from vlatune.robot.process import ControlProcess
 from vlatune.serve.deployment import Deployment, deploy, warm_up
 from vlatune.serve.options import ServeOptions
 from vlatune.serve.recorder import Recorder
-from vlatune.spec import resolve_camera_alias
 
 START_QUESTION = "Enter: go; then any key stops it. q: stop here."
 

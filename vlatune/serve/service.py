@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.backends.base import Chunks
 from vlatune.backends.batching import batch_size, is_batch_invariant
 from vlatune.backends.placement import dtype_name
@@ -29,12 +30,12 @@ from vlatune.errors import (
     print_traceback_if_asked,
     unknown_name_error,
 )
+from vlatune.observation import Observation
 from vlatune.serve.deployment import Deployment
 from vlatune.serve.engine import BusyError, Engine
 from vlatune.serve.metrics import Metrics
 from vlatune.serve.options import ServeOptions
 from vlatune.serve.recorder import Recorder
-from vlatune.spec import Array, Observation
 from vlatune.wire import openpi
 from vlatune.wire.fields import RequestParser
 

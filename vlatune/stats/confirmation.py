@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlatune.spec import Array
+from vlatune.arrays import Array
 from vlatune.stats.intervals import contrast, design_effect, z_score
 
 BETTER = "better"

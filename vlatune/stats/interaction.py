@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.control.setting import Setting
 from vlatune.flow.solvers import MAX_N
-from vlatune.spec import Array
 from vlatune.stats.intervals import contrast
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlatune.spec import Array
+from vlatune.arrays import Array
 
 
 class Estimate(NamedTuple):

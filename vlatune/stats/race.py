@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from vlatune.spec import Array
+from vlatune.arrays import Array
 
 # The race's share of a tune's budget, and of the initial states. The confirmation gets the rest.
 RACE_SHARE = 0.6

@@ -12,8 +12,9 @@ import math
 import numpy as np
 import torch
 
+from vlatune.arrays import Array
 from vlatune.flow.solvers import SolverConfig, integrate
-from vlatune.spec import Array, PolicySpec
+from vlatune.spec import PolicySpec
 
 DEFAULT_SAMPLES = 32
 DEFAULT_SAMPLES_FOR_LARGE_POLICY = 8

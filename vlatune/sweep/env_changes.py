@@ -21,9 +21,9 @@ import numpy as np
 from vlatune.backends.base import Backend
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
+from vlatune.observation import Observation
 from vlatune.runs.episodes import EpisodeResult
 from vlatune.runs.store import Store
-from vlatune.spec import Observation
 from vlatune.sweep.env_replay import REPLAYED_STEPS, Replay, ReplayCheck, replay_start
 from vlatune.sweep.initial_states import InitialStates
 from vlatune.sweep.probe import RAN_WITHOUT_INSTRUCTION, depends_on_instruction

@@ -7,11 +7,12 @@ observations that a run keeps for timing the policy and for noticing that it has
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 
+from vlatune.arrays import Array
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
+from vlatune.observation import Observation
 from vlatune.runs.episodes import EpisodeJob, EpisodeResult
 from vlatune.runs.store import Store
-from vlatune.spec import Array, Observation
 from vlatune.sweep.env_changes import EnvChangeDetector
 from vlatune.sweep.forecast import forecast, format_duration
 from vlatune.sweep.initial_states import InitialStates

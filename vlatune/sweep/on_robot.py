@@ -14,17 +14,18 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.backends.latency import require_delay, time_setting
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
 from vlatune.envs.real_robot import check_open_loop_time
 from vlatune.envs.robot_startup import connect_robot
+from vlatune.observation import Observation
 from vlatune.robot.messages import TICK_SHARE_WITH_NO_DELAY, RobotSetup, Trial, TrialOutcome
 from vlatune.robot.operator import ENTER, Operator
 from vlatune.robot.process import ControlProcess
 from vlatune.runs.episodes import EpisodeJob, EpisodeResult
 from vlatune.runs.store import Store
-from vlatune.spec import Array, Observation
 from vlatune.sweep.probe import CalibrationSet
 from vlatune.sweep.setup import EvalSetup
 

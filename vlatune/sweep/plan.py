@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from vlatune.arrays import Array
 from vlatune.backends.base import Backend
 from vlatune.control.knob_options import Axes
 from vlatune.control.knob_types import MEASURED
@@ -28,7 +29,7 @@ from vlatune.errors import InputError
 from vlatune.flow.solvers import SolverConfig
 from vlatune.plugins import absolute_code_ref
 from vlatune.runs.episodes import EpisodeJob
-from vlatune.spec import Array, PolicySpec
+from vlatune.spec import PolicySpec
 from vlatune.sweep.defaults import default_N, default_s
 from vlatune.sweep.options import MAX_CELLS, GridOptions
 

@@ -17,15 +17,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from vlatune.arrays import Array
 from vlatune.backends.base import Backend, as_input_error, require_finite
 from vlatune.backends.batching import is_batch_invariant
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
 from vlatune.errors import InputError
+from vlatune.observation import Observation
 from vlatune.runs.episodes import EpisodeJob
 from vlatune.runs.metadata import RunMetadata
 from vlatune.runs.store import Store
-from vlatune.spec import Array, Observation
 from vlatune.stats.spread import centered_noise, default_sample_count, radius
 from vlatune.sweep.defaults import optional_N
 from vlatune.workers.runner import EpisodeRunner

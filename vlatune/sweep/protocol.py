@@ -20,8 +20,9 @@ from vlatune.backends.base import Backend
 from vlatune.backends.placement import dtype_name
 from vlatune.control.fingerprint import Fingerprint
 from vlatune.models.fingerprint import fingerprint_of
+from vlatune.observation import Observation
 from vlatune.runs.store import Store
-from vlatune.spec import Observation, PolicySpec
+from vlatune.spec import PolicySpec
 from vlatune.sweep.setup import EvalSetup
 
 

@@ -16,16 +16,18 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.backends.base import Backend
 from vlatune.backends.placement import dtype_name
 from vlatune.control.knobs import KNOBS
 from vlatune.control.setting import Setting
 from vlatune.envs.base import Episode
+from vlatune.observation import Observation
 from vlatune.runs.coverage import EpisodeRequest
 from vlatune.runs.episodes import EpisodeJob, EpisodeResult
 from vlatune.runs.metadata import RunInfo
 from vlatune.runs.store import Store, open_store
-from vlatune.spec import Array, Observation, PolicySpec
+from vlatune.spec import PolicySpec
 from vlatune.sweep.defaults import default_s
 from vlatune.sweep.in_sim import SimEvaluator
 from vlatune.sweep.on_robot import open_robot_evaluator

@@ -18,9 +18,10 @@ from vlatune.envs.registry import BUILT_IN, benchmark, canonical_name, find_env
 from vlatune.errors import InputError
 from vlatune.models.loading import load
 from vlatune.models.remote import BlackBoxServer, ObservationShape, address_hash, connect
+from vlatune.observation import Observation
 from vlatune.plugins import absolute_code_ref, is_code_ref
 from vlatune.runs.store import read_store
-from vlatune.spec import Observation, PolicySpec
+from vlatune.spec import PolicySpec
 from vlatune.sweep.options import RunOptions
 from vlatune.workers.rollout import WorkerConfig
 

@@ -26,9 +26,9 @@ from vlatune.control.knob_types import MAX_DELAY
 from vlatune.control.requests import InferenceRequest, dummy_request
 from vlatune.control.setting import BatchKey, Setting
 from vlatune.errors import InputError
+from vlatune.observation import Observation
 from vlatune.runs.metadata import LatencyStats, RunMetadata
 from vlatune.runs.store import Store
-from vlatune.spec import Observation
 
 MAX_CHANGE = 1.5  # the factor by which a stored latency or delay may be off, and still be reused
 # A spot check of a stored latency stops at whichever of these limits comes first.

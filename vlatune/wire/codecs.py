@@ -12,8 +12,8 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.errors import InputError
-from vlatune.spec import Array
 
 MAX_MESSAGE_BYTES = 32 * 2**20
 MAX_ITEMS = 50_000  # the total over all the lists and maps in a message

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.errors import InputError
-from vlatune.spec import INSTRUCTION_KEYS, Array, Observation, PolicySpec, resolve_camera_alias
+from vlatune.observation import INSTRUCTION_KEYS, Observation, resolve_camera_alias
+from vlatune.spec import PolicySpec
 
 MAX_IMAGE_SIDE = 4096  # pixels
 MAX_ASPECT_RATIO = 8

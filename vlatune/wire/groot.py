@@ -15,15 +15,10 @@ from typing import Any
 import numpy as np
 
 from vlatune.actions import LIBERO_ACTIONS
+from vlatune.arrays import Array
 from vlatune.errors import InputError
-from vlatune.spec import (
-    INSTRUCTION_KEYS,
-    Array,
-    ModalityGroups,
-    Observation,
-    PolicySpec,
-    strip_prefix,
-)
+from vlatune.observation import INSTRUCTION_KEYS, Observation, strip_prefix
+from vlatune.spec import ModalityGroups, PolicySpec
 from vlatune.wire.fields import RequestParser, has_text, read_numbers, require_map
 
 LANGUAGE_KEY = "annotation.human.action.task_description"

@@ -12,20 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from vlatune.arrays import Array, as_float32
 from vlatune.control.knob_types import MAX_K
 from vlatune.control.requests import InferenceRequest
 from vlatune.errors import InputError
 from vlatune.flow.guidance import RtcTarget
 from vlatune.flow.solvers import SolverConfig
-from vlatune.spec import (
-    Array,
-    ModalityGroups,
-    Observation,
-    PolicySpec,
-    as_float32,
-    resolve_camera_alias,
-    strip_prefix,
-)
+from vlatune.observation import Observation, resolve_camera_alias, strip_prefix
+from vlatune.spec import ModalityGroups, PolicySpec
 from vlatune.wire.fields import RequestParser, find_instruction, read_numbers, require_map
 
 EXTENSION_KEY = "vlatune"  # holds vlatune's extension, in a request and in the server's metadata

@@ -14,10 +14,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
+from vlatune.arrays import Array
 from vlatune.envs.base import Environment
 from vlatune.errors import RunError
 from vlatune.runs.episodes import EpisodeJob
-from vlatune.spec import Array
 from vlatune.workers.process import SECONDS_TO_CLOSE, WorkerLostError
 from vlatune.workers.rollout import WorkerReply
 

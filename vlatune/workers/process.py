@@ -17,9 +17,9 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from vlatune.arrays import Array
 from vlatune.processes import start_python
 from vlatune.runs.episodes import EpisodeJob
-from vlatune.spec import Array
 from vlatune.workers.rollout import WorkerConfig, WorkerReply
 
 # Starting gets this many times the normal timeout, because importing from a cold disk is slow.

@@ -11,10 +11,10 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
+from vlatune.arrays import Array
 from vlatune.errors import InputError
 from vlatune.plugins import installed_version
 from vlatune.runs.episodes import EpisodeJob
-from vlatune.spec import Array
 from vlatune.workers.pool import SECONDS_TO_CLOSE_WHEN_DONE
 from vlatune.workers.process import Worker
 from vlatune.workers.rollout import WorkerConfig

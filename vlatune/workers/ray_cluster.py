@@ -19,13 +19,13 @@ from typing import Any
 
 import torch
 
+from vlatune.arrays import Array
 from vlatune.backends.base import Backend
 from vlatune.backends.batching import open_batcher
 from vlatune.envs.base import EnvSpec
 from vlatune.errors import InputError, RunError
 from vlatune.plugins import installed_version, require_package
 from vlatune.runs.episodes import EpisodeJob
-from vlatune.spec import Array
 from vlatune.workers.executor import (
     Executor,
     concurrent_policy_calls,

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.control.requests import InferenceRequest, build_request, observations_per_batch
 from vlatune.control.scheduler import Hooks, Scheduler
 from vlatune.control.setting import BatchKey, Setting
@@ -25,8 +26,9 @@ from vlatune.control.tallies import episode_tallies
 from vlatune.envs.base import Environment, Step, checked_copy, summarize_reset
 from vlatune.envs.data_files import DataFiles
 from vlatune.errors import InputError, describe_error
+from vlatune.observation import Observation
 from vlatune.runs.episodes import EpisodeJob, EpisodeResult
-from vlatune.spec import Array, Observation, PolicySpec
+from vlatune.spec import PolicySpec
 from vlatune.workers.history import StepHistory
 
 STEP_COST = 3  # A simulator step costs about as much as this many network evaluations.

@@ -6,10 +6,10 @@ A slot is a numbered place in the worker pool, which holds one worker at a time.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from vlatune.arrays import Array
 from vlatune.backends.batching import Batcher
 from vlatune.envs.base import EnvSpec
 from vlatune.runs.episodes import EpisodeJob, EpisodeResult
-from vlatune.spec import Array
 from vlatune.workers.pool import JobQueue, WorkerPool
 from vlatune.workers.process import WorkerLostError
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.envs.base import Environment, EnvSpec, Episode, Step
 from vlatune.envs.libero.protocols import INITIAL_STATES_PER_TASK, LiberoProtocol
 from vlatune.envs.libero.scene import Scene, SceneState, import_libero
-from vlatune.spec import Array
 
 CAMERAS = {"image": "agentview", "wrist_image": "robot0_eye_in_hand"}  # vlatune's name: MuJoCo's
 IDLE_ACTION = np.array([0, 0, 0, 0, 0, 0, -1.0])  # hold still, with the gripper open

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlatune.spec import Array
+from vlatune.arrays import Array
 
 SUBSTEPS = 25  # physics steps per control step
 MAX_PLACEMENT_ATTEMPTS = 100

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from vlatune.arrays import Array
 from vlatune.envs.base import Environment, EnvSpec, Episode, Step
-from vlatune.spec import Array
 
 
 class PushT(Environment):

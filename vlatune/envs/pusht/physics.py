@@ -16,7 +16,7 @@ import numpy as np
 import shapely
 from pymunk._chipmunk_cffi import lib as chipmunk
 
-from vlatune.spec import Array
+from vlatune.arrays import Array
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 warnings.filterwarnings("ignore", "pkg_resources is deprecated")  # raised by importing pygame

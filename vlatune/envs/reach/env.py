@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.envs.base import Environment, EnvSpec, Episode, NamedEnv, Step
 from vlatune.envs.reach import planner
 from vlatune.envs.reach.scene import draw_scene
@@ -22,7 +23,6 @@ from vlatune.robot.franka.file import FrankaFile
 from vlatune.robot.franka.state import GOAL_TOLERANCE, reach_state
 from vlatune.robot.motion import Motion
 from vlatune.robot.safety import SafetyLayer
-from vlatune.spec import Array
 
 TASKS = ("free", "obstacle", "turntable")
 TIME_ALLOWED = 1.5  # times the planner's time

@@ -8,10 +8,10 @@ import math
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.robot.franka.actions import follow_actions
 from vlatune.robot.franka.collision_model import CollisionModel
 from vlatune.robot.motion import JointLimits, Motion
-from vlatune.spec import Array
 
 CLEARANCE = 0.05  # metres
 CRUISE_SPEED = 0.85  # as a fraction of the velocity limit

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.envs.reach import planner
 from vlatune.errors import InputError
 from vlatune.robot.franka.collision_model import CollisionModel
@@ -16,7 +17,6 @@ from vlatune.robot.franka.file import FrankaFile
 from vlatune.robot.franka.limits import franka_limits
 from vlatune.robot.franka.surroundings import Obstacle
 from vlatune.robot.motion import JointLimits, Motion
-from vlatune.spec import Array
 
 TURNTABLE_CENTER = np.array([0.5, 0, 0.15])
 TURNTABLE_RADIUS = 0.15

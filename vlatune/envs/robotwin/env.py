@@ -11,9 +11,9 @@ from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.envs.base import Environment, EnvSpec, Episode, Start, Step
 from vlatune.errors import InputError
-from vlatune.spec import Array
 
 SCENE_SEEDS_PER_RUN_SEED = 100_000
 BROKEN_INSTALL_ERRORS = ("ModuleNotFoundError", "ImportError", "FileNotFoundError")

@@ -30,8 +30,9 @@ from vlatune.models.transforms.images import resize_bytes, to_device
 from vlatune.models.vla import lerobot
 from vlatune.models.vla.lerobot import ACTION, NORMALIZE, RENAME, STATE, UNNORMALIZE, Pipeline
 from vlatune.models.vla.processor_config import name_cameras
+from vlatune.observation import Observation
 from vlatune.plugins import require_package
-from vlatune.spec import Observation, PolicySpec
+from vlatune.spec import PolicySpec
 
 ENV_STATE = "observation.environment_state"  # it follows the robot's own numbers in the state
 # The knobs that this policy lacks, each with the reason to show a user who sets it.

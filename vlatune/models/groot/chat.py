@@ -17,6 +17,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from vlatune.arrays import Array
 from vlatune.backends.base import ModelInput
 from vlatune.errors import InputError
 from vlatune.models.checkpoints.folder import CheckpointFolder
@@ -25,7 +26,8 @@ from vlatune.models.groot.head import time_bucket
 from vlatune.models.transforms.text import require_length, require_vocabulary
 from vlatune.models.vla.processor import Processor, prompts_of
 from vlatune.models.vla.processor_config import ProcessorConfig
-from vlatune.spec import Array, Observation, PolicySpec
+from vlatune.observation import Observation
+from vlatune.spec import PolicySpec
 
 MAX_TEXT_TOKENS = 512
 MAX_CACHED_LAYOUTS = 64

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from vlatune.arrays import Array
 from vlatune.errors import InputError
 from vlatune.models.groot.config import read_image_transform
 from vlatune.models.transforms.images import CenterCrop, pad_to_square, resize_bytes, to_device
-from vlatune.spec import Array
 
 # The defaults of NVIDIA's processor, for a file that leaves these keys out.
 NVIDIA_DEFAULTS = {"shortest_image_edge": 256, "crop_fraction": 0.95}

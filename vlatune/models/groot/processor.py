@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlatune.arrays import Array
 from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError
 from vlatune.models.checkpoints.folder import CheckpointFolder
@@ -40,7 +41,7 @@ from vlatune.models.vla.serialize import (
     StoredClass,
     same_names,
 )
-from vlatune.spec import Array, Observation
+from vlatune.observation import Observation
 
 log = logging.getLogger("vlatune")
 

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vlatune.arrays import Array
 from vlatune.errors import InputError
 from vlatune.models.transforms.normalization import Normalizer, checked_statistic
-from vlatune.spec import Array
 
 SIN_COS = "sin_cos"
 BINARY = "binary"

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from vlatune.arrays import Array
 from vlatune.models.transforms.images import resize_bytes, to_device
-from vlatune.spec import Array
 
 N15_IMAGE_SIDE = 224  # in pixels
 

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlatune.arrays import Array
 from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError
 from vlatune.models.groot.chat import (
@@ -45,7 +46,7 @@ from vlatune.models.transforms.text import pad_rows
 from vlatune.models.vla.parts import patchify
 from vlatune.models.vla.processor import prompts_of
 from vlatune.models.vla.serialize import PROCESSOR_CONFIG_KEYS, Filler, StoredClass, same_names
-from vlatune.spec import Array, Observation
+from vlatune.observation import Observation
 
 # Eagle's chat format. It is fixed in NVIDIA's source code, and is not the tokenizer's own template.
 IMAGE_TOKEN = "<IMG_CONTEXT>"

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlatune.arrays import Array
 from vlatune.backends.base import Backend, Chunks, ModelInput
 from vlatune.backends.examples import example_observation
 from vlatune.control.fingerprint import CORRECTIONS
@@ -33,7 +34,8 @@ from vlatune.models.transforms.actions import ConvertGripper
 from vlatune.models.transforms.text import MAX_CHARACTERS, require_length
 from vlatune.models.vla.gripper import read_gripper_conversion, statistics_from_ends
 from vlatune.models.vla.lerobot import ABSOLUTE, ACTION, NORMALIZE, UNNORMALIZE, indices_matching
-from vlatune.spec import Array, Observation, PolicySpec
+from vlatune.observation import Observation
+from vlatune.spec import PolicySpec
 
 # The knobs that a policy with its own sampling loop lacks, each with the reason to show the user.
 OWN_SAMPLER_UNSUPPORTED_KNOBS = dict.fromkeys(

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from vlatune.arrays import Array
 from vlatune.backends.base import Chunks
 from vlatune.backends.sampler import Sampler
 from vlatune.flow.guidance import GuidanceFn, RtcTarget
@@ -20,7 +21,8 @@ from vlatune.models.lerobot_policy import internals
 from vlatune.models.lerobot_policy.backend import RUN_TASK, LerobotBackend
 from vlatune.models.lerobot_policy.building import lerobot_errors
 from vlatune.models.vla.lerobot import ABSOLUTE, UNNORMALIZE
-from vlatune.spec import Array, Observation, PolicySpec
+from vlatune.observation import Observation
+from vlatune.spec import PolicySpec
 
 # The postprocessor steps that, between −1 and 1, only scale and shift each number by itself.
 LINEAR_STEPS = (

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlatune.arrays import Array
 from vlatune.errors import InputError
 from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.lerobot_policy.internals import step_name
@@ -22,7 +23,7 @@ from vlatune.models.vla.lerobot import (
     image_features,
     read_cameras,
 )
-from vlatune.spec import Array, Observation
+from vlatune.observation import Observation
 
 ENV_STATE = "observation.environment_state"  # it follows the robot's own numbers in the state
 

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.export import Dim
 from torch.utils.dlpack import from_dlpack
 
+from vlatune.arrays import Array
 from vlatune.backends.base import Backend
 from vlatune.backends.examples import random_inputs
 from vlatune.errors import InputError
 from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.pytrees import flatten, named_leaves, unflatten
+from vlatune.observation import Observation
 from vlatune.plugins import missing_extra_error
-from vlatune.spec import Array, Observation
 
 PREFIX_GRAPH = "prefix.onnx"
 VELOCITY_GRAPH = "velocity.onnx"

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlatune.arrays import Array
 from vlatune.models.transforms.images import Letterbox, pad_to_square, to_device
-from vlatune.spec import Array
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from vlatune.models.vla.serialize import (
     StoredClass,
     same_names,
 )
-from vlatune.spec import Observation
+from vlatune.observation import Observation
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from vlatune.actions import ActionKeys
+from vlatune.arrays import Array
 from vlatune.backends.base import ModelInput, require_finite
 from vlatune.backends.sampler import Sampler
 from vlatune.config import one_of
@@ -28,8 +29,9 @@ from vlatune.models.small.heads.base import ActionHead, Context, build_head
 from vlatune.models.small.image_encoder import IMAGE_SIZE
 from vlatune.models.small.network import MlpShape, NetworkInputs
 from vlatune.models.transforms.images import thumbnail
+from vlatune.observation import Observation
 from vlatune.ops.float8 import FLOAT8
-from vlatune.spec import Array, Observation, PolicySpec
+from vlatune.spec import PolicySpec
 
 FORMAT = 1
 MANIFEST = "policy.json"

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from vlatune.arrays import Array
 from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError
 from vlatune.models.smolvla.architecture import Architecture
@@ -22,7 +23,7 @@ from vlatune.models.vla import aloha
 from vlatune.models.vla.processor import Processor, prompts_of
 from vlatune.models.vla.processor_config import ProcessorConfig
 from vlatune.models.vla.serialize import PROCESSOR_CONFIG_KEYS, StoredClass, same_names
-from vlatune.spec import Array, Observation
+from vlatune.observation import Observation
 
 # The two tokens before each image and the one after it, if the checkpoint has image markers.
 IMAGE_MARKERS = ("<fake_token_around_image>", "<global-img>", "<fake_token_around_image>")

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from vlatune.arrays import Array
 from vlatune.backends.placement import to_tensor
 from vlatune.machine import available_cores
-from vlatune.spec import Array
 
 MAX_FRAMES_WITHOUT_THREADS = 4
 MAX_RESIZE_THREADS = 8

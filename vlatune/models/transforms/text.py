@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlatune.arrays import Array
 from vlatune.backends.placement import to_tensor
 from vlatune.errors import InputError, describe_error
 from vlatune.models.checkpoints.folder import SENTENCEPIECE_FILE, CheckpointFolder
-from vlatune.spec import Array
 
 # Prompts are padded to a multiple of this many tokens, since each length needs its own CUDA graph.
 PAD_TO_MULTIPLE = 16

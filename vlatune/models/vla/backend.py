@@ -26,7 +26,7 @@ from vlatune.models.transforms.text import MAX_CHARACTERS, require_length
 from vlatune.models.vla.gripper import action_statistics
 from vlatune.models.vla.network import CudaGraphNetwork, FlowNetwork
 from vlatune.models.vla.processor import Processor
-from vlatune.spec import Observation
+from vlatune.observation import Observation
 
 MAX_CACHED_TIMES = 256  # a time embedding takes about 0.5 MB
 WARM_PROMPT_WORDS = range(0, 200, 4)  # in steps small enough to reach every padded prompt length

@@ -19,7 +19,8 @@ from vlatune.backends.base import ModelInput
 from vlatune.control.fingerprint import CORRECTIONS, NON_SQUARE_CORRECTIONS
 from vlatune.models.vla.processor_config import ProcessorConfig
 from vlatune.models.vla.serialize import TOKENIZER_FOLDER, Serializer, StoredClass
-from vlatune.spec import Observation, PolicySpec
+from vlatune.observation import Observation
+from vlatune.spec import PolicySpec
 
 # Stored fingerprints hold this sentence's tokens, so it must never change.
 FINGERPRINT_SENTENCE = "Pick up the black bowl, and put it in the top drawer: 0 17 255"

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from vlatune.arrays import Array
 from vlatune.errors import InputError, unknown_name_error
 from vlatune.models.checkpoints.cards import ModelCard
 from vlatune.models.checkpoints.folder import CheckpointFolder
 from vlatune.models.transforms.normalization import Normalizer
-from vlatune.spec import Array, ModalityGroups
+from vlatune.spec import ModalityGroups
 
 
 class Default(NamedTuple):

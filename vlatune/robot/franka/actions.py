@@ -10,9 +10,9 @@ A tick is one control step. Shapes: K candidate chunks, n actions in each, A act
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.robot.franka.collision_model import CollisionModel
 from vlatune.robot.motion import JointLimits, Motion
-from vlatune.spec import Array
 
 DROID_RADIANS = 0.2  # what DROID adds to a joint's target for an action of 1
 DROID_TRAVEL = 1 / 3  # the fraction of that which its soft controller covers in franky-sim

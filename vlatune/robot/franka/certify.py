@@ -10,10 +10,10 @@ change in the 7 joint targets from one tick to the next.
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.robot.franka.collision_model import LEVERS, CollisionModel
 from vlatune.robot.franka.limits import max_step_near_stop
 from vlatune.robot.motion import JointLimits, Motion, braking_steps
-from vlatune.spec import Array
 
 MIN_SEGMENT_TRAVEL = 0.0005  # metres: a segment in which the arm moves less is not halved again
 EXTRA_CLEARANCE_AT_REST = 0.003  # metres, so that a way out of that pose can be proved later

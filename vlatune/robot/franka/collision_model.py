@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.plugins import require_package
 from vlatune.robot.franka.file import FrankaFile
 from vlatune.robot.franka.surroundings import Obstacle
-from vlatune.spec import Array
 
 QUERY_MARGIN = 0.08  # distances are computed up to this many metres beyond the clearance
 # Each joint's position and quaternion in the frame of the link before it.

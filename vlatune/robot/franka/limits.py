@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.robot.franka.file import FrankaFile
 from vlatune.robot.motion import JointLimits
-from vlatune.spec import Array
 
 MARGIN = 0.05  # radians that targets keep from each end of a joint's range
 MIN_WRIST_ANGLE = 0.7  # below this, joint 6 can fold the hand into the forearm

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.robot.base import RobotState
 from vlatune.robot.franka.actions import follow_actions
 from vlatune.robot.franka.certify import Certifier
@@ -18,7 +19,6 @@ from vlatune.robot.franka.state import GOAL_TOLERANCE, franka_state
 from vlatune.robot.franka.surroundings import Obstacle
 from vlatune.robot.model import ArmModel, SafePlan
 from vlatune.robot.motion import Motion, braking_steps
-from vlatune.spec import Array
 
 CHECKS_PER_TICK = 110  # poses that may be checked per tick to certify; they take about 1 ms
 MIN_BUDGET_TICKS = 8  # a shorter chunk still gets the checks for this many ticks

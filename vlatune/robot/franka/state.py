@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vlatune.arrays import Array
 from vlatune.robot.base import RobotState
 from vlatune.robot.franka.collision_model import CollisionModel
 from vlatune.robot.franka.file import FrankaFile
 from vlatune.robot.franka.surroundings import Obstacle
 from vlatune.robot.motion import Motion
-from vlatune.spec import Array
 
 GOAL_TOLERANCE = 0.02  # metres from the fingertips, within which a goal counts as reached
 
