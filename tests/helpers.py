@@ -6,6 +6,7 @@ import os
 import sqlite3
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -31,6 +32,28 @@ INHERITED_VARIABLES = dict(os.environ)
 def own(name):
     """Return the --model value for a class in own_policies.py."""
     return f"{TESTS / 'own_policies.py'}:{name}"
+
+
+def unpack_fixtures(folder, *archives):
+    """Unpack archives into `folder`, and return it. A relative name is in tests/fixtures."""
+    for name in archives:
+        with tarfile.open(TESTS / "fixtures" / name) as archive:
+            archive.extractall(folder, filter="data")
+    return folder
+
+
+@contextlib.contextmanager
+def editing(path):
+    """Yield a JSON file's content, and write it back when the block ends."""
+    content = json.loads(Path(path).read_text())
+    yield content
+    Path(path).write_text(json.dumps(content))
+
+
+def edit_json(path, change):
+    """Rewrite a JSON file after `change` has modified its content in place."""
+    with editing(path) as content:
+        change(content)
 
 
 def run_grid(*file, **options):

@@ -5,14 +5,13 @@ import contextlib
 import json
 import shutil
 import sqlite3
-import tarfile
 import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tomli_w
-from helpers import ROOT, TESTS, own
+from helpers import ROOT, TESTS, own, unpack_fixtures
 
 import vlatune
 from vlatune.control.profile import Profile
@@ -122,8 +121,7 @@ def test_the_run_and_the_profile_hold_one_fingerprint(crossed, monkeypatch, capl
 @pytest.fixture(scope="module")
 def tuned_card(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vla")
-    with tarfile.open(STORED / "vla.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+    unpack_fixtures(folder, STORED / "vla.tar.xz")
     card = folder / "openpi-pi05_libero/card.toml"
     values = tomllib.loads(card.read_text()) | {"action_kind": "delta"}
     card.write_text(tomli_w.dumps(values))

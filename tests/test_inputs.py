@@ -5,14 +5,13 @@ import contextlib
 import dataclasses
 import json
 import sqlite3
-import tarfile
 import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import LINE, TESTS, own, run_cli, run_grid, stored_episodes
+from helpers import LINE, own, run_cli, run_grid, stored_episodes, unpack_fixtures
 from openpi_client import msgpack_numpy
 from own_policies import Gaussian, LiberoEcho
 from websockets.sync.server import serve
@@ -116,9 +115,7 @@ def kitchen():
 
 @pytest.fixture(scope="module")
 def vlas(tmp_path_factory):
-    with tarfile.open(TESTS / "fixtures/stored/0.1.0/vla.tar.xz") as archive:
-        archive.extractall(folder := tmp_path_factory.mktemp("vlas"), filter="data")
-    return folder
+    return unpack_fixtures(tmp_path_factory.mktemp("vlas"), "stored/0.1.0/vla.tar.xz")
 
 
 @pytest.fixture(scope="module")

@@ -2,12 +2,11 @@
 
 import json
 import shutil
-import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import TESTS, stored_episodes
+from helpers import TESTS, stored_episodes, unpack_fixtures
 
 import vlatune
 from vlatune.report.page import write_report
@@ -49,8 +48,7 @@ def vla_hashes(stored):
 
     Those with a case.npz have the actions that lerobot 0.6.1, openpi or NVIDIA's own code gave.
     """
-    with tarfile.open(stored / "vla.tar.xz") as archive:
-        archive.extractall(filter="data")
+    unpack_fixtures(".", stored.absolute() / "vla.tar.xz")
     return json.loads((stored / "vla-hashes.json").read_text())
 
 

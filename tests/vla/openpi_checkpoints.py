@@ -22,7 +22,7 @@ from pathlib import Path
 
 import numpy as np
 import tomli_w
-from helpers import TESTS
+from helpers import TESTS, unpack_fixtures
 
 import vlatune
 
@@ -39,8 +39,7 @@ with tarfile.open(ARCHIVE) as _archive:
 
 def unpack(monkeypatch):
     """Unpack the archive into the working folder, with the tokenizer where openpi caches it."""
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(filter="data")
+    unpack_fixtures(".", ARCHIVE)
     shutil.copytree("tokenizer", "openpi-cache/big_vision")
     monkeypatch.setenv("OPENPI_DATA_HOME", str(Path("openpi-cache").absolute()))
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))

@@ -12,7 +12,6 @@ import contextlib
 import dataclasses
 import json
 import shutil
-import tarfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,7 +19,7 @@ import msgpack
 import msgpack_numpy
 import numpy as np
 import pytest
-from helpers import TESTS, run_cli, serving, stored_episodes
+from helpers import TESTS, editing, run_cli, serving, stored_episodes, unpack_fixtures
 from observations import observation as random_fields
 
 import vlatune
@@ -61,17 +60,7 @@ LIBERO_ENV = NamedEnv(
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("groot")
-    for name in ("stored/0.1.0/vla.tar.xz", "upstream/groot-n17.tar.xz"):
-        with tarfile.open(TESTS / "fixtures" / name) as archive:
-            archive.extractall(folder, filter="data")
-    return folder
-
-
-@contextlib.contextmanager
-def editing(path):
-    content = json.loads(Path(path).read_text())
-    yield content
-    Path(path).write_text(json.dumps(content))
+    return unpack_fixtures(folder, "stored/0.1.0/vla.tar.xz", "upstream/groot-n17.tar.xz")
 
 
 @pytest.fixture

@@ -5,14 +5,13 @@ openpi_checkpoints.py says how the checkpoints and the expected actions were mad
 
 import json
 import shutil
-import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorstore
 import torch
-from helpers import TESTS
+from helpers import TESTS, edit_json, unpack_fixtures
 from openpi_checkpoints import (
     CONFIGS,
     LORA,
@@ -55,12 +54,6 @@ def refused(model, message):
 
 def hash_of(model):
     return vlatune.load(model, "cpu").checkpoint_hash()
-
-
-def edit_json(path, change):
-    content = json.loads(Path(path).read_text())
-    change(content)
-    Path(path).write_text(json.dumps(content))
 
 
 def open_store(checkpoint):
@@ -203,8 +196,7 @@ def test_a_fine_tune_whose_config_is_taken_from_its_path_says_what_is_assumed(ca
 
 def test_a_converted_checkpoint_takes_a_preset_and_keeps_its_hash(caplog):
     stored = TESTS / "fixtures/stored/0.1.0"
-    with tarfile.open(stored / "vla.tar.xz") as archive:
-        archive.extractall(filter="data")
+    unpack_fixtures(".", stored / "vla.tar.xz")
     old_hash = json.loads((stored / "vla-hashes.json").read_text())["openpi-pi05_libero/card.toml"]
     tokenizer = {"tokenizer": "openpi-pi05_libero/tokenizer"}
     edit_json("openpi-pi05_libero/config.json", lambda config: config.update(action_horizon=10))

@@ -4,19 +4,16 @@ The keys, cameras and gripper statistics here are those of the hub's files, as p
 quote them. Only the sizes and the weights are made up.
 """
 
-import contextlib
 import fnmatch
-import json
 import re
 import shutil
-import tarfile
 from pathlib import Path
 
 import huggingface_hub
 import numpy as np
 import pytest
 import torch
-from helpers import TESTS
+from helpers import TESTS, editing, unpack_fixtures
 from observations import observation
 from safetensors.torch import save_file
 
@@ -68,18 +65,7 @@ BASE_MODEL_ROBOTS = ("oxe_droid_relative_eef_relative_joint", "xdof_relative_eef
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    for name in ("stored/0.1.0/vla.tar.xz", "upstream/lerobot-vintages.tar.xz"):
-        with tarfile.open(TESTS / "fixtures" / name) as archive:
-            archive.extractall(folder, filter="data")
-    return folder
-
-
-@contextlib.contextmanager
-def editing(file):
-    path = Path("model", file)
-    content = json.loads(path.read_text())
-    yield content
-    path.write_text(json.dumps(content))
+    return unpack_fixtures(folder, "stored/0.1.0/vla.tar.xz", "upstream/lerobot-vintages.tar.xz")
 
 
 def load_shipped_card(name):
@@ -109,7 +95,7 @@ def use_lerobots_libero_statistics():
         f"{IMAGES}image2.mean": torch.zeros(3, 1, 1),
     }
     for file in ("policy_preprocessor.json", "policy_postprocessor.json"):
-        with editing(file) as content:
+        with editing(Path("model", file)) as content:
             (step,) = [step for step in content["steps"] if "norm_map" in step["config"]]
             step["config"]["norm_map"].update(STATE="MEAN_STD", ACTION="MEAN_STD")
             save_file(statistics, Path("model", step["state_file"]))
@@ -119,23 +105,23 @@ def copy_groot(unpacked, *robots):
     """Copy the tiny GR00T as a fine-tune of the base model, with its robot under each tag given."""
     shutil.copytree(unpacked / "nvidia-libero", "model")
     tags = [*BASE_MODEL_ROBOTS, *robots]
-    with editing("config.json") as config:
+    with editing("model/config.json") as config:
         for value, keys in GROOT_LIBERO_KEYS_BY_VALUE:
             config.update(dict.fromkeys(keys.split(), value))
-    with editing("processor_config.json") as content:
+    with editing("model/processor_config.json") as content:
         settings = content["processor_kwargs"]
         for key in ("model_name", "model_type", "clip_outliers"):  # NVIDIA's own files lack these
             del settings[key]
         modalities = settings["modality_configs"]["libero_sim"]
         settings["modality_configs"] = dict.fromkeys(tags, modalities)
-    with editing("statistics.json") as statistics:
+    with editing("model/statistics.json") as statistics:
         statistics.update(dict.fromkeys(tags, statistics.pop("libero_sim")))
 
 
 @pytest.mark.parametrize(("name", "numbers_in_prompt"), [("pi0", 0), ("pi05", 32)])
 def test_the_pi_cards_run_as_lerobot_did_before_0_5(name, numbers_in_prompt, unpacked):
     shutil.copytree(unpacked / f"0.4.2-{name}", "model")
-    with editing("config.json") as config:
+    with editing("model/config.json") as config:
         del config["rtc_config"]  # the released ones are older than this key, and than use_peft
         config.update(compile_model=True, gradient_checkpointing=True, dtype="bfloat16")
     use_lerobots_libero_statistics()
@@ -154,7 +140,7 @@ def test_the_smolvla_card_runs(slots, state_size, builder):
         cameras=("camera1", "camera2", "camera3")[:slots],
         renames={f"{IMAGES}image": f"{IMAGES}camera1", f"{IMAGES}image2": f"{IMAGES}camera2"},
     )
-    with editing("config.json") as config:
+    with editing("model/config.json") as config:
         for key in ("pretrained_revision", "compile_model", "compile_mode"):
             config.pop(key, None)
         config.update(load_vlm_weights=True, prefix_length=0, num_expert_layers=0)
@@ -173,7 +159,7 @@ def test_the_groot_card_runs(unpacked):
 @pytest.mark.parametrize("switch", ["action_space_prompt", "do_human_interpolation"])
 def test_a_switch_that_nvidias_fine_tunes_have_off_is_refused_when_on(switch, unpacked):
     copy_groot(unpacked, "libero_sim")
-    with editing("config.json") as config:
+    with editing("model/config.json") as config:
         config[switch] = True
     with pytest.raises(vlatune.InputError, match=f"sets {switch} to true"):
         vlatune.load("model", "cpu")

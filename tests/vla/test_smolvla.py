@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import TESTS, run_json, serving, stored_episodes
+from helpers import TESTS, edit_json, run_json, serving, stored_episodes
 from observations import observation
 from safetensors.torch import load_file, save_file
 from test_graphs import CpuPool
@@ -95,13 +95,6 @@ def copy(saved):
     return shutil.copytree(saved("default"), Path("copy").absolute())
 
 
-def edit(path, change):
-    """Rewrite a JSON file after `change` has modified its content in place."""
-    content = json.loads(path.read_text())
-    change(content)
-    path.write_text(json.dumps(content))
-
-
 def inputs(policy, size=(120, 160), rows=3):
     """Return an observation's fields, with a different prompt in each row, and noise."""
     fields = observation(policy.spec.cameras, policy.spec.state_dim, size, rows)
@@ -146,8 +139,8 @@ def test_relative_actions_agree_with_stock(copy, stock):
     settings = {"enabled": True, "exclude_joints": ["gripper"], "action_names": names}
     relative = {"registry_name": "relative_actions_processor", "config": settings}
     absolute = {"registry_name": "absolute_actions_processor", "config": {"enabled": True}}
-    edit(copy / PREPROCESSOR, lambda content: content["steps"].insert(2, relative))
-    edit(copy / POSTPROCESSOR, lambda content: content["steps"].insert(1, absolute))
+    edit_json(copy / PREPROCESSOR, lambda content: content["steps"].insert(2, relative))
+    edit_json(copy / POSTPROCESSOR, lambda content: content["steps"].insert(1, absolute))
     policy = vlatune.load(copy, "cpu")
     assert policy.spec.gripper == (6,)
     assert_agrees(policy, stock.Stock(copy))
@@ -223,15 +216,15 @@ def as_lerobot_0_4(folder, load_vlm_weights):
         del step["artifacts"]
         step["config"]["tokenizer_name"] = config["vlm_model_name"]
 
-    edit(folder / PREPROCESSOR, name_the_vlm)
+    edit_json(folder / PREPROCESSOR, name_the_vlm)
     shutil.rmtree(folder / "tokenizer")
 
 
 def test_a_fine_tune_from_lerobot_0_4_whose_vlm_has_moved(copy, saved):
-    edit(copy / "config.json", lambda content: content.update(vlm_model_name="/gone/SmolVLM2"))
+    edit_json(copy / "config.json", lambda content: content.update(vlm_model_name="/gone/SmolVLM2"))
     as_lerobot_0_4(copy, load_vlm_weights=True)
     # Fine-tunes of smolvla_base keep its state size of 6, whatever their statistics have.
-    edit(
+    edit_json(
         copy / "config.json",
         lambda content: content["input_features"]["observation.state"].update(shape=[6]),
     )
@@ -282,21 +275,27 @@ def test_a_checkpoint_with_no_processors_is_told_how_to_get_them(copy):
     ],
 )
 def test_what_only_lerobot_can_run_is_declined(settings, message, copy):
-    edit(copy / "config.json", lambda content: content.update(settings))
+    edit_json(copy / "config.json", lambda content: content.update(settings))
     with pytest.raises(UnsupportedVariantError, match=message):
         read_config(copy)
 
 
 def test_a_declined_checkpoint_runs_on_lerobots_classes(copy, stock):
-    edit(copy / "config.json", lambda content: content.update(resize_imgs_with_padding=[70, 70]))
+    edit_json(
+        copy / "config.json", lambda content: content.update(resize_imgs_with_padding=[70, 70])
+    )
     policy = vlatune.load(copy, "cpu", "fp32")
     assert policy.engine_name() != "plain"
     assert_agrees(policy, stock.Stock(copy))
 
 
 def test_a_vlm_with_other_layers_is_declined(copy):
-    edit(copy / "config.json", lambda content: content.update(vlm_model_name=str(copy / "vlm")))
-    edit(copy / "vlm/config.json", lambda content: content["text_config"].update(hidden_act="relu"))
+    edit_json(
+        copy / "config.json", lambda content: content.update(vlm_model_name=str(copy / "vlm"))
+    )
+    edit_json(
+        copy / "vlm/config.json", lambda content: content["text_config"].update(hidden_act="relu")
+    )
     with pytest.raises(UnsupportedVariantError, match=r"'relu' as text_config\.hidden_act"):
         read_config(copy)
 
@@ -314,7 +313,7 @@ def test_a_vlm_with_other_layers_is_declined(copy):
     ],
 )
 def test_a_config_that_does_not_fit_the_checkpoint_is_refused(settings, message, copy):
-    edit(copy / "config.json", lambda content: content.update(settings))
+    edit_json(copy / "config.json", lambda content: content.update(settings))
     with pytest.raises(vlatune.InputError, match=message):
         vlatune.load(copy, "cpu")
 

@@ -11,13 +11,12 @@ tests/fixtures/upstream/lerobot-vintages.tar.xz holds:
 
 import json
 import shutil
-import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import TESTS, run_json, stored_episodes
+from helpers import edit_json, run_json, stored_episodes, unpack_fixtures
 from observations import observation
 from safetensors.torch import load_file, save_file
 
@@ -47,9 +46,7 @@ OLD_RUNS = {
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vintages")
-    with tarfile.open(TESTS / "fixtures/upstream/lerobot-vintages.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder
+    return unpack_fixtures(folder, "upstream/lerobot-vintages.tar.xz")
 
 
 @pytest.fixture(autouse=True)
@@ -69,12 +66,6 @@ def error_from_upstream(model, case_folder=None):
 def write_card(checkpoint, lines):
     Path("card.toml").write_text(f"checkpoint = '{checkpoint}'\n{lines}")
     return "card.toml"
-
-
-def edit_json(path, change):
-    content = json.loads(Path(path).read_text())
-    change(content)
-    Path(path).write_text(json.dumps(content))
 
 
 def edit_step(folder, name, **values):
